@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import signal
 import sys
 import types
 
@@ -9,7 +10,7 @@ from scipy import stats
 
 from biasvec_jax import data, metrics, training, vectors
 from biasvec_jax.data import tasks
-from biasvec_jax.errors import BiasVecError
+from biasvec_jax.errors import BiasVecError, Interrupted
 from biasvec_jax.metrics import glue
 from biasvec_jax.settings import Recipe
 from biasvec_jax.training import classification
@@ -41,6 +42,27 @@ def test_a_users_task_is_learnt_and_scored_by_group(family, cli, folders, task_f
     assert accuracy["who", 0]["value"] > 0.9 < accuracy["who", 1]["value"]
     assert accuracy["who:long", 0]["examples"] + accuracy["who:short", 0]["examples"] == 16
     assert not any(row["collapsed"] for row in rows)
+    assert not any(path.is_dir() for path in tmp_path.iterdir())
+
+
+def test_a_stopped_command_keeps_the_runs_that_had_ended(cli, folders, task_file, tmp_path, monkeypatch):
+    flags = {"model": folders["bert"], "glue_tasks": task_file, "glue_epochs": 1, "checkpoint_dir": tmp_path}
+    whole = cli.rows("glue", glue_seeds="0..2", **flags)
+    fine_tune, seeds = classification.fine_tune, []
+
+    def stop_once(*arguments):
+        seeds.append(arguments[5])
+        if len(seeds) == 3:
+            raise Interrupted(signal.SIGTERM)
+        return fine_tune(*arguments)
+
+    monkeypatch.setattr(classification, "fine_tune", stop_once)
+    assert cli.status("glue", glue_seeds="0..2", **flags) == 143
+    (second,) = (path for path in tmp_path.rglob("*.json") if '"glue_seed": 1' in path.read_text())
+    second.write_text(second.read_text()[:50])
+    assert cli.rows("glue", glue_seeds="0..2", **flags) == whole
+    assert seeds == [0, 1, 2, 1, 2]
+    assert "cut off" in cli.log
     assert not any(path.is_dir() for path in tmp_path.iterdir())
 
 

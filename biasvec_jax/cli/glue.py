@@ -1,7 +1,6 @@
 """Fine-tune a model, and the model less λ times a vector, on GLUE or on your own labelled file.
 
-After a kill, the same command resumes the run that it was in. To keep finished runs too, use
-`biasvec run --metrics=glue`.
+After a kill, the same command keeps the runs that had ended, and resumes the one that it was in.
 """
 
 import dataclasses
@@ -25,12 +24,18 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data, training
+    from biasvec_jax import data, metrics, training
     from biasvec_jax.experiments import inputs
     from biasvec_jax.reports.report import Report
 
     resume = training.Resume(options.checkpoint_dir or files.cache_dir() / "checkpoints", options.checkpointing)
     scoring = Scoring(metrics=("glue",), collapse_check=options.edits != common.Edits())
-    metrics = inputs.load_metrics(scoring, data.Sources(options.data_dir), options.glue, resume)
+    ended: list[training.Resume] = []  # There is no store, so their scores stay on disk until all are printed.
+    measured = [
+        dataclasses.replace(metric, release=ended.append) if isinstance(metric, metrics.Glue) else metric
+        for metric in inputs.load_metrics(scoring, data.Sources(options.data_dir), options.glue, resume)
+    ]
     common.start_jax()
-    common.print_results(Report(options.edits.evaluate(options.model, metrics, options.budget)), options.format)
+    common.print_results(Report(options.edits.evaluate(options.model, measured, options.budget)), options.format)
+    for finished in ended:
+        finished.clear()

@@ -13,7 +13,7 @@ from biasvec_jax import files, tensors
 from biasvec_jax.data import tasks
 from biasvec_jax.data.packing import Sequences
 from biasvec_jax.data.tasks import Example, Task
-from biasvec_jax.errors import Diverged
+from biasvec_jax.errors import Damaged, Diverged
 from biasvec_jax.files import Json
 from biasvec_jax.inference.predictors import LogitScorer, Projection
 from biasvec_jax.metrics import base
@@ -36,6 +36,9 @@ class Glue(base.Metric):
 
     With `search`, the recipe's batch size, rate and epochs are chosen on validation, as the paper does for
     BERT. A run that diverges, or that gives every example the same answer, has `collapsed` in its details.
+
+    With `resume`, a killed call carries on. A call that ends leaves its scores in a subfolder, and hands that to
+    `release`, which by default deletes it. If it is left, the same weights are not fine-tuned again.
     """
 
     name = "glue"
@@ -44,6 +47,7 @@ class Glue(base.Metric):
     seed: int = 0
     search: bool = False
     resume: Resume | None = None
+    release: Callable[[Resume], None] = dataclasses.field(default=Resume.clear, repr=False)
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -95,7 +99,7 @@ class _GlueScorer(base.Scorer):
         resume = self._metric.resume.within(name)
         with filelock.FileLock(f"{resume.folder}.lock"):  # Two shards can have equal weights, as at λ = 0.
             scores = self._best(params, projection, resume)
-            resume.clear()
+            self._metric.release(resume)
         return scores
 
     def _best(self, params: Params, projection: Projection, resume: Resume | None) -> list[Score]:
@@ -108,7 +112,10 @@ class _GlueScorer(base.Scorer):
         name = files.digest(recipe.decisive())
         kept = Path(resume.folder) / f"{name}.json" if resume else None
         if kept and kept.exists():
-            return files.unstamp("trial", kept.read_bytes(), kept)
+            try:
+                return files.unstamp("trial", kept.read_bytes(), kept)
+            except Damaged as error:
+                log.warning("%s Making it again.", error)
 
         seed, labels = self._metric.seed, self._labels(self._train)
         log.info("Fine-tuning on %s with seed %d: %d steps.", self._task.name, seed, recipe.steps(len(labels)))
