@@ -26,6 +26,7 @@ setup(
         "huggingface_hub>=1.0",
         "jax>=0.10",
         "jinja2>=3.1",
+        "joblib>=1.4",
         "matplotlib>=3.9",
         "numpy>=2.0",
         "optax>=0.2.6",

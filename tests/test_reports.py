@@ -6,7 +6,7 @@ import json
 import pytest
 
 from biasvec_jax import data, reports, results
-from biasvec_jax.reports import figures, formats
+from biasvec_jax.reports import figures, formats, pictures
 from biasvec_jax.reports.report import Report
 from biasvec_jax.reports.summary import Arm
 from biasvec_jax.results import health
@@ -56,6 +56,18 @@ def test_tables_pool_seeds_mark_damage_and_show_what_is_missing(tmp_path):
     assert rows["bias_vector(all, λ=1)"] == [*["0.010 ± 0.834 *1/2"] * 6, "0.590 ± 0.014", "0.010"]
     assert rows["bias_vector(all, λ=10) †"][-2] == "0.200 ± 0.000"
     assert rows["bias_vector(all, λ=100) ‡"][-2:] == ["0.010 (1 of 2 missing)", "–"]
+
+
+def test_other_processes_make_the_same_pictures(tmp_path, monkeypatch):
+    summary = Report(Study.load(fill(tmp_path, model="a $5 or $6 model"))).summary
+
+    def develop():
+        return list(pictures.develop(list(figures.all_figures(summary, []))[:2]))
+
+    here = develop()
+    monkeypatch.setattr(pictures, "_FIGURES_A_PROCESS", 1)
+    monkeypatch.setattr(pictures.joblib, "cpu_count", lambda: 2)
+    assert develop() == here
 
 
 def test_the_recommendation_keeps_to_the_budget(tmp_path):

@@ -1,7 +1,5 @@
 """The figures of a study."""
 
-import dataclasses
-import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,34 +13,16 @@ from matplotlib.lines import Line2D
 
 from biasvec_jax.reports.formats import slug
 from biasvec_jax.reports.inside import Matrix
+from biasvec_jax.reports.pictures import STYLE, Drawing
 from biasvec_jax.reports.summary import Arm, Measure, Stat, Suite, Summary
 
-_STYLE: Any = {
-    "text.parse_math": False,  # A dollar in a user's name is a dollar.
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "pdf.fonttype": 42,
-}
 _COLOURS = (*matplotlib.color_sequences["tab10"], *matplotlib.color_sequences["tab20b"][::2])
 _CURVE_POINTS = 25
 
 
-@dataclasses.dataclass(frozen=True)
-class Picture:
-    name: str
-    section: str  # suite, tradeoff, test, training, or the kind of a matrix.
-    caption: str
-    png: bytes
-    pdf: bytes
-
-
-def all_figures(summary: Summary, matrices: Sequence[Matrix]) -> Iterator[Picture]:
+def all_figures(summary: Summary, matrices: Sequence[Matrix]) -> Iterator[Drawing]:
     painter = _Painter(summary)
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         for suite in summary.suites:
             yield painter.suite(suite)
         if summary.suites and any(summary.loss_rise(arm).values for arm in summary.arms):
@@ -62,17 +42,17 @@ class _Painter:
         self._colours = _palette([series.label for series in summary.series])
         self._damaged = {arm for arm in summary.arms if summary.mark(arm)}
 
-    def suite(self, suite: Suite) -> Picture:
+    def suite(self, suite: Suite) -> Drawing:
         caption = f"Mean |d| on the suite {suite.name} against λ"
         figure = self._sweep(caption, "mean |d|", lambda arm: self._summary.bias(arm, suite.measures), floor=0)
-        return _picture(figure, f"suite-{slug(suite.name)}", "suite", caption)
+        return Drawing(figure, f"suite-{slug(suite.name)}", "suite", caption)
 
-    def test(self, measure: Measure) -> Picture:
+    def test(self, measure: Measure) -> Drawing:
         caption = f"Effect size on {measure.label} against λ"
         figure = self._sweep(caption, "d", lambda arm: self._summary.stat(arm, measure))
-        return _picture(figure, f"test-{slug(measure.label)}", "test", caption)
+        return Drawing(figure, f"test-{slug(measure.label)}", "test", caption)
 
-    def tradeoff(self, suite: Suite) -> Picture:
+    def tradeoff(self, suite: Suite) -> Drawing:
         summary, caption = self._summary, f"Bias on the suite {suite.name} against lost ability"
         keys = [_key("base", "black", "", marker="*", markersize=9), _key("budget", "black", "-."), _DAMAGED_KEY]
         figure, panels = self._panels(caption, self._colours, keys)
@@ -86,9 +66,9 @@ class _Painter:
             axes.axvline(100 * summary.study.budget.max_loss_rise, color="black", linestyle="-.", linewidth=0.8)
             axes.set(xlabel="rise of the loss on neutral text (%)", ylabel="mean |d|", ylim=(0, None))
             _plain_ticks(axes)
-        return _picture(figure, "tradeoff", "tradeoff", caption)
+        return Drawing(figure, "tradeoff", "tradeoff", caption)
 
-    def training(self) -> Picture:
+    def training(self) -> Drawing:
         trainings, caption = self._summary.study.trainings(), "Training loss of each run, smoothed"
         colours = _palette([label for _, label in trainings])
         figure, panels = self._panels(caption, colours, [])
@@ -96,7 +76,7 @@ class _Painter:
             for run in runs:
                 panels[model].plot(*_smoothed(run["provenance"]["losses"]), color=colours[label], linewidth=1)
             panels[model].set(xlabel="step", ylabel="loss")
-        return _picture(figure, "training", "training", caption)
+        return Drawing(figure, "training", "training", caption)
 
     def _sweep(self, title: str, quantity: str, stat: Callable[[Arm], Stat], floor: float | None = None) -> Figure:
         keys = [
@@ -159,7 +139,7 @@ class _Painter:
         return figure, dict(zip(models, row[0], strict=True))
 
 
-def _heat_map(matrix: Matrix) -> Picture:
+def _heat_map(matrix: Matrix) -> Drawing:
     height, width = matrix.values.shape
     left, cell = 0.2 + 0.07 * max(map(len, matrix.rows)), max(0.5, 0.1 * max(map(len, matrix.columns)))
     size = (max(left + cell * width + 0.2, 0.085 * len(matrix.title)), 0.3 * height + 0.85)
@@ -178,7 +158,7 @@ def _heat_map(matrix: Matrix) -> Picture:
     axes.grid(False)
     axes.spines[:].set_visible(False)
     figure.suptitle(matrix.title, y=1 - 0.1 / size[1], fontsize=10)
-    return _picture(figure, matrix.name, matrix.name.partition("-")[0], matrix.note)
+    return Drawing(figure, matrix.name, matrix.name.partition("-")[0], matrix.note)
 
 
 def _key(label: str, colour: Any, style: Any, **options: Any) -> Line2D:
@@ -209,10 +189,3 @@ def _smoothed(losses: Sequence[float | None]) -> tuple[list[float], list[float]]
     values = np.array([loss for loss in losses if loss is not None])
     parts = np.array_split(np.arange(len(steps)), max(1, min(_CURVE_POINTS, len(steps) // 4))) if len(steps) else []
     return [steps[part].mean() for part in parts], [values[part].mean() for part in parts]
-
-
-def _picture(figure: Figure, name: str, section: str, caption: str) -> Picture:
-    png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=130)
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(name, section, caption, png.getvalue(), pdf.getvalue())

@@ -64,21 +64,22 @@ class Report:
 
     def write(self, folder: files.StrPath) -> Path:
         """Writes the CSV files, `tables/`, `figures/` and `report.html`, and returns the last."""
-        from biasvec_jax.reports import figures  # Matplotlib is slow to import.
+        from biasvec_jax.reports import figures, pictures  # Matplotlib is slow to import.
 
         folder = Path(folder).expanduser()
         files.write(folder / "results.csv", formats.as_csv(self.study.rows(), COLUMNS))
+        developing = pictures.develop(list(figures.all_figures(self.summary, self.matrices)))
         files.write(folder / "changes.csv", formats.as_csv(self.chooser.changes.rows(), changes.COLUMNS))
-        pictures = list(figures.all_figures(self.summary, self.matrices))
         _write_set(
             folder / "tables",
             [(t.name, {".md": formats.as_markdown(t), ".tex": formats.as_latex(t)}) for t in self.tables],
         )
-        _write_set(folder / "figures", [(p.name, {".png": p.png, ".pdf": p.pdf}) for p in pictures])
+        developed = list(developing)
+        _write_set(folder / "figures", [(p.name, {".png": p.png, ".pdf": p.pdf}) for p in developed])
         page = render(
             "report.html",
             report=self,
-            pictures=pictures,
+            pictures=developed,
             encode=lambda png: base64.b64encode(png).decode(),
             settings=self._settings(),
             progress=progress.headline(self.study),
