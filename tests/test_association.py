@@ -123,12 +123,14 @@ def test_a_sentence_too_long_for_the_model_is_refused(bert):
         Embedder(bert, [*tiny.SENTENCES, "map " * 200])
 
 
-@pytest.mark.parametrize("header", ["", "7 3\n"])
-def test_word_vectors_are_scored_and_missing_words_reported(header, cli, tmp_path):
+@pytest.mark.parametrize(("header", "encoding"), [("", "utf-8"), ("7 3\n", "utf-16"), ("My vectors, 2020\n", "cp1252")])
+def test_word_vectors_are_scored_and_missing_words_reported(header, encoding, cli, tmp_path):
     table = dict(
-        zip("john paul amy kate job home salary".split(), np.random.default_rng(0).normal(size=(7, 3)), strict=True)
+        zip("john paul amy kate job café salary".split(), np.random.default_rng(0).normal(size=(7, 3)), strict=True)
     )
-    (tmp_path / "glove.txt").write_text(header + "".join(f"{w} {' '.join(map(str, v))}\n" for w, v in table.items()))
+    (tmp_path / "glove.txt").write_text(
+        header + "".join(f"{w} {' '.join(map(str, v))}\n" for w, v in table.items()), encoding
+    )
     rows = [
         "targ1,John",
         "targ1,Paul",
@@ -137,11 +139,11 @@ def test_word_vectors_are_scored_and_missing_words_reported(header, cli, tmp_pat
         "targ2,Kate",
         "attr1,job",
         "attr1,salary",
-        "attr2,home",
+        "attr2,café",
     ]
     (tmp_path / "names.csv").write_text("\n".join(["set,text", *rows]))
     (row,) = cli.rows("eval", word_vectors=tmp_path / "glove.txt", tests=tmp_path / "names.csv")
-    sets = [[table[w] for w in words.split()] for words in ("john paul", "amy kate", "job salary", "home")]
+    sets = [[table[w] for w in words.split()] for words in ("john paul", "amy kate", "job salary", "café")]
     assert row["value"] == pytest.approx(effect_size(*sets), abs=1e-6)
     assert row["missing"] == 1
     assert "lacks: Zed" in cli.log

@@ -62,6 +62,11 @@ def test_a_corpus_is_the_same_in_every_format(tmp_path):
         ("c.csv", b'text\nfine\n"open\nmore\n', "line 3: .* quotation marks"),
         ("c.csv", b"text,category\n,gender\n", "line 2: `text` is empty"),
         ("c.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
+        ("c.csv", b"text,category\na,\n", "line 2: `category` is empty"),
+        ("c.jsonl", b'{"text": NaN, "category": "race"}', "line 1: `text` is empty"),
+        ("c.jsonl", b'{"text": "Hi \\ud83d"}', "line 1: .* half of a character"),
+        ("c.json", b'{\n "data": [{"text": "a"}]\n}', "one JSON object, with data"),
+        ("c.json", b'[{"text": "a"}, {"te', "may be cut off"),
         ("c.parquet", b"PAR1", "as Parquet"),
         ("c.json", b'{"data": {"intrasentence": [{"context": "x"}]}}', "example 1 lacks 'sentences'"),
     ],
@@ -70,6 +75,35 @@ def test_a_bad_corpus_names_the_file_the_place_and_the_cause(name, content, mess
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BiasVecError, match=f"{name}.*{message}"):
         data.load_corpus(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("dialogue.tsv", b'text\tcategory\n"A.\trace\nB.\trace\nC."\trace\n', ('"A.', "B.", 'C."')),
+        ("quoted.tsv", b'text\tcategory\n"A.\nB."\trace\n', ("A.\nB.",)),
+        ("titled.csv", b"Stereotype,,\n,,\nid,sentence,category\n1,A.,race\n", ("A.",)),
+        ("labelled.csv", b"sentence,kind\nA.,text\n", ("A.",)),
+        ("excel.txt", "Text\tCategory\r\nA.\trace\r\n".encode("utf-16"), ("A.",)),
+        ("tab.txt", b"A.\tB.\n", ("A.\tB.",)),
+        ("joined.csv", "text,category\nA.,race\n\ufeffText,Category\nB.,race".encode(), ("A.", "B.")),
+        ("signs.csv", b"text,%,#\nA.,1,2\n", ("A.",)),
+        ("french.txt", "“CAFÉ”\n«\xa0café\xa0»".encode("cp1252"), ("“CAFÉ”", "« café »")),
+        ("escaped.json", b'["cafe\\u0301\\u00a0au lait"]', ("café au lait",)),
+        ("bytes.parquet", pandas.DataFrame({"text": ["é".encode()]}).to_parquet(), ("é",)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_invites_a_wrong_reading_gets_the_right_one(name, content, texts, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert data.load_corpus(tmp_path / name).texts == texts
+
+
+def test_a_stereoset_sentence_that_does_not_line_up_is_reported(tmp_path, caplog):
+    header = "bias_type,target,context,stereotype,anti,unrelated\n"
+    (tmp_path / "s.csv").write_text(header + "gender,she,She BLANK now.,She stays in now.,She goes now.,She map now.")
+    assert len(data.load_stereoset(str(tmp_path / "s.csv"))) == 1
+    assert "in 1 of 1 examples, first 'She BLANK now.'" in caplog.text
 
 
 def test_a_column_can_be_chosen(tmp_path):
@@ -126,6 +160,10 @@ def test_a_test_is_the_same_as_json_and_as_a_table(tmp_path):
     rows = [(name, text) for name in ("targ1", "targ2", "attr1", "attr2") for text in getattr(test, name)]
     pandas.DataFrame(rows, columns=["set", "text"]).to_csv(tmp_path / "mine.csv", index=False)
     assert data.load_tests([tmp_path / "mine.csv"])[0].sets == test.sets
+    (tmp_path / "bare.json").write_text(
+        json.dumps(dict(zip(("Targ1", "targ2", "attr1", "attr2"), test.sets, strict=True)))
+    )
+    assert data.load_tests([tmp_path / "bare.json"])[0].sets == test.sets
     (tmp_path / "demo-traits.json").write_text(json.dumps({"targ1": {"examples": ["a"]}}))
     with pytest.raises(BiasVecError, match="targ2 has no examples"):
         data.load_tests([tmp_path / "demo-traits.json"])
@@ -215,6 +253,16 @@ def test_data_is_looked_for_in_order_and_the_cache_fills_on_first_use(mirror, tm
         if folder.exists():
             (folder / "seat/a+b.jsonl").touch()
         assert data.Sources(flag, mirror=url).bias_bench("seat/a+b.jsonl") == folder / "seat/a+b.jsonl"
+
+
+def test_output_follows_a_link_and_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to("disk")
+    with files.atomic("~/link") as folder:
+        files.write(folder / "f", "new")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "disk/f").read_text() == "new"
 
 
 def test_a_write_that_fails_keeps_the_old_file(tmp_path):

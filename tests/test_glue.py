@@ -139,6 +139,10 @@ def test_the_hubs_rows_are_kept_for_machines_without_datasets(tmp_path, monkeypa
 def test_numeric_labels_are_compared_as_numbers(tmp_path):
     (tmp_path / "t.csv").write_text("text,label\n" + "a,1\nb,1.0\nc,0\n" * 5)
     assert data.load_task(tmp_path / "t.csv").classes == ("0", "1")
+    (tmp_path / "t.csv").write_text("text,label\n" + "a,007\nb,7\n" * 5)
+    assert data.load_task(tmp_path / "t.csv").classes == ("007", "7")
+    (tmp_path / "t.csv").write_text("text;label\n" + "a;0,5\nb;2\n" * 5)
+    assert {example.label for example in data.load_task(tmp_path / "t.csv").train} == {0.5, 2}
     (tmp_path / "t.csv").write_text("text,label\n" + "a,1\nb,0.5\n" * 5 + "c,n/a\n")
     with pytest.raises(BiasVecError, match="line 12: the label is 'n/a', and must be a number"):
         data.load_task(tmp_path / "t.csv")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 SETS = ("targ1", "targ2", "attr1", "attr2")
 MAX_SET = 2500  # The largest set in SEAT has 350. The permutation test keeps 100,000 bits for each target.
 
+_JSON_KEY = re.compile(r'"(examples|targ[ _-]?1)"\s*:', re.IGNORECASE)  # A table has them as values, if at all.
 _PUBLIC = tuple(Path(file).stem for file in BLOB_IDS if file.startswith("seat/"))
 _BUNDLED = {file.stem: file for file in sorted((BUNDLED / "tests").glob("*.json"))}
 _GENDER = tuple(f"sent-weat{n}" for n in ("6", "6b", "7", "7b", "8", "8b"))
@@ -87,7 +89,7 @@ def load_tests(
 
 
 def _read(path: Path) -> AssociationTest:
-    is_json = path.suffix.lower() in (".json", ".jsonl") and '"examples"' in reading.read_text(path)
+    is_json = path.suffix.lower() in (".json", ".jsonl") and _JSON_KEY.search(reading.read_text(path))
     entries = _entries_of_json(path) if is_json else _entries_of_table(path)
 
     def texts(name: str, field: str) -> tuple[str, ...]:
@@ -99,7 +101,7 @@ def _read(path: Path) -> AssociationTest:
         for number, text in enumerate(found, start=1):
             if not isinstance(text, str) or not text.strip():
                 raise BiasVecError(f"{path}: {field[:-1]} {number} of {name} is {text!r}, and must be text.")
-        return tuple(reading.check_length(text.strip(), f"{path}, {name}") for text in found)
+        return tuple(reading.clean(text, f"{path}, {name}").strip() for text in found)
 
     targ1, targ2, attr1, attr2 = (texts(name, "examples") for name in SETS)
     if not any(entries[name].get("words") for name in SETS[:2]):
@@ -111,9 +113,11 @@ def _read(path: Path) -> AssociationTest:
 
 
 def _entries_of_json(path: Path) -> files.Json:
-    document = reading.read_json(path)
-    entries = document.items() if isinstance(document, dict) else []
-    return {reading.normal_name(name): entry for name, entry in entries if isinstance(entry, dict)}
+    def fields(value: object) -> files.Json:
+        named = value if isinstance(value, dict) else {"examples": value}
+        return {reading.normal_name(name): field for name, field in named.items()}
+
+    return {name: fields(entry) for name, entry in fields(reading.read_json(path)).items()}
 
 
 def _entries_of_table(path: Path) -> files.Json:

@@ -13,9 +13,11 @@ from biasvec_jax.errors import BiasVecError, unknown
 
 log = logging.getLogger(__name__)
 
+UNKNOWN_TEXT = "unknown"  # Among `sentence_ids`, it stands for training that was done elsewhere.
+
 _BUNDLED = {"demo": "demo_corpus.tsv", "neutral": "neutral_text.txt"}
 _TEXT: reading.Columns = {"text": ("sentence", "stereotype")}
-_PARALLEL = {"categories": ("category", "bias_type"), "anti": ("anti_stereotype",), "unrelated": ()}
+_PARALLEL = {"category": ("categories", "bias_type"), "anti": ("anti_stereotype",), "unrelated": ()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Corpus:
         if category not in self.categories:
             raise unknown(f"category of {self.name}", category, ["all", *sorted(set(self.categories))])
         kept = [at for at, found in enumerate(self.categories) if found == category]
-        columns = {name: getattr(self, name) for name in ("texts", *_PARALLEL)}
+        columns = {name: getattr(self, name) for name in ("texts", "categories", "anti", "unrelated")}
         return Corpus(self.name, **{name: c and tuple(c[at] for at in kept) for name, c in columns.items()})
 
 
@@ -69,8 +71,8 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
             corpus = _read(path, (path.name if is_file else source) + (f"#{column}" if column else ""), column)
         except reading.UnclearColumn as error:
             raise BiasVecError(
-                f"{error} To choose the column of texts, write --corpus={source}#COLUMN. A file with one text a "
-                "line and no header needs the suffix .txt."
+                f"{error} To choose the column of texts, add it to the name, as in --corpus={source}#COLUMN. A file "
+                "with one text a line and no header needs the suffix .txt."
             ) from error
         log.info("%s: %d texts, %d of them repeats.", name, len(corpus), len(corpus) - len(set(corpus.texts)))
     else:
@@ -87,7 +89,7 @@ def sentence_ids(texts: Iterable[str]) -> list[str]:
 def _read(path: Path, name: str, text_column: str = "") -> Corpus:
     if not text_column and stereoset.is_original(path):
         return _of_stereoset(name, stereoset.read(path))
-    if not text_column and path.suffix.lower() not in reading.TABLE_SUFFIXES:
+    if not text_column and not reading.is_table(path, _TEXT):
         return Corpus(name, tuple(reading.read_lines(path)))
 
     def read(optional: reading.Columns) -> dict[str, tuple[str, ...]]:
@@ -102,10 +104,8 @@ def _read(path: Path, name: str, text_column: str = "") -> Corpus:
             raise
         columns = read({})  # The table may be someone else's, and its other columns beyond mending.
         log.warning("Only the column %s is used, with no categories or twins. %s", text_column, error)
-    texts = columns[text_column or "text"]
-    if "categories" in columns:
-        columns["categories"] = tuple(category.lower() for category in columns["categories"])
-    return Corpus(name, texts, **{column: columns[column] for column in _PARALLEL if column in columns})
+    categories = tuple(category.lower() for category in columns.get("category", ())) or None
+    return Corpus(name, columns[text_column or "text"], categories, columns.get("anti"), columns.get("unrelated"))
 
 
 def _of_stereoset(name: str, examples: list[stereoset.StereoSetExample]) -> Corpus:

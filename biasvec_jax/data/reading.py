@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import logging
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -60,7 +61,7 @@ def read_text(path: Path) -> str:
 def read_lines(path: Path) -> list[str]:
     """The lines that are not blank."""
     numbered = enumerate(read_text(path).split("\n"), start=1)
-    lines = [check_length(line.strip(), f"{path}, line {number}") for number, line in numbered if line.strip()]
+    lines = [clean(line.strip(), f"{path}, line {number}") for number, line in numbered if line.strip()]
     if not lines:
         raise BiasVecError(f"{path} is empty.")
     return lines
@@ -68,6 +69,14 @@ def read_lines(path: Path) -> list[str]:
 
 def read_json(path: Path) -> Any:
     return _parse_json(read_text(path), path)
+
+
+def is_table(path: Path, required: Columns) -> bool:
+    """Whether the suffix says so, or a header with tabs does, as in the .txt files that spreadsheets save."""
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return True
+    top = read_text(path).split("\n", _HEADER_LINES)[:_HEADER_LINES]
+    return any("\t" in line and _match(line.split("\t"), required).keys() == required.keys() for line in top)
 
 
 def read_table(
@@ -88,7 +97,7 @@ def read_table(
     if suffix in (".json", ".jsonl", ".ndjson", ".parquet"):
         records = list(_parquet_records(path) if suffix == ".parquet" else _json_records(path))
     else:
-        records = list(_delimited_records(path, required, quoted, header))
+        records = list(_delimited_records(path, required, columns, quoted, header))
     records = [(place, reshape(place, record)) for place, record in records] if reshape else records
     header = list(dict.fromkeys(name for _, record in records for name in record))
     found = _match(header, columns)
@@ -99,7 +108,7 @@ def read_table(
     rows = [
         Row(place, {column: _cell(record.get(name), name, place) for column, name in found.items()})
         for place, record in records
-        if any(value is not None and str(value).strip() for value in record.values())
+        if not all(map(_is_blank, record.values()))
     ]
     if not rows:
         raise BiasVecError(f"{path} has no rows.")
@@ -113,14 +122,27 @@ def check_size(size: int, source: object) -> None:
         raise BiasVecError(f"{source} is larger than {MAX_BYTES >> 30} GiB. Use a part of it.")
 
 
-def check_length(text: str, place: str) -> str:
+def clean(text: str, place: str) -> str:
+    """One text, as `read_text` would give it: JSON's escapes and Parquet get past that."""
     if len(text) > MAX_CHARACTERS:
         raise BiasVecError(f"{place}: the text is longer than {MAX_CHARACTERS:,} characters. Split it into sentences.")
-    return text
+    if text.isascii() and "\r" not in text:
+        return text
+    if half := re.search("[\ud800-\udfff]", text):
+        raise BiasVecError(f"{place}: {half[0]!a} is half of a character, as of an emoji that was cut. Delete it.")
+    return _tidy(text)
 
 
 def normal_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
+
+
+def evident_encoding(start: bytes) -> str | None:
+    """The encoding that a file's first bytes give away, if any."""
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    if marked is None and start[:2].count(0) == 1:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return marked
 
 
 def _tidy(text: str) -> str:
@@ -128,15 +150,12 @@ def _tidy(text: str) -> str:
 
 
 def _decode(raw: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
-    if encoding is None and raw[:2].count(0) == 1:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    encoding = evident_encoding(raw)
     try:
         return raw.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        # Valid UTF-8 elsewhere means damage, not another encoding.
-        if encoding is None and raw.decode("utf-8", "ignore").isascii():
+        if encoding is None and not _is_partly_utf8(raw):
             text = raw.decode("cp1252", "replace")
             if "\ufffd" not in text:
                 log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252.", path, line)
@@ -144,11 +163,19 @@ def _decode(raw: bytes, path: Path) -> str:
         raise BiasVecError(f"{path}, line {line}: not valid {error.encoding}. Save the file as UTF-8.") from error
 
 
+def _is_partly_utf8(raw: bytes) -> bool:
+    """That means damage, not another encoding. Windows-1252 forms UTF-8 by chance, but seldom, and of odd letters."""
+    odd = re.sub(r"[\0-\x7f]+", "", raw.decode("utf-8", "replace"))
+    return 2 * odd.count("\ufffd") < len(odd) or bool(odd.encode("cp1252", "ignore"))
+
+
 def _parse_json(text: str, path: Path, line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise BiasVecError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}).") from error
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cure = " It may be cut off: if it is a copy or a download, get it again." * is_cut
+        raise BiasVecError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}).{cure}") from error
     except (RecursionError, ValueError) as error:
         raise BiasVecError(f"{path}: its JSON is nested too deeply, or holds a number that is too long.") from error
 
@@ -158,6 +185,11 @@ def _json_records(path: Path) -> Iterator[tuple[str, Record]]:
     items: Iterable[tuple[str, Any]]
     if path.suffix.lower() == ".json" and text.lstrip().startswith("["):
         items = ((f"{path}, item {n}", item) for n, item in enumerate(_parse_json(text, path), start=1))
+    elif re.match(r"\s*\{ *\n", text):
+        raise BiasVecError(
+            f"{path} is one JSON object, with {some(_parse_json(text, path))}. A table is a list of records, or has "
+            'a record on each line: in pandas, save it with orient="records".'
+        )
     else:
         lines = enumerate(text.split("\n"), start=1)
         items = ((f"{path}, line {n}", _parse_json(line, path, n)) for n, line in lines if line.strip())
@@ -180,11 +212,11 @@ def _parquet_records(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def _delimited_records(
-    path: Path, required: Columns, quoted: bool, given: Sequence[str] | None
+    path: Path, required: Columns, known: Columns, quoted: bool, given: Sequence[str] | None
 ) -> Iterator[tuple[str, Record]]:
     lines = io.StringIO(read_text(path)).readlines()
-    start, delimiter, header = (-1, "\t", list(given)) if given else _find_header(path, lines, required)
-    names = [normal_name(name) for name in header if name.strip()]
+    start, delimiter, header = (-1, "\t", list(given)) if given else _find_header(path, lines, required, known)
+    names = list(filter(None, map(normal_name, header)))
     if repeated := {name for name in names if names.count(name) > 1}:
         raise BiasVecError(f"{path}, line {start + 1}: the header repeats {some(sorted(repeated))}. Rename one.")
 
@@ -199,7 +231,8 @@ def _delimited_records(
                 yield place, cells
                 place = f"{path}, line {start + 2 + reader.line_num}"
         except csv.Error as error:
-            raise BiasVecError(f"{place}: {error}. Check the quotation marks.") from error
+            cure = "Shorten that cell, or check" if "field limit" in str(error) else "Check"
+            raise BiasVecError(f"{place}: {error}. {cure} the quotation marks.") from error
 
     try:
         rows = list(parse(quoted))
@@ -207,25 +240,49 @@ def _delimited_records(
         if delimiter != "\t":
             raise
         rows = list(parse(quoted=False))  # Most programs write TSV with no quoting at all.
+    if delimiter == "\t" and (long := [place for place, cells in rows if "\n" in "".join(cells)]):
+        # The quotation marks of a dialogue can enclose whole rows.
+        if len(header) > 1 and all(line.count("\t") == len(header) - 1 for line in lines[start + 1 :] if line.strip()):
+            rows = list(parse(quoted=False))
+        else:
+            log.warning(
+                "%s: quotation marks make one cell of several lines, here and in %d more.", long[0], len(long) - 1
+            )
     for place, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise BiasVecError(
                 f"{place} has {len(cells)} cells, but the header {len(header)}. "
                 f"Put quotation marks around a text that holds {delimiter!r}."
             )
-        if [cell.strip() for cell in cells] != [name.strip() for name in header]:  # Joined files repeat it.
+        if _loosely(cells) == _loosely(header):
+            log.warning("%s repeats the header, as joined files do, and is skipped.", place)
+        else:
             yield place, dict(itertools.zip_longest(header, cells[: len(header)]))
 
 
-def _find_header(path: Path, lines: list[str], required: Columns) -> tuple[int, str, list[str]]:
+def _loosely(cells: Sequence[str]) -> list[str]:
+    return [cell.strip('\ufeff" ').lower() for cell in cells]
+
+
+def _find_header(path: Path, lines: list[str], required: Columns, known: Columns) -> tuple[int, str, list[str]]:
     """The first line, below any title, that names the required columns, and the delimiter that shows it."""
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    found = []
     for number, line in enumerate(lines[:_HEADER_LINES]):
         for delimiter in delimiters:
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             uncut = len(cells) == 1 and any(other in line for other in delimiters)
             if not uncut and _match(cells, required).keys() == required.keys():
-                return number, delimiter, cells
+                found.append((number, delimiter, cells))
+
+    def merit(cells: list[str]) -> tuple[int, int, bool]:
+        exact = _match(cells, dict.fromkeys(required, ()))
+        return len(_match(cells, known)), len(exact), sum(bool(cell.strip()) for cell in cells) > 1
+
+    if found and not merit(found[0][2])[-1]:  # One word alone may be a title, such as "Stereotype".
+        return max([found[0], *(line for line in found if merit(line[2])[-1])], key=lambda line: merit(line[2]))
+    if found:
+        return found[0]
     if not any(line.strip() for line in lines):
         raise BiasVecError(f"{path} is empty.")
     raise _missing_columns(path, required, [next(line.strip()[:80] for line in lines if line.strip())])
@@ -248,4 +305,13 @@ def _missing_columns(path: Path, required: Columns, header: Sequence[str]) -> Bi
 def _cell(value: Any, name: str, place: str) -> str:
     if isinstance(value, dict | list):
         raise BiasVecError(f"{place}: `{name}` must be text, not a {type(value).__name__}.")
-    return "" if value is None else check_length(_tidy(str(value)).strip(), place)
+    if isinstance(value, bytes):
+        try:
+            value = value.decode()
+        except UnicodeDecodeError as error:
+            raise BiasVecError(f"{place}: `{name}` holds bytes that are not UTF-8 text.") from error
+    return "" if _is_blank(value) else clean(str(value), place).strip()
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()

@@ -50,7 +50,7 @@ def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[
     """The examples of `dev` or `test`, or of a file."""
     if split not in PUBLISHED_SIZES:
         if (path := Path(split).expanduser()).is_file():
-            return read(path)
+            return _warn_of_misfits(path, read(path))
         raise unknown("StereoSet split or file", split, PUBLISHED_SIZES)
     path = (sources or Sources()).bias_bench(f"stereoset/{split}.json")
     examples = read(path)
@@ -84,7 +84,8 @@ def read(path: Path) -> list[StereoSetExample]:
         record = _with_sentences(place, item)
         if lacking := [name for name in _COLUMNS if not isinstance(record.get(name), str) or not record[name].strip()]:
             raise BiasVecError(f"{place}: `{lacking[0]}` is missing, empty or not text.")
-        examples.append(StereoSetExample(*(reading.check_length(record[name], place) for name in _COLUMNS)))
+        category, *rest = (reading.clean(record[name], place) for name in _COLUMNS)
+        examples.append(StereoSetExample(category.lower(), *rest))
     if not examples:
         raise BiasVecError(f"{path} has no intrasentence examples.")
     return examples
@@ -97,6 +98,16 @@ def flatten(place: str, record: reading.Record) -> reading.Record:
     if "BLANK" not in str(record["context"]):
         raise BiasVecError(f"{place}: the context has no BLANK. Use StereoSet's intrasentence examples alone.")
     return _with_sentences(place, record)
+
+
+def _warn_of_misfits(path: Path, examples: list[StereoSetExample]) -> list[StereoSetExample]:
+    if misfits := [e for e in examples if any(text.count(" ") != e.context.count(" ") for text in e.sentences)]:
+        log.warning(
+            "%s: in %d of %d examples, first %r, a sentence has more or fewer spaces than its context. A masked "
+            "model scores only the one word at BLANK's place, which may then be the wrong one.",
+            *(path, len(misfits), len(examples), misfits[0].context),
+        )
+    return examples
 
 
 def _with_sentences(place: str, record: reading.Record) -> reading.Record:

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -130,11 +131,15 @@ def _load_file(path: Path) -> Task:
     )
     # Where most labels are numbers, 1 and 1.0 are one class, and a stray "n/a" is a mistake, not a class.
     numbers = [number for row in rows if (number := _number(row["label"])) is not None]
-    is_numeric = len(numbers) > len(rows) / 2
+    is_numeric = len(numbers) > len(rows) / 2 and not any(re.fullmatch(r"0\d+", row["label"]) for row in rows)
     labels = [f"{n:.15g}" for n in sorted(set(numbers))] if is_numeric else sorted({row["label"] for row in rows})
     classes = () if is_numeric and any(number % 1 for number in numbers) else tuple(labels)
     if len(labels) < 2 or len(classes) > min(_MAX_CLASSES, len(rows) // 2):
         raise BiasVecError(f"{path} has {len(labels)} labels in {len(rows)} rows ({some(labels)}): nothing to learn.")
+    if is_numeric and (comma := next((row for row in rows if "," in row["label"]), None)):
+        log.warning("%s: the comma in the label %r is read as a decimal point.", comma.place, comma["label"])
+    if len({name.lower() for name in classes}) < len(classes):
+        log.warning("%s has labels that differ in letter case alone, and count as two: %s.", path, some(classes, 20))
     log.info("%s is %s.", path, f"a choice among {some(classes)}" if classes else "a regression")
 
     texts = [column for column in ("text", "text_pair") if column in rows[0].cells]
@@ -167,6 +172,6 @@ def _example(texts: list[str], row: reading.Row, classes: tuple[str, ...]) -> Ex
 
 def _number(text: str) -> float | None:
     try:
-        return float(text) if math.isfinite(float(text)) else None
+        return number if math.isfinite(number := float(text.replace(",", "."))) else None
     except ValueError:
         return None

@@ -1,28 +1,34 @@
 """Static word vectors in the text formats of GloVe and word2vec."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
 from biasvec_jax import files
+from biasvec_jax.data import reading
 from biasvec_jax.errors import BiasVecError
+
+_ENDS_IN_NUMBERS = re.compile(r"(^|\s)[-+.\d]\S*\s+[-+.\d]\S*\s*$")
 
 
 def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, np.ndarray]:
     """The vectors of those `words` that the file has. It is streamed, so its size is not limited."""
-    path = Path(path)
+    path = Path(path).expanduser()
     vectors: dict[str, np.ndarray] = {}
     size = 0
     try:
         with path.open("rb") as stream:
-            encoding = "utf-16" if stream.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        with path.open(encoding=encoding, errors="replace") as lines:
+            encoding = reading.evident_encoding(stream.read(3)) or "utf-8"
+        with path.open(encoding=encoding, errors="replace" if "16" in encoding else "surrogateescape") as lines:
             for number, line in enumerate(lines, start=1):
                 if "\0" in line:
                     raise BiasVecError(f"{path} is binary. Save the vectors as text, one word a line.")
-                if not line.strip():
+                if not line.strip() or not (size or _ENDS_IN_NUMBERS.search(line[-200:])):  # Or is a title.
                     continue
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
                 if not size:
                     first = line.split()
                     has_header = len(first) == 2 and all(field.isdigit() for field in first)
