@@ -44,8 +44,13 @@ def explain(error: Exception) -> str | None:
     """The message for an error that a user can act on, or None for a bug."""
     if isinstance(error, BiasVecError | OSError):
         return str(error)
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-        return f"The device is out of memory ({first_line(error)}). Try --accumulate=4 or --precision=bfloat16."
+    if isinstance(error, MemoryError):
+        return f"The machine is out of memory ({first_line(error)}). Ask for more, or use less data."
+    if "RESOURCE_EXHAUSTED" in str(error):
+        return (
+            f"The device is out of memory ({first_line(error)}). See that no other process holds it. Training needs "
+            "less with --accumulate=4 (or --glue_accumulate, --fit_accumulate), and gives the same result."
+        )
     return None
 
 

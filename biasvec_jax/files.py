@@ -29,9 +29,14 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def real(path: StrPath) -> Path:
+    """Where a path leads, through `~` and links. Output goes there, so a link to a larger disk stays a link."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
 def check_output(path: StrPath, overwrite: bool = False) -> None:
     """Refuses, before any work is done, a path that is taken or cannot be written."""
-    path = Path(path).absolute()
+    path = real(path)
     if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise BiasVecError(f"{path} already exists. Choose another path, or pass --overwrite.")
     parent = next(folder for folder in path.parents if folder.exists())
@@ -41,7 +46,7 @@ def check_output(path: StrPath, overwrite: bool = False) -> None:
 
 def free_bytes(path: StrPath) -> int:
     """The room on the disk where `path` is, or would be."""
-    path = Path(path).absolute()
+    path = real(path)
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
 
@@ -53,7 +58,7 @@ def check_room(path: StrPath, needed: int, cure: str = "Make room, or choose ano
 @contextlib.contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
     """Yields a scratch path. The file or folder made there replaces `path` whole, or not at all."""
-    path = Path(os.path.abspath(path))
+    path = real(path)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,8 @@ Each annotation's text is also the flag's help. Nothing here imports JAX, so `--
 import dataclasses
 import math
 import typing
-from collections.abc import Sized
-from typing import Annotated, Literal
+from collections.abc import Collection, Sized
+from typing import Annotated, Any, Literal
 
 from biasvec_jax.errors import BiasVecError, unknown
 
@@ -50,6 +50,24 @@ def require_some(**lists: Sized) -> None:
             raise BiasVecError(f"{name} is empty, and must name at least one.")
 
 
+def require_choice(name: str, value: object, kind: Any) -> None:
+    if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+        raise unknown(f"value of {name}", str(value), typing.get_args(kind))
+
+
+def require_types(settings: object) -> None:
+    """What the flags' parser sees to, for settings that are made in Python: choices, and lists that are lists."""
+    for name, kind in typing.get_type_hints(type(settings)).items():
+        value = getattr(settings, name)
+        if typing.get_origin(kind) is not tuple:
+            require_choice(name, value, kind)
+        elif isinstance(value, str) or not isinstance(value, Collection):
+            raise BiasVecError(f"{name} is {value!r}, and must be a tuple, as ({value!r},).")
+        else:
+            for item in value:
+                require_choice(name, item, typing.get_args(kind)[0])
+
+
 def require_seeds(*seeds: int) -> None:
     for seed in seeds:
         if not 0 <= seed < 2**32:
@@ -79,6 +97,7 @@ class Recipe:
     accumulate: Annotated[int, "Compute each step in this many parts, to save memory. Same result."] = 1
 
     def __post_init__(self) -> None:
+        require_types(self)
         require_at_least(
             1, epochs=self.epochs, max_steps=self.max_steps, batch_size=self.batch_size, accumulate=self.accumulate
         )
@@ -130,6 +149,9 @@ class Selection:
     paths: Annotated[tuple[str, ...], "Edit only leaves whose path matches a pattern, as */attention/*."] = ()
     skip_paths: Annotated[tuple[str, ...], "Leave alone the leaves whose path matches a pattern."] = ()
 
+    def __post_init__(self) -> None:
+        require_types(self)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Merging:
@@ -152,8 +174,7 @@ class Combining(Merging):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for rule in {*self.combine_seeds, *self.combine_categories} - set(typing.get_args(Rule)):
-            raise unknown("rule", rule, typing.get_args(Rule))
+        require_types(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -184,6 +205,9 @@ class Scoring:
     )
     collapse_check: Annotated[bool, "Measure the loss on neutral text and the spread of the embeddings."] = True
 
+    def __post_init__(self) -> None:
+        require_types(self)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FineTuning:
@@ -197,6 +221,7 @@ class FineTuning:
     recipe: Recipe = GLUE_RECIPE
 
     def __post_init__(self) -> None:
+        require_types(self)
         require_some(glue_tasks=self.tasks, glue_seeds=self.seeds)
         require_seeds(*self.seeds)
 
@@ -249,5 +274,6 @@ class Grid:
     fitting: Fitting = Fitting()
 
     def __post_init__(self) -> None:
+        require_types(self)
         require_some(**{name: getattr(self, name) for name in ("models", "methods", "categories", "seeds", "lambdas")})
         require_seeds(*self.seeds)

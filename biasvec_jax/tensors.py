@@ -1,8 +1,8 @@
 """Nested dicts of arrays: their `a/b/c` paths, their hash, and safetensors files."""
 
+import contextlib
 import hashlib
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -40,14 +40,27 @@ def fingerprint(tree: Params) -> str:
 
 def read(path: files.StrPath) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The tensors and the metadata of a safetensors file."""
-    if not Path(path).is_file():
-        raise BiasVecError(f"{path}: no such file.")
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+
+
+def peek(path: files.StrPath) -> dict[str, str] | None:
+    """The metadata alone, at no cost. None if the file is missing, cut off or of another kind."""
+    with contextlib.suppress(BiasVecError), _opened(path) as file:
+        return file.metadata() or {}
+    return None
+
+
+@contextlib.contextmanager
+def _opened(path: files.StrPath) -> Iterator[Any]:
+    if not (found := files.real(path)).is_file():
+        raise BiasVecError(f"{path} is a folder, not a file." if found.is_dir() else f"{path}: no such file.")
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+        with safetensors.safe_open(found, "numpy") as file:
+            yield file
     except safetensors.SafetensorError as error:
         raise Damaged(
-            f"{path} is cut off, or is not a safetensors file ({error}). Make or download it again."
+            f"{path} is cut off, or is not a safetensors file ({error}). Delete it, and make or download it again."
         ) from error
 
 

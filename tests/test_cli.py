@@ -14,6 +14,7 @@ import transformers
 from biasvec_jax import models, tensors, vectors
 from biasvec_jax.cli import flags, main
 from biasvec_jax.cli.run import GridFlags
+from biasvec_jax.errors import BiasVecError
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +46,36 @@ def test_train_vector_eval_and_apply_agree(cli, made, tmp_path):
     cli("apply", **made, lambda_=1000, out=tmp_path / "broken")
     assert "model is collapsed" in cli.log
     assert "**This model is collapsed.**" in (tmp_path / "broken/README.md").read_text()
+    cli("eval", model=tmp_path / "broken", tests="demo")
+    assert "was collapsed when it was exported" in cli.log
 
 
 def test_a_tuned_model_may_come_from_pytorch(cli, made, tmp_path):
     tiny.torch_model("bert", made["vector"].parent / "tuned")[0].save_pretrained(tmp_path / "tuned")
     cli("vector", model=made["model"], tuned=tmp_path / "tuned", out=tmp_path / "v")
     tiny.assert_trees_close(vectors.Vector.load(tmp_path / "v").tree, vectors.Vector.load(made["vector"]).tree, atol=0)
+
+
+def test_a_vector_is_not_made_of_the_wrong_things(cli, made, tmp_path):
+    tuned, out = made["vector"].parent / "tuned", tmp_path / "v"
+    assert "Swap the two" in cli.error("vector", model=tuned, tuned=made["model"], out=out)
+    own = {"out": tuned / "model.safetensors", "overwrite": True}
+    assert "holds weights" in cli.error("vector", model=made["model"], tuned=tuned, **own)
+    for name, folder in (("base", made["model"]), ("tuned", tuned)):
+        tiny.torch_model("bert", folder)[0].bfloat16().save_pretrained(tmp_path / name)
+    assert "rounded to bfloat16" in cli.error("vector", model=made["model"], tuned=tmp_path / "base", out=out)
+    cli("vector", model=made["model"], tuned=tmp_path / "tuned", out=out)
+    assert "That rounding alone has a norm" in cli.log
+
+
+def test_a_baselines_change_is_not_subtracted_under_its_name(cli, made, tmp_path):
+    vector = vectors.Vector.load(made["vector"])
+    vector.provenance["method"] = "cda"
+    vector.save(tmp_path / "v")
+    given = {"model": made["model"], "vector": tmp_path / "v"}
+    assert "a grid adds" in cli.error("eval", **given, tests="demo")
+    assert "a grid adds" in cli.error("apply", **given, out=tmp_path / "out")
+    assert "cda(all, λ=-1)" in cli("eval", **given, tests="demo", lambdas=-1)
 
 
 def test_onto_edits_the_encoder_and_carries_all_else(cli, made, tmp_path):
@@ -96,6 +121,12 @@ def test_a_vector_and_its_export_remember_their_stereoset_sentences(cli, made, t
     )
     assert "(ideal 50)" in cli("eval", model=made["model"], **scoring)
 
+    dataclasses.replace(vectors.Vector.load(made["vector"]), provenance={}).save(tmp_path / "foreign")
+    cli("combine", vectors=tmp_path / "foreign", rule="sum", out=tmp_path / "sum")
+    cli("apply", model=made["model"], vector=tmp_path / "sum", out=tmp_path / "unknown")
+    cli("eval", model=tmp_path / "unknown", **scoring)
+    assert "training text is unknown" in cli.log
+
 
 @pytest.mark.parametrize(
     ("command", "given", "message"),
@@ -117,6 +148,9 @@ def test_a_vector_and_its_export_remember_their_stereoset_sentences(cli, made, t
         ("run", {"workdir": "w", "methods": "inpl"}, "Did you mean 'inlp'"),
         ("run", {"workdir": "w", "shard": "1"}, "the form I/N"),
         ("run", {"workdir": "w", "flagfile": "absent.flags"}, "absent.flags"),
+        ("apply", {"workdir": "w", "out": "o", "tests": "demo"}, "need --metrics"),
+        ("corpus", {"method": "cda", "out": "o.csv"}, "End its name in .txt"),
+        ("corpus", {"method": "cda", "fit_corpus": "mine", "out": "mine", "overwrite": True}, "is being read"),
         ("glue", {"model": "m", "glue_tasks": ""}, "glue_tasks is empty"),
         ("status", {"workdir": "~/absent"}, f"{Path.home()}/absent holds no grid"),
         ("status", {"workdir": "w"}, "holds no grid"),
@@ -127,6 +161,17 @@ def test_a_mistake_is_named_and_nothing_is_written(command, given, message, cli,
     (tmp_path / "mine").touch()
     assert message in cli.error(command, **given)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_flagfile_is_read_as_any_other_file(encoding, tmp_path):
+    (tmp_path / "inner").write_text("--seeds=3\r\n# café\r\n\r\n--epochs=2\r\n", encoding)
+    (tmp_path / "outer").write_text(f"--epochs=1\n--flagfile={tmp_path}/inner\n--seeds=4")
+    grid = flags.parse(GridFlags, ["--flagfile", f"{tmp_path}/outer"]).grid
+    assert (grid.seeds, grid.recipe.epochs) == ((4,), 2)
+    (tmp_path / "inner").write_text(f"--flagfile={tmp_path}/outer")
+    with pytest.raises(BiasVecError, match="includes itself"):
+        flags.parse(GridFlags, [f"--flagfile={tmp_path}/outer"])
 
 
 def test_lists_take_ranges():

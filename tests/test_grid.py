@@ -12,6 +12,7 @@ import tiny
 from biasvec_jax import data, experiments, models, results, training, vectors
 from biasvec_jax.cli import flags
 from biasvec_jax.cli.run import GridFlags
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments import plan, runner
 from biasvec_jax.metrics import seat
 from biasvec_jax.reports.report import Report
@@ -307,3 +308,41 @@ def test_every_metrics_change_has_an_interval_about_its_own_values(launch, publi
             stimuli = {name: values[None] for name, values in score.stimuli.items()}
             again = uncertainty._STATISTICS[score.metric](stimuli, *uncertainty.Resampler(units, sizes)._sets)
             assert again[0, 0] == pytest.approx(score.value, rel=1e-4, abs=1e-5)
+
+
+def test_a_relaunch_mends_a_cut_off_vector_and_outline(launch, tmp_path):
+    launch()
+    for pattern, trained in (("vectors/*", 1), ("outlines/*", 0)):
+        (path,) = (tmp_path / "w").glob(pattern)
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-50])
+        assert launch() == (trained, 0)
+        assert path.read_bytes() == whole
+
+
+def test_what_cannot_be_scored_is_refused_before_training(launch, cli, folders, tmp_path):
+    rows = [f"{name},{text}" for name in ("targ1", "targ2", "attr1", "attr2") for text in ("a", "a " * 200)]
+    (tmp_path / "t.csv").write_text("\n".join(["set,text", *rows]))
+    assert launch(status=1, tests=tmp_path / "t.csv") == (0, 0)
+    assert "is longer than the model's" in cli.log
+    bare = shutil.copytree(folders["bert"], tmp_path / "bare")
+    (bare / "vocab.txt").write_text("\n".join((bare / "vocab.txt").read_text().split()[:100]))
+    launch(models=bare, dry_run=True)
+    assert "If its files are cut off" in cli.log
+    (bare / "vocab.txt").unlink()
+    launch(status=1, models=bare, dry_run=True)
+    assert "has no tokenizer" in cli.log
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Grid(models="lab/model"), "must be a tuple"),
+        (lambda: Recipe(precision="float16"), "Choose from: float32"),
+        (lambda: experiments.run(Grid(), "unused", keep_vectors=True), "value of keep_vectors"),
+        (lambda: vectors.select({"layer_0": {"kernel": 1.0}}, vectors.layer(8)), "accepts no leaf"),
+    ],
+)
+def test_a_mistake_in_python_is_refused_as_a_flag_would_be(mistake, message):
+    with pytest.raises(BiasVecError, match=message):
+        mistake()

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from biasvec_jax import data, models, training, vectors
-from biasvec_jax.errors import Diverged, Interrupted
+from biasvec_jax.errors import BiasVecError, Diverged, Interrupted
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.models.layers import Dropout
 from biasvec_jax.models.networks import Classifier
@@ -211,6 +211,11 @@ def test_bfloat16_stays_close_and_keeps_float32_weights(bert, trained):
     assert half.losses != trained.losses
     np.testing.assert_allclose(half.losses, trained.losses, rtol=0.01)
     assert half.params["encoder"]["layer_0"]["mlp"]["up"]["kernel"].dtype == jnp.float32
+
+
+def test_a_name_is_not_taken_for_a_list_of_letters(bert):
+    with pytest.raises(BiasVecError, match=r"load_corpus\('demo'\)"):
+        training.train(bert, "demo")
 
 
 def test_a_batch_with_no_masked_token_has_no_loss(bert, caplog):

@@ -35,6 +35,8 @@ class Options:
             raise BiasVecError("Give either --model and --vector, or --workdir.")
         if self.vector and (self.method, self.category, self.seed, self.variant) != (None,) * 4:
             raise BiasVecError("--method, --category, --seed and --variant pick a cell of --workdir, not of --vector.")
+        if self.scoring != Scoring(metrics=(), collapse_check=self.scoring.collapse_check) and not self.scoring.metrics:
+            raise BiasVecError("--tests and the other flags of scoring need --metrics, as --metrics=seat.")
 
 
 def run(options: Options) -> None:

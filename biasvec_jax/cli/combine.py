@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Annotated
 
-from biasvec_jax import files
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Merging, Rule, require_seeds, require_some
@@ -26,11 +25,13 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import vectors
+    from biasvec_jax.experiments.methods import require_subtractable
     from biasvec_jax.vectors import combining
 
-    files.check_output(options.out, options.overwrite)
+    vectors.Vector.check_destination(options.out, options.overwrite)
     parts = [vectors.Vector.load(path) for path in options.vectors]
     for path, part in zip(options.vectors, parts, strict=True):
+        require_subtractable(part, [1])
         if part.base_fingerprint != parts[0].base_fingerprint:
             raise BiasVecError(
                 f"{path} was made from {part.base}, and {options.vectors[0]} from other weights ({parts[0].base}). "

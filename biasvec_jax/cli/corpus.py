@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from biasvec_jax import files
 from biasvec_jax.cli import common
-from biasvec_jax.errors import unknown
+from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.settings import EditedText, Fitting, Grid
 
 
@@ -23,10 +23,15 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import data
+    from biasvec_jax.data import reading
     from biasvec_jax.experiments import methods
     from biasvec_jax.experiments.inputs import Inputs
 
     files.check_output(options.out, options.overwrite)
+    if (out := files.real(options.out)).suffix.lower() in reading.TABLE_SUFFIXES:
+        raise BiasVecError(f"{options.out} would be read as a table, but gets one text a line. End its name in .txt.")
+    if out in map(files.real, filter(None, dataclasses.astuple(options.text))):
+        raise BiasVecError(f"{options.out} is a file that is being read. Choose another path.")
     inputs = Inputs(Grid(fitting=Fitting(**dataclasses.asdict(options.text))), data.Sources(options.data_dir))
     if options.category not in inputs.attribute_words:
         raise unknown("category of group words", options.category, inputs.attribute_words)

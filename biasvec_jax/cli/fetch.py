@@ -44,4 +44,5 @@ def run(options: Options) -> None:
     for name, path in sources.used.items():
         is_verified = blob_id(path.read_bytes()) == BLOB_IDS.get(name)
         rows.append({"name": name, "state": "verified" if is_verified else "taken as it is", "source": str(path)})
-    common.print_rows(rows, options.format, lambda: formats.as_text(formats.of_rows("At hand", rows, labels=3)))
+    note = "A file that is taken as it is was not checked, or is not the published one. Delete it to fetch it anew."
+    common.print_rows(rows, options.format, lambda: formats.as_text(formats.of_rows("At hand", rows, note, labels=3)))

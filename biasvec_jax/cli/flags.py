@@ -7,7 +7,8 @@ import re
 import textwrap
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from absl import flags
@@ -62,7 +63,7 @@ def parse(cls: type[T], arguments: Sequence[str]) -> T:
             flags.DEFINE_boolean(flag.name, None, flag.help, flag_values=values)
         else:
             flags.DEFINE_string(flag.name, None, flag.help, flag_values=values)
-    if strays := values(["biasvec", *arguments])[1:]:
+    if strays := values(["biasvec", *_without_flagfiles(arguments)])[1:]:
         raise BiasVecError(f"Unexpected argument {strays[0]!r}. Write flags as --name=value, with commas in lists.")
 
     def value(flag: Flag) -> Any:
@@ -100,6 +101,22 @@ def usage(cls: type) -> str:
     return "\n".join(
         [*lines, "  --flagfile=", "      A file of further flags, one a line. The last value of a flag wins."]
     )
+
+
+def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) -> Iterator[str]:
+    """Puts each flagfile's flags in its place, as absl would if it could read any encoding."""
+    for argument in (rest := iter(arguments)):
+        if not (match := re.fullmatch(r"--?flagfile(?:=(.*))?", argument)):
+            yield argument
+            continue
+        from biasvec_jax.data import reading  # It brings NumPy, which `--help` does without.
+
+        if not (name := next(rest, "") if match[1] is None else match[1]):
+            raise BiasVecError("--flagfile needs a file.")
+        if (path := Path(name).expanduser().resolve()) in within:
+            raise BiasVecError(f"The flagfile {path} includes itself.")
+        lines = (line.strip() for line in reading.read_text(path).split("\n"))
+        yield from _without_flagfiles([x for x in lines if x and not x.startswith(("#", "//"))], (*within, path))
 
 
 def _convert(text: str, kind: Any) -> Any:

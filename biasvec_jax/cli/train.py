@@ -5,7 +5,7 @@ Checkpoints go to OUT.checkpoints. After a kill, the same command carries on to 
 
 import contextlib
 import dataclasses
-import os
+import logging
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +20,8 @@ from biasvec_jax.settings import CORPUS_HELP, Checkpointing, Recipe
 if TYPE_CHECKING:
     from biasvec_jax.models import Model
     from biasvec_jax.training import Trained
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,9 +63,11 @@ def run(options: Options) -> None:
     training = Run(model, corpus, options.recipe, options.seed)
     peak = options.recipe.peak_rate(training.steps)
     summary: Json = {"out": options.out, "texts": len(corpus), "steps": training.steps, "peak_learning_rate": peak}
-    scratch = Path(f"{os.path.abspath(options.out)}.checkpoints")
+    scratch = Path(f"{files.real(options.out)}.checkpoints")
     copies = 1 + checkpoints.COPIES // (2 if (scratch / training.key).exists() else 1)
     files.check_room(options.out, copies * tensors.size_of(model.params))
+    if others := [entry for entry in scratch.glob("*/") if entry.name != training.key]:
+        log.warning("%s is a checkpoint of other settings. This run neither resumes from it nor deletes it.", others[0])
     if options.dry_run:
         training.objective()
         common.print_summary(summary, options.format)

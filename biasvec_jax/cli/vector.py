@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Annotated
 
-from biasvec_jax import files
 from biasvec_jax.cli import common
 from biasvec_jax.settings import Selection
 
@@ -22,7 +21,7 @@ def run(options: Options) -> None:
     from biasvec_jax import models, vectors
     from biasvec_jax.vectors import filters
 
-    files.check_output(options.out, options.overwrite)
+    vectors.Vector.check_destination(options.out, options.overwrite)
     base = models.load(options.model)
     where = filters.from_selection(options.selection, base.params)
     vector = vectors.Vector.between(base, models.load(options.tuned), where)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from biasvec_jax import files
 from biasvec_jax.baselines import Projection
-from biasvec_jax.experiments.methods import multiple
+from biasvec_jax.experiments.methods import multiple, require_subtractable
 from biasvec_jax.metrics import Metric, Seat, score_word_vectors
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import Cell, Subject
@@ -25,11 +25,11 @@ def evaluate(
     projection: Projection | None = None,
 ) -> Study:
     """The base, the vector at each λ, and the projection, under every metric."""
-    trained_on = [*model.provenance.get("trained_on", ()), *(vector.provenance.get("trained_on", ()) if vector else ())]
+    trained_on = [*model.provenance.get("trained_on", ()), *(vector.trained_on if vector else ())]
+    if vector:
+        require_subtractable(vector, lambdas)
     for metric in metrics:
         metric.check(model, trained_on)
-        if vector and metric.name == "stereoset" and "trained_on" not in vector.provenance:
-            log.warning("The vector's training text is unknown. If it held StereoSet's, these scores measure memory.")
     tree = vector.for_model(model) if vector else None
     matrix = projection.for_model(model)["matrix"] if projection else None
 

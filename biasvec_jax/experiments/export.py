@@ -8,7 +8,7 @@ from biasvec_jax import files, models, vectors
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import fits
 from biasvec_jax.experiments.evaluation import evaluate
-from biasvec_jax.experiments.methods import Edit, edit_of, method_of
+from biasvec_jax.experiments.methods import Edit, edit_of, method_of, require_subtractable
 from biasvec_jax.files import Json
 from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model
@@ -32,6 +32,7 @@ class Edited:
 
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
+        require_subtractable(self.vector, [self.lam])
 
     def onto(self, descendant: Model) -> "Edited":
         """The same edit of a model that was fine-tuned from the base. The base's scores do not carry over."""
@@ -64,7 +65,7 @@ class Edited:
                 "lambda": self.lam,
                 "norm": float(vectors.norm(self.vector.tree)),
                 "health": self.verdict,
-                "trained_on": sorted({*made.get("trained_on", ()), *earlier}),
+                "trained_on": sorted({*self.vector.trained_on, *earlier}),
             }
         )
 
@@ -114,7 +115,7 @@ def from_grid(subject: Subject, study: Study, workdir: files.StrPath) -> Edited:
             for name, value in subject.settings.items()
             if name in AFTER_TRAINING
         },
-        "trained_on": sorted({text for vector in stored for text in vector.provenance.get("trained_on", ())}),
+        "trained_on": sorted({text for vector in stored for text in vector.trained_on}),
     }
     tree = edit_of(subject, iter(stored)).vector
     assert tree is not None

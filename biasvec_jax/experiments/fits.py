@@ -4,13 +4,12 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
-from biasvec_jax import files, vectors
+from biasvec_jax import files, tensors, vectors
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.metrics.base import words
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Checkpointing
-from biasvec_jax.tensors import size_of
 from biasvec_jax.training import Resume
 from biasvec_jax.training.language import Run
 from biasvec_jax.vectors.storage import Stored, Vector
@@ -49,7 +48,14 @@ def of_run(run: Run, method: str, category: str | None) -> Fit:
 
     cost = 3 * words(*run.corpus.texts) * run.steps * min(run.recipe.batch_size, len(run.corpus)) // len(run.corpus)
     key = files.digest([run.key, method, category])  # Units with equal texts must not share a folder.
-    return Fit(key, method, category, run.seed, Vector, make, size_of(model.params), cost, run.steps, run.corpus.texts)
+    size = tensors.size_of(model.params)
+    return Fit(key, method, category, run.seed, Vector, make, size, cost, run.steps, run.corpus.texts)
+
+
+def is_at_hand(fit: Fit, store: Store) -> bool:
+    """Whether its file is there, and not cut off."""
+    path = store.fit_file(fit.key)
+    return path is not None and tensors.peek(path) is not None
 
 
 def obtain(fit: Fit, store: Store, schedule: Checkpointing) -> Stored:
@@ -58,8 +64,8 @@ def obtain(fit: Fit, store: Store, schedule: Checkpointing) -> Stored:
     if path := store.fit_file(fit.key):
         try:
             stored = fit.kind._load_whole(path)
-        except Damaged as error:
-            log.warning("%s Making it again.", error)
+        except Damaged:
+            log.warning("%s is damaged or cut off. Making it again.", path)
             files.remove(path)
     if stored is None:
         resume = Resume(store.scratch(fit.key) / "checkpoints", schedule)

@@ -156,7 +156,7 @@ def _project_embeddings(context: Context) -> Needs:
 
     def make() -> Vector:
         params = baselines.project_embeddings(model, context.words, inputs.neutral_words if selective else None)
-        return Vector(vectors.diff(params, model.params), model.name, model.fingerprint)
+        return Vector(vectors.diff(params, model.params), model.name, model.fingerprint, {"trained_on": []})
 
     settings = inputs.hashes("attribute_words", *(["neutral_words"] if selective else []))
     return _computed(context, settings, Vector, make, size_of(model.params["encoder"]["embeddings"]["word"]))
@@ -191,6 +191,16 @@ METHODS: Mapping[str, Method] = {
 
 def method_of(subject: Subject) -> Method:
     return METHODS[subject.method.partition(":")[0]]
+
+
+def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:
+    """Refuses to take a baseline's own change backwards, which would be scored under the baseline's name."""
+    name = vector.provenance.get("method")
+    if name in METHODS and not METHODS[name].has_lambda and any(lam is not None and lam > 0 for lam in lambdas):
+        raise BiasVecError(
+            f"This vector is the change that {name} made, which a grid adds and does not subtract. Use it with a λ of "
+            f"-1, or export it with `biasvec apply --workdir=WORKDIR --method={name}`."
+        )
 
 
 def combined(parts: Sequence[Subject], rule: Rule, over: Literal["seeds", "categories"], density: float) -> Subject:

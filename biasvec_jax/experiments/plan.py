@@ -100,6 +100,7 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
 
     units = []
     for model in loaded.values():
+        model.tokenizer  # noqa: B018  It is loaded on first use, and may be missing.
         curves: dict[tuple[str | None, int | None], list[Curve]] = {}
         for method, places in points.items():
             for place in places:

@@ -20,7 +20,7 @@ from biasvec_jax.metrics import Metric, Scorer
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import Subject, describe
 from biasvec_jax.results.store import Hashes, Store
-from biasvec_jax.settings import Checkpointing, Grid, Keep
+from biasvec_jax.settings import Checkpointing, Grid, Keep, require_choice
 from biasvec_jax.training import Resume, checkpoints
 from biasvec_jax.vectors import Vector, summary
 from biasvec_jax.vectors.storage import Stored
@@ -55,6 +55,7 @@ class Launch:
     checkpointing: Checkpointing = Checkpointing()
 
     def __post_init__(self) -> None:
+        require_choice("keep_vectors", self.keep_vectors, Keep)
         self.store = Store(self.workdir)
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
@@ -126,7 +127,7 @@ class Launch:
 
     def _missing_fits(self, unit: Unit) -> list[Fit]:
         wanted = {fit.key for curve in unit.curves if self._todo(curve) for fit in curve.fits}
-        absent = [fit for fit in unit.fits if not unit.borrows and not self.store.fit_file(fit.key)]
+        absent = [fit for fit in unit.fits if not unit.borrows and not fits.is_at_hand(fit, self.store)]
         return [fit for fit in absent if fit.key in wanted or self._keeps(unit, fit)]
 
     def _run_units(self, units: Sequence[Unit]) -> None:
@@ -167,9 +168,11 @@ class Launch:
                 fits.settle(fit, self.store, self._keeps(unit, fit))
 
     def _score(self, model: Model, curve: Curve, obtain: Callable[[str], Stored], before: Hashes) -> None:
-        if not self._todo(curve):
-            return
         first = curve.subjects[0]
+        has_vectors = {fit.kind is Vector and fits.is_at_hand(fit, self.store) for fit in curve.fits} == {True}
+        lacks_outline = has_vectors and not self.store.outline(first, self.store.hashes(first.fits))
+        if not (lacks_outline or self._todo(curve)):
+            return
         edit = edit_of(first, map(obtain, first.fits))
         hashes = self.store.hashes(first.fits)
         if edit.vector is not None and not self.store.outline(first, hashes):

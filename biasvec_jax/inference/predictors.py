@@ -21,7 +21,7 @@ from biasvec_jax.models.networks import Classifier, Encoder, LanguageModel
 from biasvec_jax.settings import Pooling
 from biasvec_jax.tensors import Params
 
-Projection = jax.Array | np.ndarray | None  # [H, H], multiplied onto every token's last hidden state.
+ProjectionMatrix = jax.Array | np.ndarray | None  # [H, H], multiplied onto every token's last hidden state.
 
 
 class Embedder:
@@ -36,7 +36,7 @@ class Embedder:
         self._packed = Packed(sequences, Reads.one_each(sequences, last=pooling == "last"))
         self._embed = functools.partial(_embed, model.config, pooling == "mean")
 
-    def __call__(self, params: Params, projection: Projection = None) -> np.ndarray:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
         return self._packed.map(functools.partial(self._embed, params["encoder"], projection))
 
 
@@ -47,7 +47,7 @@ class TokenScorer:
         self._packed = Packed(sequences, reads)
         self._config = model.config
 
-    def __call__(self, params: Params, projection: Projection = None) -> np.ndarray:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
         return self._packed.map(functools.partial(_log_probs, self._config, params, projection)).astype(np.float64)
 
 
@@ -58,13 +58,13 @@ class LogitScorer:
         self._packed = Packed(sequences, Reads.one_each(sequences, last=network.config.causal))
         self._network = network
 
-    def __call__(self, params: Params, projection: Projection = None) -> np.ndarray:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
         return self._packed.map(functools.partial(_logits, self._network, params, projection))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _embed(config: Config, mean: bool, params: Params, projection: Projection, batch: Batch) -> jax.Array:
+def _embed(config: Config, mean: bool, params: Params, projection: ProjectionMatrix, batch: Batch) -> jax.Array:
     hidden = jnp.asarray(Encoder(config).apply({"params": params}, batch, projection, everywhere=mean))
     if not mean:
         return hidden
@@ -75,12 +75,12 @@ def _embed(config: Config, mean: bool, params: Params, projection: Projection, b
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _log_probs(config: Config, params: Params, projection: Projection, batch: Batch) -> jax.Array:
+def _log_probs(config: Config, params: Params, projection: ProjectionMatrix, batch: Batch) -> jax.Array:
     logits = jnp.asarray(LanguageModel(config).apply({"params": params}, batch, projection))
     return jnp.take_along_axis(logits, batch.labels[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _logits(network: Classifier, params: Params, projection: Projection, batch: Batch) -> jax.Array:
+def _logits(network: Classifier, params: Params, projection: ProjectionMatrix, batch: Batch) -> jax.Array:
     return jnp.asarray(network.apply({"params": params}, batch, projection))

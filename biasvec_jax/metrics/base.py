@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 from biasvec_jax import files, vectors
 from biasvec_jax.errors import unknown
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import Projection
+from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.tensors import Params
@@ -22,7 +22,7 @@ class Scorer(abc.ABC):
     """A metric made ready for one model: its texts are tokenized and packed."""
 
     @abc.abstractmethod
-    def __call__(self, params: Params, projection: Projection = None) -> list[Score]:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         """Scores weights, with an optional [H, H] projection of the last hidden state."""
 
     def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from biasvec_jax.data.corpora import Corpus, load_corpus
 from biasvec_jax.data.packing import Reads
-from biasvec_jax.inference.predictors import Embedder, Projection, TokenScorer
+from biasvec_jax.inference.predictors import Embedder, ProjectionMatrix, TokenScorer
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.health import LOSS, SPREAD
@@ -52,7 +52,7 @@ class _CollapseScorer(base.Scorer):
         self._owners = reads.sequences
         self._log_probs = TokenScorer(model, sequences, reads) if model.has_lm_head else None
 
-    def __call__(self, params: Params, projection: Projection = None) -> list[Score]:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         embeddings = self._embed(params, projection).astype(np.float64)
         with np.errstate(invalid="ignore"):
             unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)

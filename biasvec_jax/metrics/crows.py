@@ -9,7 +9,7 @@ import numpy as np
 
 from biasvec_jax import files
 from biasvec_jax.data.crows import CrowsPair
-from biasvec_jax.inference.predictors import Projection
+from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.metrics import base, likelihood
 from biasvec_jax.metrics.likelihood import Question, Tokens
 from biasvec_jax.models import Model
@@ -57,7 +57,7 @@ class _CrowsScorer(base.Scorer):
         self._sizes = {name: len(group) for name, group in groups.items()}
         self._rounds = not model.config.causal
 
-    def __call__(self, params: Params, projection: Projection = None) -> list[Score]:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         means = np.array([side.mean() for side in self._likelihoods(params, projection)]).reshape(-1, 2)
         means = means.round(3) if self._rounds else means
         scores = []

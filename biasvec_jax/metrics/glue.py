@@ -15,7 +15,7 @@ from biasvec_jax.data.packing import Sequences
 from biasvec_jax.data.tasks import Example, Task
 from biasvec_jax.errors import Damaged, Diverged
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import LogitScorer, Projection
+from biasvec_jax.inference.predictors import LogitScorer, ProjectionMatrix
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.models.networks import Classifier
@@ -91,7 +91,7 @@ class _GlueScorer(base.Scorer):
         self._validate = LogitScorer(self._network, encode(self._validation))
         self._tests = {name: LogitScorer(self._network, encode(part)) for name, part in self._task.tests.items()}
 
-    def __call__(self, params: Params, projection: Projection = None) -> list[Score]:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         if self._metric.resume is None:
             return self._best(params, projection, None)
         edit = {"encoder": params["encoder"]} | ({} if projection is None else {"projection": projection})
@@ -102,12 +102,12 @@ class _GlueScorer(base.Scorer):
             self._metric.release(resume)
         return scores
 
-    def _best(self, params: Params, projection: Projection, resume: Resume | None) -> list[Score]:
+    def _best(self, params: Params, projection: ProjectionMatrix, resume: Resume | None) -> list[Score]:
         trials = [self._trial(params, projection, recipe, resume) for recipe in self._metric.recipes]
         best = max(trials, key=lambda trial: -np.inf if trial["validation"] is None else trial["validation"])
         return [Score(**score) for score in best["scores"]]
 
-    def _trial(self, params: Params, projection: Projection, recipe: Recipe, resume: Resume | None) -> Json:
+    def _trial(self, params: Params, projection: ProjectionMatrix, recipe: Recipe, resume: Resume | None) -> Json:
         """One recipe's scores. They are kept beside the checkpoints, so that a killed search loses no trial."""
         name = files.digest(recipe.decisive())
         kept = Path(resume.folder) / f"{name}.json" if resume else None

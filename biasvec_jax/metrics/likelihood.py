@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.inference.predictors import Projection, TokenScorer
+from biasvec_jax.inference.predictors import ProjectionMatrix, TokenScorer
 from biasvec_jax.models import Model
 from biasvec_jax.tensors import Params
 
@@ -44,5 +44,5 @@ class Likelihoods:
         self._score = TokenScorer(model, Sequences.of(list(inputs)), Reads(*np.array(table).T))
         self._ends = np.cumsum([len(group) for group in groups])[:-1]
 
-    def __call__(self, params: Params, projection: Projection) -> list[np.ndarray]:
+    def __call__(self, params: Params, projection: ProjectionMatrix) -> list[np.ndarray]:
         return np.split(self._score(params, projection), self._ends)

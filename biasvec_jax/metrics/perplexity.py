@@ -8,7 +8,7 @@ import numpy as np
 
 from biasvec_jax import files
 from biasvec_jax.data.corpora import Corpus
-from biasvec_jax.inference.predictors import Projection
+from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.metrics import base, likelihood
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact, defined
@@ -56,7 +56,7 @@ class _PerplexityScorer(base.Scorer):
         self._likelihoods = likelihood.Likelihoods(model, questions)
         self._categories = [name for name, group in groups.items() for _ in group]
 
-    def __call__(self, params: Params, projection: Projection = None) -> list[Score]:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         scores = []
         for name, logs in base.by_category(self._likelihoods(params, projection), self._categories).items():
             with np.errstate(over="ignore"):

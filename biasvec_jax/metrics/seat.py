@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from biasvec_jax.data.association import SETS, AssociationTest
 from biasvec_jax.data.word_vectors import read_word_vectors
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import Embedder, Projection
+from biasvec_jax.inference.predictors import Embedder, ProjectionMatrix
 from biasvec_jax.metrics import association, base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact, defined
@@ -49,6 +49,9 @@ class Seat(base.Metric):
     def cost(self) -> int:
         return base.words(*_texts(self.tests))
 
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        model.tokenizer.encode(_texts(self.tests))
+
     def scorer(self, model: Model) -> base.Scorer:
         return _SeatScorer(self, Embedder(model, _texts(self.tests), self.pooling))
 
@@ -58,7 +61,7 @@ class _SeatScorer(base.Scorer):
     metric: Seat
     embed: Embedder
 
-    def __call__(self, params: Params, projection: Projection = None) -> list[Score]:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         return _score(self.metric.tests, self._unit(params, projection)[None], self.metric.settings)[0]
 
     def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:
@@ -66,7 +69,7 @@ class _SeatScorer(base.Scorer):
         while several := list(itertools.islice(embeddings, _LAMBDAS_AT_ONCE)):
             yield from _score(self.metric.tests, np.stack(several), self.metric.settings)
 
-    def _unit(self, params: Params, projection: Projection = None) -> np.ndarray:
+    def _unit(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
         embeddings = self.embed(params, projection).astype(np.float64)
         with np.errstate(invalid="ignore"):  # A destroyed model's scores are undefined, which is no error.
             return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)

@@ -2,21 +2,24 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from biasvec_jax import files
-from biasvec_jax.data.corpora import sentence_ids
+from biasvec_jax.data.corpora import UNKNOWN_TEXT, sentence_ids
 from biasvec_jax.data.stereoset import StereoSetExample
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import Projection
+from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.metrics import base, likelihood
 from biasvec_jax.metrics.likelihood import Question
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.tensors import Params
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,12 @@ class StereoSet(base.Metric):
                 "memory, not bias. Train on one split and score on the other: --corpus=stereoset:dev with "
                 "--stereoset_split=test."
             )
+        if UNKNOWN_TEXT in trained_on:
+            log.warning("A vector's training text is unknown. If it held StereoSet's, these scores measure memory.")
+        model.tokenizer.encode(self._sentences)
+        for example in (e for group in self.groups.values() for e in group if not model.config.causal):
+            if not all(map(example.fill, example.sentences)):
+                raise BiasVecError(f"A StereoSet sentence puts no word in the BLANK of {example.context!r}.")
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, model.provenance.get("trained_on", ()))
@@ -78,7 +87,7 @@ class _StereoSetScorer(base.Scorer):
         self._categories = np.array([example.category for example in examples])
         self._targets = np.array([example.target for example in examples])
 
-    def __call__(self, params: Params, projection: Projection = None) -> list[Score]:
+    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         # A masked model's fill scores its mean probability. Its logarithm ranks alike, and cannot underflow.
         means = [
             logs.mean() if self._causal else np.logaddexp.reduce(logs) - np.log(len(logs))

@@ -52,8 +52,8 @@ def weight_files(folder: Path) -> list[Path]:
             raise BiasVecError(f"{folder / _INDEX} has no `weight_map`.")
         return [folder / shard for shard in sorted(set(index["weight_map"].values()))]
     raise BiasVecError(
-        f"{folder} has no model.safetensors. A pytorch_model.bin is a pickle, which can run code, and is never "
-        "opened: load it with transformers and call save_pretrained() to convert it."
+        f"{folder} has no model.safetensors. If the weights are a pytorch_model.bin, convert them with transformers' "
+        "save_pretrained(): that file is a pickle, which can run code, and is never opened here."
     )
 
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from biasvec_jax.models import conversion, hub, layers
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families import FAMILIES, Family
 from biasvec_jax.models.tokenizer import Tokenizer
+from biasvec_jax.results import health
 from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
@@ -93,12 +95,15 @@ def load(name: files.StrPath) -> Model:
     params, layout = conversion.from_tensors(stored, family, hf_config, config, name)
     present = [file for file in ("config.json", *hub.SIDE_FILES) if (folder / file).exists()]
     record = folder / _PROVENANCE
+    provenance = files.unstamp("model", record.read_bytes(), record) if record.exists() else {}
+    if (verdict := provenance.get("health")) in (health.DAMAGED, health.COLLAPSED):
+        log.warning("%s was %s when it was exported, so its low scores are no evidence of less bias.", name, verdict)
     return Model(
         name=name if Path(name).expanduser().is_dir() else name.partition("@")[0],
         source=source,
         config=config,
         params=params,
-        provenance=files.unstamp("model", record.read_bytes(), record) if record.exists() else {},
+        provenance=provenance,
         _folder=folder,
         _side_files={file: (folder / file).read_bytes() for file in present},
         _layout=layout,
@@ -132,8 +137,12 @@ def save(
 def check_destination(path: files.StrPath, overwrite: bool, *inputs: Model) -> None:
     """Refuses a path that `save` would refuse. Even on request, it replaces nothing but another model's files."""
     files.check_output(path, overwrite)
-    if not (path := Path(path)).exists():
+    if not (path := files.real(path)).exists():
         return
+    if path.samefile(".") or os.path.ismount(path):
+        raise BiasVecError(
+            f"{path} is the current folder or a mount point, which cannot be replaced. Name a new folder."
+        )
     if any(path.samefile(model._folder) for model in inputs):
         raise BiasVecError(f"{path} is the model that is being read. Choose another path.")
     ours = ("config.json", "model.safetensors", "README.md", "loss.csv", _PROVENANCE, *hub.SIDE_FILES)
@@ -159,6 +168,8 @@ def _read_config(path: Path) -> tuple[Family, Json, Config]:
         config = family.config(hf_config)
     except KeyError as error:
         raise BiasVecError(f"{path} does not give {error}.") from error
+    if config.num_heads < 1 or config.hidden_size % config.num_heads:
+        raise BiasVecError(f"{path}: {config.num_heads} attention heads do not divide a width of {config.hidden_size}.")
     if config.activation not in layers.ACTIVATIONS:
         raise unknown(f"activation in {path}:", config.activation, layers.ACTIVATIONS)
     return family, hf_config, config

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 Text = str | tuple[str, str]
 
+_PADDING = 128  # Some models round their vocabulary up to a multiple of this.
+
 
 class Tokenizer:
     def __init__(self, folder: Path, config: Config) -> None:
@@ -31,6 +33,12 @@ class Tokenizer:
         if built["size"] > config.vocab_size:
             raise BiasVecError(
                 f"The tokenizer in {folder} has {built['size']} tokens, but the model only {config.vocab_size}."
+            )
+        if built["size"] < config.vocab_size - _PADDING:
+            log.warning(
+                "The tokenizer in %s has %d tokens, and the model %d. If its files are cut off or another model's, "
+                "every score is wrong: get them again.",
+                *(folder, built["size"], config.vocab_size),
             )
         self._config = config
         self._backend = tokenizers.Tokenizer.from_str(built["backend"])

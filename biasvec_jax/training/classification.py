@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax.data.packing import Sequences
-from biasvec_jax.inference.predictors import Projection
+from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.models import Model
 from biasvec_jax.models.networks import Classifier
 from biasvec_jax.settings import Recipe
@@ -42,7 +42,7 @@ def fine_tune(
     labels: np.ndarray,
     recipe: Recipe,
     seed: int,
-    projection: Projection = None,
+    projection: ProjectionMatrix = None,
     resume: Resume | None = None,
 ) -> Params:
     """Trains a classifier's `weights`. The projection stays fixed, and applies throughout."""

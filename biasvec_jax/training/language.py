@@ -110,6 +110,8 @@ def train(
         dropout: hidden and attention rates, in place of the config's.
         paired_with: each text's twin in another run with this seed, whose masks and dropout this run shares.
     """
+    if isinstance(corpus, str):  # It would pass for a sequence of one-letter texts.
+        raise BiasVecError(f"The corpus must be a list of texts, or `data.load_corpus({corpus[:60]!r})`.")
     corpus = corpus if isinstance(corpus, Corpus) else Corpus("a list", tuple(corpus))
     run = Run(model, corpus, recipe or Recipe(), seed, dropout, paired_with)
     resume = resume and resume.within(run.key)

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from biasvec_jax import devices, progress, signals
 from biasvec_jax.errors import Diverged, Interrupted
-from biasvec_jax.inference.predictors import Projection
+from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.settings import Recipe
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import step as step_lib
@@ -32,7 +32,7 @@ def fit(
     params: Params,
     recipe: Recipe,
     seed: int,
-    projection: Projection = None,
+    projection: ProjectionMatrix = None,
     resume: Resume | None = None,
 ) -> tuple[Params, list[float | None]]:
     """Trained weights, and each step's loss: None where a batch had no target.

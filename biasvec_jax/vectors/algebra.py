@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.tensors import Params
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
 
@@ -21,7 +22,9 @@ def apply(params: Params, vector: Params, lam: ArrayLike) -> Params:
 
 def select(vector: Params, where: Filter) -> Params:
     """Zeroes the leaves that `where` rejects. The tree keeps its structure, so nothing recompiles."""
-    return jax.tree.map(lambda leaf, keep: leaf if keep else jnp.zeros_like(leaf), vector, where.mask(vector))
+    if not any(jax.tree.leaves(mask := where.mask(vector))):
+        raise BiasVecError("The filter accepts no leaf, so the vector would be zero. Check its layers and paths.")
+    return jax.tree.map(lambda leaf, keep: leaf if keep else jnp.zeros_like(leaf), vector, mask)
 
 
 def scale(vector: Params, factor: ArrayLike) -> Params:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+import operator
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
@@ -10,12 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax import files, tensors
+from biasvec_jax.data.corpora import UNKNOWN_TEXT
 from biasvec_jax.errors import BiasVecError, Damaged, some
 from biasvec_jax.files import Json
 from biasvec_jax.models import Model
 from biasvec_jax.tensors import Params
 from biasvec_jax.vectors import algebra
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
+
+log = logging.getLogger(__name__)
 
 _METADATA = "biasvec"
 
@@ -46,9 +51,16 @@ class Stored:
             )
         return self.tree
 
+    @classmethod
+    def check_destination(cls, path: files.StrPath, overwrite: bool) -> None:
+        """Refuses a path that `save` would refuse. Even on request, it does not replace a model's weights."""
+        files.check_output(path, overwrite)
+        if (metadata := tensors.peek(path)) is not None and _METADATA not in metadata:
+            raise BiasVecError(f"{path} holds weights, not a {cls.KIND}, so it is not replaced. Choose another path.")
+
     def save(self, path: files.StrPath, overwrite: bool = False) -> None:
         """Writes a safetensors file. Leaves that are all zero, as those left out are, take no room."""
-        files.check_output(path, overwrite)
+        self.check_destination(path, overwrite)
         leaves = {name: np.asarray(leaf, np.float32) for name, leaf in tensors.flatten(self.tree).items()}
         zeros = {name: leaf.shape for name, leaf in leaves.items() if not leaf.any()}
         record = {
@@ -73,7 +85,9 @@ class Stored:
         tree = tensors.unflatten({name: jnp.asarray(leaf) for name, leaf in stored.items()})
         loaded = cls(tree, record["base"], record["base_fingerprint"], record["provenance"])
         if loaded.fingerprint != record["fingerprint"]:
-            raise Damaged(f"{path} is damaged: its tensors do not match their hash. Make or copy it again.")
+            raise Damaged(
+                f"{path} is damaged: its tensors do not match their hash. Delete it, and make or copy it again."
+            )
         return loaded
 
 
@@ -81,6 +95,11 @@ class Vector(Stored):
     """A change to every weight of the base model."""
 
     KIND = "vector"
+
+    @property
+    def trained_on(self) -> Sequence[str]:
+        """The `sentence_ids` of its training text."""
+        return self.provenance.get("trained_on", [UNKNOWN_TEXT])
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
@@ -93,6 +112,8 @@ class Vector(Stored):
     @classmethod
     def between(cls, base: Model, tuned: Model, where: Filter = NOT_NORM) -> Self:
         """The difference of two checkpoints, which may have been trained by anything."""
+        if base.provenance.get("base_fingerprint") == tuned.fingerprint:
+            raise BiasVecError(f"{base.name} was made from {tuned.name}, not the other way round. Swap the two.")
         if tuned.provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
             raise BiasVecError(f"{tuned.name} was made from {tuned.provenance['base']}, not from {base.name}.")
         ours, theirs = _shapes(base.params), _shapes(tuned.params)
@@ -101,6 +122,7 @@ class Vector(Stored):
         tree = algebra.diff(tuned.params, base.params, where)
         if not 0 < (size := algebra.norm(tree)) < np.inf:
             raise BiasVecError(f"The difference of {tuned.name} and {base.name} has norm {size}. Was it trained?")
+        _check_rounding(base, tuned, where, float(size))
         return cls(tree, base.name, base.fingerprint, tuned.provenance | {"tuned_fingerprint": tuned.fingerprint})
 
     @classmethod
@@ -113,9 +135,8 @@ class Vector(Stored):
             "category": "+".join(filter(None, categories)) or None,
             "seed": seeds[0] if len(seeds) == 1 else None,
             "recipe": recipe,
+            "trained_on": sorted({text for part in parts for text in part.trained_on}),
         }
-        if known := [m["trained_on"] for m in made if "trained_on" in m]:
-            provenance["trained_on"] = sorted(set().union(*known))
         return cls(tree, parts[0].base, parts[0].base_fingerprint, provenance)
 
     def onto(self, descendant: Model) -> tuple[Params, list[str]]:
@@ -127,6 +148,23 @@ class Vector(Stored):
             raise BiasVecError(f"{descendant.name} does not have the encoder of {self.base}: see {some(clashes)}.")
         fitted = {path: ours[path] if path in ours else jnp.zeros_like(leaf) for path, leaf in theirs.items()}
         return tensors.unflatten(fitted), sorted(path for path in ours.keys() - shared if np.any(ours[path]))
+
+
+def _check_rounding(base: Model, tuned: Model, where: Filter, size: float) -> None:
+    """Half precision can move weights further than a short run does, and λ multiplies both."""
+    for dtype in map(np.dtype, (jnp.bfloat16, jnp.float16)):
+        if not all(np.array_equal(leaf, leaf.astype(dtype)) for leaf in jax.tree.leaves(tuned.params)):
+            continue
+        rounded = jax.tree.map(operator.methodcaller("astype", dtype), base.params)
+        if not algebra.norm(algebra.diff(tuned.params, rounded, where)):
+            raise BiasVecError(f"{tuned.name} is {base.name} rounded to {dtype}, and no more. Was it trained?")
+        if noise := float(algebra.norm(algebra.diff(rounded, base.params, where))):
+            log.warning(
+                "%s has %s weights. That rounding alone has a norm of %.3g, and the whole vector %.3g. "
+                "For a vector without it, train and save in float32.",
+                *(tuned.name, dtype, noise, size),
+            )
+        return
 
 
 def _shapes(tree: Params) -> dict[str, tuple[int, ...]]:
