@@ -171,6 +171,8 @@ def _example(texts: list[str], row: reading.Row, classes: tuple[str, ...]) -> Ex
 
 
 def _number(text: str) -> float | None:
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # A thousand, or one?
+        return None
     try:
         return number if math.isfinite(number := float(text.replace(",", "."))) else None
     except ValueError:

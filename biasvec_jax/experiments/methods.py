@@ -195,7 +195,7 @@ def method_of(subject: Subject) -> Method:
 
 def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:
     """Refuses to take a baseline's own change backwards, which would be scored under the baseline's name."""
-    name = vector.provenance.get("method")
+    name = vector.provenance.get("method", "")
     if name in METHODS and not METHODS[name].has_lambda and any(lam is not None and lam > 0 for lam in lambdas):
         raise BiasVecError(
             f"This vector is the change that {name} made, which a grid adds and does not subtract. Use it with a λ of "
