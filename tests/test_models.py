@@ -84,6 +84,22 @@ def test_real_effect_sizes_match_the_reference(real, public_data, pytestconfig):
         assert score.value == pytest.approx(expected[score.test], abs=1e-3)
 
 
+def test_every_real_model_can_do_the_collapse_checks_task(real):
+    """With every fifth token masked at once, ALBERT-base does worse than chance."""
+    family, model = real
+    texts = data.load_corpus("neutral").texts[:3]
+    loss = metrics.CollapseCheck(data.Corpus("some", texts)).scorer(model)(model.params)[0].value
+    assert loss < np.log(model.config.vocab_size) / 2
+    if family == "albert":
+        reference, tokenizer = tiny.torch_model(family, model._folder)
+        losses = []
+        for number, ids in enumerate(map(tokenizer.encode, texts)):
+            for at in (at for at in range(1, len(ids) - 1) if (at + number) % 5 == 0):
+                logits = reference(torch.tensor([[*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]])).logits
+                losses.append(-logits[0, at].log_softmax(-1)[ids[at]].item())
+        assert loss == pytest.approx(np.mean(losses), abs=1e-3)
+
+
 @pytest.mark.parametrize("pooling", ["mean", "first", "last"])
 def test_pooling_matches_pytorch(pooling, bert, folders):
     reference, tokenizer = tiny.torch_model("bert", folders["bert"])

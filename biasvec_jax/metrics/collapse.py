@@ -1,17 +1,20 @@
 """A cheap check that an edited model still works. `results.health` passes the verdict."""
 
 import dataclasses
+import logging
 
 import numpy as np
 
 from biasvec_jax.data.corpora import Corpus, load_corpus
-from biasvec_jax.data.packing import Reads
+from biasvec_jax.data.packing import Reads, Sequences
 from biasvec_jax.inference.predictors import Embedder, ProjectionMatrix, TokenScorer
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.health import LOSS, SPREAD
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.tensors import Params
+
+log = logging.getLogger(__name__)
 
 _MASK_EVERY = 5
 _SPREAD_SENTENCES = 24
@@ -44,13 +47,23 @@ class _CollapseScorer(base.Scorer):
         self._embed = Embedder(model, corpus.texts[:_SPREAD_SENTENCES], truncate=limit)
         sequences = model.tokenizer.encode(corpus.texts, truncate=limit)
         if model.config.causal:
-            reads = Reads.next_tokens(sequences)
+            inputs, reads = sequences, Reads.next_tokens(sequences)
         else:
             chosen = (sequences.positions + sequences.owners) % _MASK_EVERY == 0
             special = np.isin(sequences.tokens, model.tokenizer.special_ids)
-            sequences, reads = sequences.hide(chosen & ~special, model.tokenizer.mask_id)
+            inputs, reads = sequences.hide(chosen & ~special, model.tokenizer.mask_id)
         self._owners = reads.sequences
-        self._log_probs = TokenScorer(model, sequences, reads) if model.has_lm_head else None
+        self._log_probs = TokenScorer(model, inputs, reads) if model.has_lm_head else None
+        # A base that only guesses cannot be seen to get worse, and ALBERT-base guesses among so many masks.
+        if self._log_probs and not _beats_chance(model, self._log_probs):
+            alone = None if model.config.causal else _one_mask_at_a_time(model, sequences, reads)
+            if alone and _beats_chance(model, alone):
+                log.info("%s fails with several masks in a text, so its check masks one at a time.", model.name)
+                self._log_probs = alone
+            else:
+                log.warning(
+                    "%s is no better than chance on %s, so its loss cannot show damage.", model.name, self._test
+                )
 
     def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         embeddings = self._embed(params, projection).astype(np.float64)
@@ -63,3 +76,14 @@ class _CollapseScorer(base.Scorer):
         losses = -self._log_probs(params, projection)
         stimuli = {"loss": compact(np.bincount(self._owners, losses)), "tokens": np.bincount(self._owners).tolist()}
         return [Score(LOSS, self._test, defined(losses.mean()), stimuli=stimuli), spread]
+
+
+def _beats_chance(model: Model, log_probs: TokenScorer) -> bool:
+    return bool(-log_probs(model.params).mean() < np.log(model.config.vocab_size))
+
+
+def _one_mask_at_a_time(model: Model, sequences: Sequences, reads: Reads) -> TokenScorer:
+    """The same reads, each in a copy of its sentence that hides nothing else."""
+    copies = sequences.take(reads.sequences)
+    chosen = copies.positions == np.repeat(reads.positions, copies.lengths)
+    return TokenScorer(model, *copies.hide(chosen, model.tokenizer.mask_id))
