@@ -206,6 +206,13 @@ def test_memory_does_not_grow_with_lambdas_or_seeds(folders, tmp_path, monkeypat
     assert max(held[1:]) <= held[1]
 
 
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """For the paper's models. Their small vocabularies spell words out, so the longest tests need more positions."""
+    folder = tmp_path_factory.mktemp("stand_ins")
+    return [models.load(tiny.save(name, folder / name, max_position_embeddings=1024)) for name in tiny.FAMILIES[:3]]
+
+
 @pytest.mark.parametrize(
     ("name", "runs", "subjects"),
     [
@@ -218,10 +225,10 @@ def test_memory_does_not_grow_with_lambdas_or_seeds(folders, tmp_path, monkeypat
         ("table5", 3 * 83, 3 * 124),
     ],
 )
-def test_each_config_parses_and_plans(name, runs, subjects, pytestconfig, loaded, monkeypatch, request):
+def test_each_config_parses_and_plans(name, runs, subjects, pytestconfig, stand_ins, monkeypatch, request):
     grid = flags.parse(GridFlags, [f"--flagfile={pytestconfig.rootpath}/configs/{name}.flags"]).grid
     sources = data.Sources(None if name == "smoke" else request.getfixturevalue("public_data"))
-    monkeypatch.setattr(models, "load", dict(zip(grid.models, loaded.values(), strict=False)).get)
+    monkeypatch.setattr(models, "load", dict(zip(grid.models, stand_ins, strict=False)).get)
     planned = plan.make_plan(grid, sources)
     assert sum(len(unit.fits) for unit in planned.units) == runs
     assert len(planned.manifest()["subjects"]) == subjects

@@ -64,6 +64,8 @@ class _Painter:
                 points = [(_mean(summary.loss_rise(a)) * 100, _mean(summary.bias(a, suite.measures))) for a in arms]
                 self._line(axes, series, arms, *np.array(points).T)
             axes.axvline(100 * summary.study.budget.max_loss_rise, color="black", linestyle="-.", linewidth=0.8)
+            axes.update_datalim([(0, 0)])  # The margin above the points is then a share of the whole height.
+            axes.autoscale_view()
             axes.set(xlabel="rise of the loss on neutral text (%)", ylabel="mean |d|", ylim=(0, None))
             _plain_ticks(axes)
         return Drawing(figure, "tradeoff", "tradeoff", caption)
