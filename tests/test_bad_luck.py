@@ -43,6 +43,14 @@ def test_too_little_disk_is_seen_before_training(cli, train, tmp_path, monkeypat
     assert not any(tmp_path.iterdir())
 
 
+def test_a_schedule_that_hardly_trains_is_seen_before_training(cli, train, tmp_path):
+    cli("train", **train | {"warmup_steps": 100, "dry_run": True})
+    assert "warm-up of 100 steps outlasts the run of 8" in cli.log
+    assert "no weight would change" in cli.error("train", **train | {"max_steps": 1})
+    cli("train", **train | {"max_steps": 1, "warmup_steps": 0, "dry_run": True})
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_checkpoint_that_cannot_be_written_leaves_the_one_before(cli, train):
     with at_step(3, lambda: signal.raise_signal(signal.SIGTERM)):
         assert cli.status("train", **train) == 128 + signal.SIGTERM

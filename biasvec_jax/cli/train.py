@@ -50,7 +50,7 @@ class Options:
 def run(options: Options) -> None:
     from biasvec_jax import data, devices, models, tensors
     from biasvec_jax.models.model import check_destination
-    from biasvec_jax.training import Resume, checkpoints
+    from biasvec_jax.training import Resume, checkpoints, loop
     from biasvec_jax.training.language import Run
 
     check_destination(options.out, options.overwrite)
@@ -70,6 +70,7 @@ def run(options: Options) -> None:
         log.warning("%s is a checkpoint of other settings. This run neither resumes from it nor deletes it.", others[0])
     if options.dry_run:
         training.objective()
+        loop.warn_of_long_warmup(options.recipe, training.steps)
         common.print_summary(summary, options.format)
         return
 

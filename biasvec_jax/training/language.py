@@ -46,6 +46,11 @@ class Run:
         self.model.require_lm_head("training")
         if not self.corpus.texts:
             raise BiasVecError(f"{self.corpus.name} has no text to train on.")
+        if self.steps == 1 and self.recipe.warmup_steps:
+            raise BiasVecError(
+                f"Training on {self.corpus.name} would be one step, and a warm-up starts at a learning rate of 0, "
+                "so no weight would change. Train for more steps, or with no warm-up."
+            )
         require_seeds(self.seed)
 
     @functools.cached_property

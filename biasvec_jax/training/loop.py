@@ -27,6 +27,14 @@ log = logging.getLogger(__name__)
 _GROUPS_AHEAD = 2  # The host packs this many groups of steps ahead of the device before it waits for a loss.
 
 
+def warn_of_long_warmup(recipe: Recipe, steps: int) -> None:
+    if recipe.warmup_steps >= steps:
+        log.warning(
+            "The warm-up of %d steps outlasts the run of %d, so the learning rate peaks at %.2g, not %.2g.",
+            *(recipe.warmup_steps, steps, recipe.peak_rate(steps), recipe.learning_rate),
+        )
+
+
 def fit(
     objective: Objective,
     params: Params,
@@ -44,11 +52,7 @@ def fit(
         Interrupted: a stop signal came, and a checkpoint has been saved.
     """
     steps = recipe.steps(len(objective.sequences))
-    if recipe.warmup_steps >= steps:
-        log.warning(
-            "The warm-up of %d steps outlasts the run of %d, so the learning rate peaks at %.2g, not %.2g.",
-            *(recipe.warmup_steps, steps, recipe.peak_rate(steps), recipe.learning_rate),
-        )
+    warn_of_long_warmup(recipe, steps)
     mesh = devices.data_mesh()
     batches = Batches(objective, recipe, seed, mesh.size)
     projection = devices.place(projection, mesh)
