@@ -34,8 +34,8 @@ def tests(folder: Path, times: int) -> list[str]:
 
 
 def grid(folder: Path, times: int) -> list[str]:
-    flags = ["--corpus=demo", "--tests=demo", "--epochs=1", f"--seeds=1..{3 * times}", "--lambdas=1..5"]
-    return ["run", f"--models={MODEL}", f"--workdir={folder}", *flags]
+    flags = ["--corpus=demo", "--tests=demo", "--epochs=1", "--warmup_steps=0", "--lambdas=1..5"]
+    return ["run", f"--models={MODEL}", f"--workdir={folder}", f"--seeds=1..{3 * times}", *flags]
 
 
 if __name__ == "__main__":
