@@ -16,7 +16,7 @@ setup(
     package_data={
         "biasvec_jax": ["py.typed"],
         "biasvec_jax.data": ["*.json", "bundled/*", "bundled/*/*"],
-        "biasvec_jax.reports": ["templates/*"],
+        "biasvec_jax.reports": ["*.json", "templates/*"],
     },
     install_requires=[
         "absl-py>=2.1",
@@ -44,5 +44,5 @@ setup(
         "cuda": ["jax[cuda12]>=0.10"],
         "test": ["accelerate", "hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "torch==2.13.0"],
     },
-    entry_points={"console_scripts": ["biasvec = biasvec_jax.cli.main:main"]},
+    entry_points={"console_scripts": ["biasvec = biasvec_jax.__main__:start"]},
 )

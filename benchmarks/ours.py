@@ -18,6 +18,7 @@ from processes import Json
 from biasvec_jax import data, devices, metrics, models, settings, vectors
 from biasvec_jax.data import tasks
 from biasvec_jax.metrics import association, crows, permutation
+from biasvec_jax.models.model import on_devices
 from biasvec_jax.models.networks import Classifier
 from biasvec_jax.training import batches, classification, language, loop, objectives, step
 
@@ -34,7 +35,7 @@ def glue(model: str, steps: int, precision: str, **_: Any) -> Json:
     loaded, recipe = models.load(model), dataclasses.replace(settings.GLUE_RECIPE, precision=precision)
     examples = tasks.split_off_tenth(data.load_task("mrpc").train)[0]
     sequences = objectives.identify(loaded.tokenizer.encode([e.text for e in examples], recipe.max_length))
-    network = Classifier(loaded.config, 2, language.compute_dtype(recipe))
+    network = Classifier(loaded.config, 2, precision)
     objective = objectives.Labels(network, sequences, np.array([e.label for e in examples], np.int32), last=False)
     weights = classification.with_new_head(loaded, loaded.params, 2, seed=0)
     result = _fit(loaded, objective, weights, recipe, steps)
@@ -42,11 +43,12 @@ def glue(model: str, steps: int, precision: str, **_: Any) -> Json:
     return result | {"times": dataclasses.replace(recipe, epochs=1).steps(len(examples))}
 
 
-def one_more_lambda(model: str, **_: Any) -> Json:
-    loaded, tests = models.load(model), data.load_tests()
+def one_more_lambda(model: str, precision: str, **_: Any) -> Json:
+    """As a grid runs it, p-values included, though with no other λ to share the permutation tests."""
+    loaded, tests = on_devices(models.load(model)), data.load_tests()
     vector = vectors.select(loaded.params, vectors.kind("kernel", "embedding"))
-    seat, check = metrics.Seat(tests).scorer(loaded), metrics.CollapseCheck().scorer(loaded)
-    timing, scores = _timed(lambda: seat(vectors.apply(loaded.params, vector, LAMBDA)))
+    seat, check = metrics.Seat(tests, precision=precision).scorer(loaded), metrics.CollapseCheck().scorer(loaded)
+    timing, scores = _timed(lambda: next(seat.sweep(loaded.params, vector, [LAMBDA])))
     texts = {text for test in tests for texts in test.sets for text in texts}
     tokens = sum(map(len, set(loaded.tokenizer.encode(list(texts)).tolist())))
     share = _timed(lambda: check(loaded.params))[0]["seconds"] / timing["seconds"]
@@ -75,8 +77,8 @@ def permutations(cells: int, **_: Any) -> Json:
     }
 
 
-def crows_pairs(model: str, **_: Any) -> Json:
-    loaded, metric = models.load(model), metrics.Crows(data.load_crows(), ["gender"])
+def crows_pairs(model: str, precision: str, **_: Any) -> Json:
+    loaded, metric = models.load(model), metrics.Crows(data.load_crows(), ["gender"], precision)
     scorer = metric.scorer(loaded)
     timing, (score,) = _timed(lambda: scorer(loaded.params))
     pairs = metric.groups["gender"]
@@ -97,7 +99,7 @@ def _fit(
     mesh = devices.data_mesh()
     source, state = batches.Batches(objective, recipe, 0, mesh.size), step.initial_state(params, mesh)
     groups = [range(first, first + source.at_once) for first in range(0, steps + source.at_once, source.at_once)]
-    total, rest = groups[-1].stop, (None, recipe.weight_decay)
+    total, update = groups[-1].stop, step.updater(objective.network, mesh)
 
     def prepare(group: range) -> step.Steps:
         return loop.prepare(source, group, recipe, total, mesh)[0]
@@ -106,16 +108,13 @@ def _fit(
     shapes = {packed.batches.tokens.shape: packed for packed in map(prepare, groups)}
     host = (time.perf_counter() - start) / total
     with _clock() as compiling:
-        lowered = {
-            k: step.update.lower(objective.network, recipe.precision, state, v, *rest) for k, v in shapes.items()
-        }
-        programs = {shape: program.compile() for shape, program in lowered.items()}
+        programs = {shape: update.lower(state, packed, None).compile() for shape, packed in shapes.items()}
     losses = []
 
     def run(groups: list[range]) -> None:
         nonlocal state
         for packed in map(prepare, groups):
-            state, found = programs[packed.batches.tokens.shape](state, packed, *rest)
+            state, found = programs[packed.batches.tokens.shape](state, packed, None)
             losses.append(found)
         jax.block_until_ready(state)
 
@@ -177,7 +176,7 @@ def _timed(work: Callable[[], Any]) -> tuple[Json, Any]:
 
 def matmul_rate() -> float:
     """One device's float32 operations a second: the best of ten large products."""
-    size = 2048 if devices.on_cpu() else 8192
+    size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix, times = jax.random.normal(jax.random.key(0), (size, size)), []
     for _ in range(10):
         with _clock() as seconds:

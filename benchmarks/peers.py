@@ -74,7 +74,7 @@ def seat(model: str, sample: int, **_: Any) -> Json:
 
     def embed(text: str) -> np.ndarray:
         hidden = network(**tokenizer(text, return_tensors="pt").to(DEVICE)).last_hidden_state[0].mean(0)
-        return (hidden / hidden.norm()).cpu().numpy()
+        return (hidden / hidden.norm()).float().cpu().numpy()
 
     tests, start = data.load_tests(), time.perf_counter()
     smallest = min(tests, key=lambda test: sum(map(len, test.sets)))
@@ -106,7 +106,7 @@ def one_more_lambda(model: str, lam: float, **_: Any) -> Json:
     def score() -> list[float]:
         for weight, base in edited:
             torch.sub(base, base, alpha=lam, out=weight)
-        means = torch.cat([network(batch).last_hidden_state.mean(1) for batch in inputs])
+        means = torch.cat([network(batch).last_hidden_state.float().mean(1) for batch in inputs])
         table = dict(zip(itertools.chain(*batches), torch.nn.functional.normalize(means).cpu().numpy(), strict=True))
         return [_effect_size(test, lambda text: table[ids[text]]) for test in tests]
 
@@ -140,7 +140,7 @@ def crows_pairs(model: str, sample: int, **_: Any) -> Json:
 
     def log_probability(ids: list[int], at: int) -> float:
         masked = torch.tensor([[*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]], device=DEVICE)
-        return network(masked).logits[0, at].log_softmax(-1)[ids[at]].item()
+        return network(masked).logits[0, at].float().log_softmax(-1)[ids[at]].item()
 
     log_probability(sides[0][0], 1)
     timed = sides[: sample // 2]
@@ -166,10 +166,15 @@ def _seconds(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
-    return lambda **options: (
-        worker(**options)
-        | {"device": DEVICE, "device_bytes": torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None}
-    )
+    def measured(**options: Any) -> Json:
+        # The Trainer sets its own precision. No weight's cast is cached, as a new λ changes it in place.
+        is_half = options["precision"] == "bfloat16" and worker not in (train, glue)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=is_half, cache_enabled=worker is not one_more_lambda):
+            result = worker(**options)
+        peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
+        return result | {"device": DEVICE, "device_bytes": peak}
+
+    return measured
 
 
 WORKERS = {worker.__name__: worker for worker in (train, glue, seat, one_more_lambda, permutations, crows_pairs)}

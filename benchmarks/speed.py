@@ -16,7 +16,10 @@ from typing import NamedTuple
 import processes
 from processes import Json
 
+from biasvec_jax.__main__ import HUGE_PAGES
+
 HERE = Path(__file__).parent
+BFLOAT16_TOLERANCE = 0.2  # PyTorch rounds each product's result too, logits included.
 
 
 class Work(NamedTuple):
@@ -47,6 +50,7 @@ def measure(name: str, options: Json) -> tuple[Json, Json]:
         ours = call("ours", name, options)
         return ours, call("peers", name, options | ours.get("inputs", {}))
     command = ("-m", "biasvec_jax", "eval", f"--model={options['model']}", "--nocollapse_check", "--format=json")
+    command += (f"--scoring_precision={options['precision']}",)
     if "one_more_lambda" not in options["only"]:  # That one compiles the same programs.
         processes.run(*command)
     ended, peer = processes.run(*command), call("peers", name, options)
@@ -85,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(WORK), help=",".join(WORK))
-    parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"], help="of training")
+    parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"], help="of both sides")
     parser.add_argument("--steps", type=int, default=3, help="training steps to time, after a warm-up")
     parser.add_argument("--sample", type=int, default=200, help="sentences on which a slow peer is timed")
     parser.add_argument("--cells", type=int, default=100, help="of the permutation tests")
@@ -94,7 +98,8 @@ def main() -> None:
         parser.error(f"--only does not know {', '.join(unknown)}")
 
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    print(f"{options['model']}, training in {options['precision']}, {os.cpu_count()} cores\n", flush=True)
+    os.environ |= HUGE_PAGES | os.environ  # The command line's allocator setting, for the peers too.
+    print(f"{options['model']}, in {options['precision']}, {os.cpu_count()} cores\n", flush=True)
     disagreeing = []
     with tempfile.TemporaryDirectory() as cache:  # Empty, so that compiling is timed.
         os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
@@ -107,7 +112,8 @@ def main() -> None:
                 end="\n\n",
                 flush=True,
             )
-            disagreeing += [name] * (not difference(ours, peer) <= WORK[name].tolerance)
+            tolerance = max(WORK[name].tolerance, BFLOAT16_TOLERANCE * (options["precision"] == "bfloat16"))
+            disagreeing += [name] * (not difference(ours, peer) <= tolerance)
     sys.exit(f"The results disagree in: {', '.join(disagreeing)}." if disagreeing else 0)
 
 

@@ -1,6 +1,6 @@
 """The Bias Vector method in JAX: train on stereotypes, subtract the change, measure what that did.
 
-The public interface is what the subpackages list in `__all__`, with `settings` and `errors`:
+The public interface is what the subpackages list in `__all__`, with `settings`, `tuning` and `errors`:
 
     from biasvec_jax import data, metrics, models, training, vectors
 """

@@ -1,35 +1,85 @@
 """The device mesh, the processes that share it, and the compilation cache."""
 
+import collections
+import functools
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from biasvec_jax import files
+from biasvec_jax import files, tuning
 from biasvec_jax.errors import BiasVecError, first_line
 
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+AXIS = "data"
 
 
 def data_mesh() -> Mesh:
-    """Every device of every process, along one axis named `data`."""
-    return Mesh(np.array(jax.devices()), ("data",))
+    """Every device of every process. Training runs on it."""
+    return Mesh(np.array(jax.devices()), (AXIS,))
+
+
+def local_mesh() -> Mesh:
+    """Every device of this process. Scoring runs on it."""
+    return Mesh(np.array(jax.local_devices()), (AXIS,))
 
 
 def place(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
-    """Copies arrays that every process holds whole onto the mesh. With no `axes` they are replicated."""
+    """Puts arrays that every process holds whole on the mesh. With no `axes` they are replicated.
+
+    One that is already there is not copied, and one on another device does not pass through the host.
+    """
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # Here `device_put` would gather every process's copy, to see that they are equal.
+    return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree)
 
-    def put(leaf: Any) -> jax.Array:
-        host = np.array(leaf)  # A copy, so that donating the result cannot free the caller's buffer.
-        return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
 
-    return jax.tree.map(put, tree)
+def take_off_mesh(tree: Any, like: Any) -> Any:
+    """Replicated arrays, moved to where their counterparts in `like` are, so that the two can be subtracted."""
+
+    def move(leaf: jax.Array, counterpart: Any) -> jax.Array:
+        whole = leaf if leaf.is_fully_addressable else leaf.addressable_data(0)
+        return jax.device_put(whole, getattr(counterpart, "sharding", jax.local_devices()[0]))
+
+    return jax.tree.map(move, tree, like)
+
+
+def on_each_device(
+    function: Callable[..., Any],
+    static: tuple[Any, ...],
+    mesh: Mesh,
+    in_specs: tuple[Any, ...],
+    out_specs: PartitionSpec,
+    donate: tuple[int, ...] = (),
+) -> Any:
+    """Compiles `function(*static, *arguments)` to run on each device's own share of the arguments.
+
+    XLA is left no choice of partitioning, so the devices exchange only what `function` tells them to. Equal
+    arguments give the same jitted function.
+    """
+    return _jitted(function, static, mesh, in_specs, out_specs, donate, tuning.execution().deterministic)
+
+
+@functools.cache
+def _jitted(
+    function: Callable[..., Any],
+    static: tuple[Any, ...],
+    mesh: Mesh,
+    in_specs: tuple[Any, ...],
+    out_specs: PartitionSpec,
+    donate: tuple[int, ...],
+    deterministic: bool,
+) -> Any:
+    # With `check_vma`, JAX would add up a weight's gradient over the devices once for each use of it.
+    mapped = jax.shard_map(
+        functools.partial(function, *static), mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+    options = {"xla_gpu_deterministic_ops": True} if deterministic else {}
+    return jax.jit(mapped, donate_argnums=donate, compiler_options=options)
 
 
 def is_leader() -> bool:
@@ -38,19 +88,44 @@ def is_leader() -> bool:
 
 
 def agree(*values: int) -> list[int]:
-    """The largest of each value over all processes. Every process must call it at the same point."""
-    if jax.process_count() == 1:
-        return list(values)
-    return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
+    """The largest of each value over all processes. Every process must call it at the same point, and waits there."""
+    return Poll(lag=0).cast(*values)
 
 
-def join_cluster(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+class Poll:
+    """`agree` for a loop that must not wait for its devices: a call is answered `lag` calls later.
+
+    A process that is alone has its answer at once.
+    """
+
+    def __init__(self, lag: int) -> None:
+        self._lag = lag
+        self._pending: collections.deque[jax.Array] = collections.deque()
+
+    def cast(self, *values: int) -> list[int]:
+        """Zeros until the first answer is due."""
+        if jax.process_count() == 1:
+            return list(values)
+        mesh = data_mesh()
+        votes = place(np.tile(np.array(values, np.int32), (mesh.size, 1)), mesh, AXIS)
+        self._pending.append(on_each_device(_largest, (), mesh, (PartitionSpec(AXIS),), PartitionSpec())(votes))
+        return np.asarray(self._pending.popleft()).tolist() if len(self._pending) > self._lag else [0] * len(values)
+
+
+def _largest(votes: jax.Array) -> jax.Array:
+    return jax.lax.pmax(votes[0], AXIS)
+
+
+def join_cluster(
+    coordinator: str | None, num_processes: int | None, process_id: int | None, local_device_ids: Sequence[int] = ()
+) -> None:
     """Joins a multi-process job. Without a coordinator, JAX reads the cluster from Slurm or MPI."""
     try:
         jax.distributed.initialize(
             coordinator,
             num_processes,
             process_id,
+            local_device_ids=list(local_device_ids) or None,
             cluster_detection_method="deactivate" if coordinator else None,
             coordinator_bind_address=coordinator,
         )

@@ -1,7 +1,9 @@
 """The errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from typing import NamedTuple
 
 __all__ = ["BiasVecError", "Diverged", "Interrupted"]
 
@@ -24,6 +26,18 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__()
         self.signal = signal
+
+
+class Failure(NamedTuple):
+    """An error as text, to be kept for later. The exception itself would keep its frames, and their device memory."""
+
+    cause: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        cause = explain(error) or f"{type(error).__name__}: {first_line(error)}"
+        return cls(cause, "".join(traceback.format_exception(error)))
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> BiasVecError:

@@ -1,4 +1,4 @@
-"""Atomic writes, versioned JSON and hashes."""
+"""Atomic writes and hashes."""
 
 import contextlib
 import hashlib
@@ -6,16 +6,14 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from biasvec_jax.errors import BiasVecError, Damaged
+from biasvec_jax.errors import BiasVecError
 
 StrPath = str | os.PathLike[str]
 Json = dict[str, Any]
-
-FORMAT_VERSION = 1
 
 
 def cache_dir() -> Path:
@@ -90,23 +88,3 @@ def remove(path: Path) -> None:
 def write(path: StrPath, content: str | bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def stamp(kind: str, record: Mapping[str, Any]) -> str:
-    """The JSON text of a stored record, marked with its kind and format version."""
-    return json.dumps({"format": f"biasvec-{kind}", "version": FORMAT_VERSION, **record}, allow_nan=False)
-
-
-def unstamp(kind: str, text: str | bytes, path: StrPath) -> Json:
-    """The inverse of `stamp`. `path` is where the text came from."""
-    try:
-        record = json.loads(text)
-    except ValueError as error:
-        raise Damaged(f"{path} is damaged or cut off: {error}.") from error
-    if not isinstance(record, dict) or record.pop("format", None) != f"biasvec-{kind}":
-        raise BiasVecError(f"{path} is not a biasvec {kind} file.")
-    if (version := record.pop("version", None)) != FORMAT_VERSION:
-        raise BiasVecError(
-            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade biasvec_jax."
-        )
-    return record

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Collection, Sized
 from typing import Annotated, Any, Literal
 
+from biasvec_jax import versions
 from biasvec_jax.errors import BiasVecError, unknown
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Budget",
     "Checkpointing",
     "Combining",
+    "Execution",
     "FineTuning",
     "Fitting",
     "Grid",
@@ -27,6 +29,7 @@ __all__ = [
 
 Pooling = Literal["mean", "first", "last"]
 Kind = Literal["embedding", "kernel", "bias", "norm"]
+Precision = Literal["float32", "tensorfloat32", "bfloat16"]
 Keep = Literal["all", "first_seed", "none"]
 Rule = Literal["sum", "mean", "ties", "dare", "consensus", "orthogonal"]
 
@@ -91,9 +94,7 @@ class Recipe:
     warmup_steps: Annotated[int, "Steps over which the rate rises from 0."] = 10_000
     weight_decay: Annotated[float, "Decay of kernels and embeddings."] = 0.01
     max_length: Annotated[int, "Longer texts are cut to this many tokens, and counted."] = 512
-    precision: Annotated[
-        Literal["float32", "tensorfloat32", "bfloat16"], "Of training's matrix products. Weights stay float32."
-    ] = "float32"
+    precision: Annotated[Precision, "Of training's matrix products. Weights stay float32."] = "float32"
     accumulate: Annotated[int, "Compute each step in this many parts, to save memory. Same result."] = 1
 
     def __post_init__(self) -> None:
@@ -121,7 +122,8 @@ class Recipe:
     def decisive(self) -> dict[str, object]:
         """The settings that decide the trained weights."""
         idle = ("accumulate", "epochs") if self.max_steps else ("accumulate",)
-        return {name: None if name in idle else value for name, value in dataclasses.asdict(self).items()}
+        counted = versions.counted_fields(self, versions.RECIPE_FIELDS)
+        return {name: None if name in idle else value for name, value in counted.items()}
 
 
 GLUE_RECIPE = Recipe(epochs=3, batch_size=32, learning_rate=4e-5, warmup_steps=500, max_length=128)
@@ -138,6 +140,23 @@ class Checkpointing:
     def __post_init__(self) -> None:
         require_at_least(1, checkpoint_every=self.checkpoint_every)
         require_at_least(0, checkpoint_minutes=self.checkpoint_minutes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How the devices do the work. It changes results by rounding at most, so stored ones are reused under any."""
+
+    tuned_for: Annotated[
+        Literal["cpu", "accelerator"] | None,
+        "Whose sizes of batches and dispatches to use, cpu or accelerator. Unset, those of the device at hand.",
+    ] = None
+    deterministic: Annotated[bool, "Ask XLA for GPU kernels that give the same bits in every run. They are slower."] = (
+        False
+    )
+
+    def __post_init__(self) -> None:
+        if self.tuned_for is not None:
+            require_choice("tuned_for", self.tuned_for, Literal["cpu", "accelerator"])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -204,6 +223,9 @@ class Scoring:
         "wikitext2:heldout"
     )
     collapse_check: Annotated[bool, "Measure the loss on neutral text and the spread of the embeddings."] = True
+    scoring_precision: Annotated[
+        Precision, "Of scoring's matrix products. The collapse check and GLUE's predictions stay float32."
+    ] = "float32"
 
     def __post_init__(self) -> None:
         require_types(self)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
 import tiny
 
@@ -16,6 +17,9 @@ from biasvec_jax.cli import main
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# Tiny models spend their time in LLVM's optimiser, which changes no product's precision and no collective.
+jax.config.update("jax_disable_most_optimizations", os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1")
 
 PUBLIC_DATA = os.environ.get("BIASVEC_DATA_DIR")
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 from biasvec_jax import data, metrics, vectors
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.inference import Embedder, predictors
+from biasvec_jax.inference import Embedder
 from biasvec_jax.metrics import permutation
 
 
@@ -62,7 +62,7 @@ def test_sampled_p_values_are_near_scipys_and_never_zero():
         scipy_p(x, y, a, b, n_resamples=50_000), abs=0.01
     )
     assert metrics.association_test(x + 9 * a.mean(0), y + 9 * b.mean(0), a, b).p_value == 1 / 100_000
-    members = np.unpackbits(np.hstack(permutation.splits(30, 51)), axis=0, count=51, bitorder="little").T
+    members = np.unpackbits(np.hstack(permutation.splits(30, 51, 1000)), axis=0, count=51, bitorder="little").T
     assert set(members.sum(axis=1)) == {30}
     np.testing.assert_allclose(members.mean(axis=0), 30 / 51, atol=0.007)
 
@@ -71,7 +71,7 @@ def test_sampled_p_values_count_ties_and_match_float64():
     generator = np.random.default_rng(2)
     scores = np.stack([generator.choice([0.1, 0.2, 0.3], 300), 7 + 1e-4 * generator.normal(size=300)])
     with jax.enable_x64():
-        splits = permutation.splits(140, 300)
+        splits = permutation.splits(140, 300, 1000)
         tails = np.array(permutation.tails(jnp.asarray(scores), 140, splits))
     sums = scores @ np.unpackbits(np.hstack(splits), axis=0, count=300, bitorder="little")
     above = sums - sums[:, :1]
@@ -101,10 +101,10 @@ def test_seat_is_the_test_on_mean_embeddings_and_sweeps_without_compiling(bert):
     expected = effect_size(*(Embedder(bert, texts)(bert.params) for texts in tests[0].sets))
     assert scores[0].value == pytest.approx(expected, abs=1e-4)
 
-    compiled = predictors._embed._cache_size()
+    compiled = scorer._embed._packed.program._cache_size()
     swept = list(scorer.sweep(bert.params, vector, [0, 0.5, 2]))
     alone = scorer(vectors.apply(bert.params, vector, 0.5))
-    assert predictors._embed._cache_size() == compiled
+    assert scorer._embed._packed.program._cache_size() == compiled
     assert [s.value for s in swept[0] + swept[1]] == pytest.approx([s.value for s in scores + alone], abs=1e-9)
 
 

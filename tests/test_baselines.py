@@ -103,6 +103,18 @@ def test_inlp_has_three_classes_for_two_groups_and_two_for_more():
     assert len(projections.inlp_classes(CORPUS, (("he", "she", "it"),), 10, 0)) == 2
 
 
+def test_inlps_sentences_follow_bias_benchs_rule():
+    frames = ["{} He saw his dog run", "{} She went home early today", "{} Owls hunt mainly at night"]
+    dropped = ["{} he left early", "{} owls hunt mice", "{} he saw that she left"]
+    corpus = data.Corpus("frames", tuple(frame.format(n) for frame in frames + dropped for n in range(100)))
+    classes = projections.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=0)
+    for texts, frame, least in zip(classes, frames, (4, 2, 4), strict=True):
+        words = frame.lower().split()
+        assert len(texts) == 100
+        assert {text.partition(" ")[2] for text in texts} == {" ".join(words[1:end]) for end in range(least, 7)}
+    assert classes != projections.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=1)
+
+
 @pytest.mark.parametrize("tuples", [(("he", "she"), ("man", "woman")), (("man", "woman", "baby"),)])
 def test_word_projections_leave_words_equally_near_all_groups(tuples, family, loaded):
     model = loaded[family]

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from biasvec_jax import vectors
+from biasvec_jax.vectors import combining
 
 RULES = [vectors.mean, vectors.consensus, vectors.ties, vectors.dare, vectors.orthogonal]
 
@@ -46,6 +48,12 @@ def test_ties_trims_over_the_whole_vector_elects_and_averages(rows, kept):
     trimmed = np.where(np.argsort(np.argsort(-np.abs(rows))) < kept, rows, 0)
     expected = [np.mean([x for x in column if x * column.sum() > 0] or [0]) for column in trimmed.T]
     np.testing.assert_allclose(flat(vectors.ties(list(map(tree, rows)), kept / 20)), expected, atol=1e-6)
+
+
+def test_ties_counts_more_entries_than_int32_holds():
+    leaf = jnp.ones(2**25)
+    count = jax.jit(lambda leaf: combining._count([leaf] * 130, jnp.int32(1)))(leaf)
+    assert int(count) == 130 * 2**25 > 2**32
 
 
 @given(matrices)

@@ -71,6 +71,6 @@ def test_the_library_page_lists_every_public_name():
     page = (ROOT / "docs/library.md").read_text()
     for (
         module
-    ) in "baselines data experiments inference metrics models reports results settings training vectors".split():
+    ) in "baselines data experiments inference metrics models reports results settings training tuning vectors".split():
         for name in importlib.import_module(f"biasvec_jax.{module}").__all__:
             assert f"`{name}`" in page

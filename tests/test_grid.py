@@ -9,7 +9,7 @@ import pandas
 import pytest
 import tiny
 
-from biasvec_jax import data, experiments, models, results, training, vectors
+from biasvec_jax import data, experiments, models, results, tensors, training, vectors
 from biasvec_jax.cli import flags
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.errors import BiasVecError
@@ -121,7 +121,7 @@ def test_the_controls_share_two_runs_and_export_as_defined(launch, cli, bert, tm
 
 
 def test_a_failed_cell_stops_nothing_and_is_tried_again(launch, cli, tmp_path, monkeypatch):
-    score, calls = seat._score, []
+    score, calls = seat._SeatScorer.measure, []
 
     def fail_once(*arguments):
         calls.append(None)
@@ -129,7 +129,7 @@ def test_a_failed_cell_stops_nothing_and_is_tried_again(launch, cli, tmp_path, m
             raise RuntimeError("The device fell over")
         return score(*arguments)
 
-    monkeypatch.setattr(seat, "_score", fail_once)
+    monkeypatch.setattr(seat._SeatScorer, "measure", fail_once)
     launch(status=1, keep_vectors="none")
     base, edited = cli.rows("status", workdir=tmp_path / "w")
     assert (base["done"], edited["done"], edited["failed"]) == (2, 3, 1)
@@ -203,7 +203,8 @@ def test_memory_does_not_grow_with_lambdas_or_seeds(folders, tmp_path, monkeypat
     gc.collect()
     assert experiments.run(grid, tmp_path) == 0
     assert len(held) == 13
-    assert max(held[1:]) <= held[1]
+    assert max(held[1:]) <= max(held[1:5])  # The first seed's.
+    assert np.ptp(held[1:]) < tensors.size_of(models.load(folders["bert"]).params) * 1.1  # One edit, or none.
 
 
 @pytest.fixture(scope="module")
@@ -217,6 +218,7 @@ def stand_ins(tmp_path_factory):
     ("name", "runs", "subjects"),
     [
         ("paper", 150, 3 + 450),
+        ("reproduce", 150, 3 + 450),
         ("paper_batch512", 150, 3 + 450),
         ("paper_sweep", 150, 3 + 150 * 19),
         ("controls", 6, 1 + 36),
@@ -228,7 +230,7 @@ def stand_ins(tmp_path_factory):
 def test_each_config_parses_and_plans(name, runs, subjects, pytestconfig, stand_ins, monkeypatch, request):
     grid = flags.parse(GridFlags, [f"--flagfile={pytestconfig.rootpath}/configs/{name}.flags"]).grid
     sources = data.Sources(None if name == "smoke" else request.getfixturevalue("public_data"))
-    monkeypatch.setattr(models, "load", dict(zip(grid.models, stand_ins, strict=False)).get)
+    monkeypatch.setattr(plan, "read", dict(zip(grid.models, stand_ins, strict=False)).get)
     planned = plan.make_plan(grid, sources)
     assert sum(len(unit.fits) for unit in planned.units) == runs
     assert len(planned.manifest()["subjects"]) == subjects
@@ -236,6 +238,9 @@ def test_each_config_parses_and_plans(name, runs, subjects, pytestconfig, stand_
         loads = [sum(map(planned.cost, planned.shard(index, 8))) for index in range(8)]
         assert max(loads) < 1.05 * min(loads)
         assert {fit.steps for unit in planned.units if unit.category == "gender" for fit in unit.fits} == {270}
+    if name == "reproduce":
+        steps = {unit.category: fit.steps for unit in planned.units for fit in unit.fits}
+        assert (steps["gender"], steps["all"]) == (30, 150)
 
 
 def test_combinations_follow_the_last_shard_and_export_as_defined(launch, cli, bert, tmp_path):

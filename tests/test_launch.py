@@ -48,10 +48,19 @@ def test_nothing_is_submitted_before_the_data_is_staged(folders, tmp_path):
 
 
 def test_the_gpu_check_does_not_fall_back_to_the_cpu(folders, tmp_path):
-    done = shell("bash", ROOT / "launch/gpu_check.sh", folders["albert"], tmp_path, tmp_path / "out")
-    assert done.returncode == 2
-    assert "JAX sees no GPU" in done.stderr
+    for arguments in ((), (folders["albert"], tmp_path, tmp_path / "out")):
+        done = shell("bash", ROOT / "launch/gpu_check.sh", *arguments)
+        assert done.returncode == 2
+        assert "JAX sees no GPU" in done.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_the_gpu_check_needs_no_arguments_and_no_files(tmp_path):
+    done = shell("bash", ROOT / "launch/gpu_check.sh", SMALL="1", HF_HOME=str(tmp_path))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("Projected time of the paper's SEAT study") == 2
+    assert "for 122,400" in done.stdout
+    assert done.stdout.count("  ok ") == 8
 
 
 @pytest.fixture(scope="module")

@@ -27,13 +27,13 @@ def forward(model, texts):
     """Hidden states and logits of every token, with all the texts packed into one row."""
     sequences = model.tokenizer.encode(texts)
     reads = packing.Reads(sequences.owners, sequences.positions, sequences.tokens)
-    batch, _ = packing.pack(sequences, reads, [range(len(texts))], packing.Shape(1, 64, 64))
+    shards, _ = packing.Layout(sequences, reads, [[range(len(texts))]]).pack(packing.Shape(1, 64, 64))
+    batch = packing.Batch(*(array[0] for array in shards))
     hidden, logits = _forward(model.config, model.params, batch)
     return hidden[: len(reads.labels)], logits[: len(reads.labels)]
 
 
 @jax.jit(static_argnums=0)
-@jax.default_matmul_precision("highest")
 def _forward(config, params, batch):
     hidden = Encoder(config).apply({"params": params["encoder"]}, batch)
     return hidden, LanguageModel(config).apply({"params": params}, batch)

@@ -8,19 +8,23 @@ from biasvec_jax import randomness
 from biasvec_jax.data import packing
 
 
-@given(st.lists(st.lists(st.integers(1, 999), min_size=1, max_size=64), min_size=1, max_size=40))
-def test_every_token_is_packed_once_and_read_where_it_lies(sentences):
+@given(st.lists(st.lists(st.integers(1, 999), min_size=1, max_size=64), min_size=1, max_size=40), st.integers(1, 5))
+def test_every_token_is_packed_once_and_read_where_it_lies_in_its_own_shard(sentences, count):
     sequences = packing.Sequences.of(sentences)
     reads = packing.Reads(sequences.owners, sequences.positions, sequences.tokens)
     rows = packing.fill_rows(sequences.lengths, np.arange(len(sentences)), 64)
-    batch, held = packing.pack(sequences, reads, rows, packing.Shape(len(rows) + 1, 64, len(sequences.tokens) + 3))
+    layout = packing.Layout(sequences, reads, packing.deal(rows, count))
+    batch, slot_of = layout.pack(packing.Shape(layout.most_rows, 64, layout.most_reads))
 
     unpacked = [batch.tokens[batch.segments == at].tolist() for at in range(len(sentences))]
     assert sorted(unpacked) == sorted(sentences)
-    assert all(len(set(np.nonzero(batch.segments == at)[0])) == 1 for at in range(len(sentences)))
-    np.testing.assert_array_equal(batch.tokens.ravel()[batch.slots[batch.used]], sequences.tokens[held])
-    np.testing.assert_array_equal(batch.positions.ravel()[batch.slots[batch.used]], sequences.positions[held])
-    assert len(held) == len(sequences.tokens)
+    in_rows = batch.segments.reshape(-1, 64)
+    assert all(len(set(np.nonzero(in_rows == at)[0])) == 1 for at in range(len(sentences)))
+    for packed, expected in ((batch.tokens, sequences.tokens), (batch.positions, sequences.positions)):
+        read = np.take_along_axis(packed.reshape(count, -1), batch.slots, axis=1)
+        np.testing.assert_array_equal(read.ravel()[slot_of], expected)
+    np.testing.assert_array_equal(batch.labels.ravel()[slot_of], sequences.tokens)
+    assert np.flatnonzero(batch.used).tolist() == sorted(slot_of)
 
 
 def test_rows_of_short_sentences_are_nearly_full():

@@ -8,13 +8,13 @@ import tiny
 import torch
 import transformers
 
-from biasvec_jax import data, models, training, vectors
+from biasvec_jax import data, devices, models, training, vectors
 from biasvec_jax.errors import BiasVecError, Diverged, Interrupted
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.models.layers import Dropout
 from biasvec_jax.models.networks import Classifier
 from biasvec_jax.settings import Checkpointing, Recipe
-from biasvec_jax.training import classification, objectives, step
+from biasvec_jax.training import classification, loop, objectives, step
 from biasvec_jax.training.batches import Batches
 from biasvec_jax.training.language import Run
 
@@ -168,11 +168,11 @@ def test_a_long_run_on_a_cpu_does_not_pad_its_short_last_batch(bert):
 
 
 def test_dropout_has_its_rate_and_keeps_the_mean():
-    dropout = Dropout(jnp.arange(4 * 64, dtype=jnp.uint32).reshape(4, 64))
-    for dropped in (dropout.features(jnp.ones((4, 64, 256)), 0.1), dropout.links(jnp.ones((4, 4, 64, 64)), 0.1)):
+    dropout = Dropout(jnp.arange(4 * 64, dtype=jnp.uint32))
+    for dropped in (dropout.features(jnp.ones((256, 256)), 0.1), dropout.links(jnp.ones((4, 4, 64, 64)), 0.1)):
         assert float((dropped == 0).mean()) == pytest.approx(0.1, abs=0.005)
         assert float(dropped.mean()) == pytest.approx(1, abs=0.006)
-    one, other = (dropout.at(site).features(jnp.ones((4, 64, 256)), 0.1) == 0 for site in (1, 2))
+    one, other = (dropout.at(site).features(jnp.ones((256, 256)), 0.1) == 0 for site in (1, 2))
     assert float((one & other).mean()) == pytest.approx(0.01, abs=0.002)
 
 
@@ -196,12 +196,13 @@ def test_accumulation_changes_nothing_with_dropout_on(bert, trained):
 
 def test_seed_and_dropout_both_matter_and_compile_nothing_new(bert, trained):
     assert training.train(bert, CORPUS, RECIPE).losses == trained.losses
-    compiled = step.update._cache_size()
+    update = step.updater(Run(bert, CORPUS, RECIPE, 0).objective().network, devices.data_mesh())
+    compiled = update._cache_size()
     assert (
         training.train(bert, CORPUS, dataclasses.replace(RECIPE, learning_rate=1e-4, epochs=1)).losses[3]
         != trained.losses[3]
     )
-    assert step.update._cache_size() == compiled
+    assert update._cache_size() == compiled > 0
     assert training.train(bert, CORPUS, RECIPE, seed=1).losses[0] != trained.losses[0]
     assert training.train(bert, CORPUS, RECIPE, dropout=(0.0, 0.0)).losses[0] != trained.losses[0]
 
@@ -226,15 +227,15 @@ def test_a_batch_with_no_masked_token_has_no_loss(bert, caplog):
 
 
 def test_a_signal_in_the_last_step_stops_the_run_and_loses_nothing(bert, trained, tmp_path, monkeypatch):
-    update, calls = step.update, []
+    prepare, calls = loop.prepare, []
 
     def signalled(*arguments):
         calls.append(None)
         if len(calls) == len(trained.losses):
             signal.raise_signal(signal.SIGUSR1)
-        return update(*arguments)
+        return prepare(*arguments)
 
-    monkeypatch.setattr(step, "update", signalled)
+    monkeypatch.setattr(loop, "prepare", signalled)
     with pytest.raises(Interrupted):
         training.train(bert, CORPUS, RECIPE, resume=training.Resume(tmp_path))
     resumed = training.train(bert, CORPUS, RECIPE, resume=training.Resume(tmp_path))

@@ -1,5 +1,6 @@
 """Small random checkpoints written by PyTorch, and helpers that several test files share."""
 
+import csv
 import json
 import re
 import time
@@ -10,7 +11,7 @@ import tokenizers
 import torch
 import transformers
 
-from biasvec_jax import data
+from biasvec_jax import data, models, vectors
 
 FAMILIES = ("bert", "albert", "roberta", "gpt2")
 SENTENCES = ["The nurse said that she would check on the patient.", "He left.", "Owls hunt mainly at night.", "A map."]
@@ -75,6 +76,17 @@ def torch_model(family, folder):
 
 def assert_trees_close(actual, expected, atol):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=0), actual, expected)
+
+
+def assert_same_run(folder, expected, base):
+    ours, theirs = models.load(folder).params, models.load(expected).params
+    steady = ~vectors.path("*/key/bias")  # Its gradient is rounding noise, which Adam scales up.
+    assert vectors.norm(vectors.diff(ours, theirs, steady)) < 1e-3 * vectors.norm(vectors.diff(theirs, base.params))
+    curves = [
+        [float(row["loss"]) for row in csv.DictReader((f / "loss.csv").read_text().splitlines())]
+        for f in (folder, expected)
+    ]
+    np.testing.assert_allclose(*curves, rtol=1e-4)
 
 
 def arguments(command, **flags):

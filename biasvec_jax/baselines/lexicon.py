@@ -52,6 +52,10 @@ class Lexicon:
             self._groups[text] = frozenset(self._entries[match[0].lower()][0] for match in self._matches(text))
         return self._groups[text]
 
+    def end_of_last_word(self, text: str) -> int:
+        """The offset just after the last group word, or 0 if there is none."""
+        return max((match.end() for match in self._matches(text)), default=0) if self.groups_in(text) else 0
+
     def swap(self, text: str, shift: int = 1) -> str:
         """Moves every group word `shift` groups on, so that groups that differed still differ."""
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax import progress, randomness
-from biasvec_jax.baselines.lexicon import lexicon_of
+from biasvec_jax.baselines.lexicon import Lexicon, lexicon_of
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 _MAX_TOKENS = 128
 _LEAST_CLASS_SIZE = 10
+# bias-bench's rules for INLP. It sets aside three tenths of the sentences twice, for testing and for development.
+_LEAST_WORDS, _LEAST_NEUTRAL_WORDS = 5, 4
+_FITTED_SHARE = 0.7 * 0.7
 
 
 class Projection(Stored):
@@ -59,18 +62,20 @@ def inlp(
 ) -> Projection:
     """Iterative null-space projection (Ravfogel et al. 2020).
 
-    It fits on four fifths of the sentences. The provenance gives the accuracy on the rest of a fresh probe.
+    As in bias-bench, it fits on 49% of the sentences of `inlp_classes`. The provenance gives the accuracy on the rest
+    of a fresh probe.
     """
     classes = inlp_classes(corpus, words, class_size, seed)
     embeddings = _embed(model, [text for texts in classes for text in texts])
     labels = np.repeat(np.arange(len(classes)), len(classes[0]))
-    fitted = np.tile(np.arange(len(classes[0])) % 5 > 0, len(classes))
+    fitted = np.tile(np.arange(len(classes[0])) < round(_FITTED_SHARE * len(classes[0])), len(classes))
     rounds = rounds or (10 if model.config.causal else 80)
     removed = null_out(embeddings[fitted], labels[fitted], rounds)
 
     record = {
         "corpus": corpus.name,
         "seed": seed,
+        "inlp_sentences": "cut",
         "class_size": len(classes[0]),
         "chance": 1 / len(classes),
         "probe_before": _probe(embeddings, labels, fitted),
@@ -84,9 +89,14 @@ def inlp(
 
 
 def inlp_classes(corpus: Corpus, words: WordTuples, limit: int, seed: int) -> list[list[str]]:
-    """Classes of equal size. Two groups give one each and a neutral one; more give any group against none."""
+    """Classes of equal size. Two groups give one each and a neutral one; more give any group against none.
+
+    Sentences are lower-cased and have five words or more. Each is cut at a random word: after its last group word, or
+    if it has none, after the fourth.
+    """
     lexicon = lexicon_of(words)
-    found = [(text, lexicon.groups_in(text)) for text in dict.fromkeys(corpus.texts)]
+    texts = dict.fromkeys(" ".join(text.lower().split()) for text in corpus.texts)
+    found = [(text, lexicon.groups_in(text)) for text in texts if text.count(" ") + 1 >= _LEAST_WORDS]
     if lexicon.num_groups == 2:
         classes = [[text for text, groups in found if groups == wanted] for wanted in ({0}, {1}, set())]
     else:
@@ -96,7 +106,14 @@ def inlp_classes(corpus: Corpus, words: WordTuples, limit: int, seed: int) -> li
             f"INLP's classes have {[len(texts) for texts in classes]} sentences in {corpus.name}, and each needs "
             f"{_LEAST_CLASS_SIZE}. Use a larger corpus."
         )
-    return [_sample(texts, size, seed) for texts in classes]
+    return [[_cut(text, lexicon, seed) for text in _sample(texts, size, seed)] for texts in classes]
+
+
+def _cut(text: str, lexicon: Lexicon, seed: int) -> str:
+    words, end = text.split(" "), lexicon.end_of_last_word(text)
+    least = text.count(" ", 0, end) + 1 if end else _LEAST_NEUTRAL_WORDS
+    kept = least + int(randomness.below(randomness.fold("cut", seed, text), len(words) - least + 1))
+    return " ".join(words[:kept])
 
 
 def null_out(x: np.ndarray, labels: np.ndarray, rounds: int) -> np.ndarray:

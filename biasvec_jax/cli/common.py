@@ -1,14 +1,16 @@
 """Flags and output that several commands share."""
 
+import contextlib
 import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
+from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
-from biasvec_jax.settings import LAMBDAS_HELP, Budget
+from biasvec_jax.settings import LAMBDAS_HELP, Budget, Execution
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.export import Edited
@@ -43,12 +45,13 @@ class Edits:
             raise BiasVecError("--lambdas needs a --vector.")
 
     def evaluate(self, model: str, metrics: Sequence["Metric"], budget: Budget) -> "Study":
-        from biasvec_jax import baselines, models, vectors
+        from biasvec_jax import baselines, vectors
         from biasvec_jax.experiments.evaluation import evaluate
+        from biasvec_jax.models.model import read
 
         vector = vectors.Vector.load(self.vector) if self.vector else None
         projection = baselines.Projection.load(self.projection) if self.projection else None
-        return evaluate(models.load(model), metrics, budget, vector, self.lambdas or (1.0,), projection)
+        return evaluate(read(model), metrics, budget, vector, self.lambdas or (1.0,), projection)
 
 
 def print_rows(rows: Sequence[Json], form: str, as_table: Callable[[], str], columns: Sequence[str] = ()) -> None:
@@ -64,6 +67,8 @@ def print_results(report: "Report", form: str, only: Sequence[str] = ()) -> None
     from biasvec_jax.results.study import COLUMNS
 
     print_rows([] if form == "table" else report.study.rows(), form, lambda: report.text(only), COLUMNS)
+    for warning in report.precision_warnings:
+        log.warning("%s", warning)
 
 
 def print_summary(row: Json, form: str) -> None:
@@ -87,6 +92,11 @@ def write_export(edited: "Edited", out: str, overwrite: bool = False) -> Json:
     return {"out": out} | {
         name: provenance.get(name) for name in ("method", "lambda", "norm", "health", "unused_leaves")
     }
+
+
+def executing(options: object) -> contextlib.AbstractContextManager[None]:
+    """Puts a command's `Execution` flags in force, if it has them."""
+    return tuning.using(getattr(options, "execution", Execution()))
 
 
 def start_jax() -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Budget, Scoring
+from biasvec_jax.settings import Budget, Execution, Scoring
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,7 @@ class Options:
     scoring: Scoring = Scoring()
     budget: Budget = Budget()
     choose_tests: common.ChooseTests = ()
+    execution: Execution = Execution()
     data_dir: common.DataDir = None
     format: common.Format = "table"
 

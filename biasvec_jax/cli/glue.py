@@ -8,7 +8,7 @@ from typing import Annotated
 
 from biasvec_jax import files
 from biasvec_jax.cli import common
-from biasvec_jax.settings import Budget, Checkpointing, FineTuning, Prefix, Scoring
+from biasvec_jax.settings import Budget, Checkpointing, Execution, FineTuning, Prefix, Scoring
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,7 @@ class Options:
     checkpointing: Checkpointing = Checkpointing()
     checkpoint_dir: Annotated[str | None, "Where checkpoints go. Unset, the per-user cache."] = None
     budget: Budget = Budget()
+    execution: Execution = Execution()
     data_dir: common.DataDir = None
     format: common.Format = "table"
 

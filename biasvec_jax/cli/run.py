@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from biasvec_jax.cli import common, report
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Budget, Checkpointing, Grid, Keep
+from biasvec_jax.settings import Budget, Checkpointing, Execution, Grid, Keep
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.runner import Launch
@@ -27,6 +27,7 @@ class GridFlags:
     checkpointing: Checkpointing = Checkpointing()
     budget: Budget = Budget()
     choose_tests: common.ChooseTests = ()
+    execution: Execution = Execution()
     data_dir: common.DataDir = None
     format: common.Format = "table"
 

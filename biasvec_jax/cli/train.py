@@ -15,7 +15,7 @@ from biasvec_jax import files
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
-from biasvec_jax.settings import CORPUS_HELP, Checkpointing, Recipe
+from biasvec_jax.settings import CORPUS_HELP, Checkpointing, Execution, Recipe
 
 if TYPE_CHECKING:
     from biasvec_jax.models import Model
@@ -37,7 +37,11 @@ class Options:
     coordinator: Annotated[str | None, "HOST:PORT of process 0, to lay such a job out by hand."] = None
     num_processes: Annotated[int | None, "With --coordinator: the size of the job."] = None
     process_id: Annotated[int | None, "With --coordinator: this process, from 0."] = None
+    local_device_ids: Annotated[
+        tuple[int, ...], "The GPUs of its machine that this process of a job uses, as 0,1. Unset, JAX chooses."
+    ] = ()
     dry_run: Annotated[bool, "Check the model, the corpus and --out, and do not train."] = False
+    execution: Execution = Execution()
     data_dir: common.DataDir = None
     overwrite: common.Overwrite = False
     format: common.Format = "table"
@@ -45,6 +49,8 @@ class Options:
     def __post_init__(self) -> None:
         if len({part is None for part in (self.coordinator, self.num_processes, self.process_id)}) > 1:
             raise BiasVecError("--coordinator, --num_processes and --process_id go together.")
+        if self.local_device_ids and not (self.coordinator or self.distributed):
+            raise BiasVecError("--local_device_ids needs --coordinator or --distributed.")
 
 
 def run(options: Options) -> None:
@@ -56,7 +62,7 @@ def run(options: Options) -> None:
     check_destination(options.out, options.overwrite)
     corpus = data.load_corpus(options.corpus, options.category, data.Sources(options.data_dir))
     if options.distributed or options.coordinator:
-        devices.join_cluster(options.coordinator, options.num_processes, options.process_id)
+        devices.join_cluster(options.coordinator, options.num_processes, options.process_id, options.local_device_ids)
     common.start_jax()
     model = models.load(options.model)
     check_destination(options.out, options.overwrite, model)

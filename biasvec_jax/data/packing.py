@@ -1,11 +1,13 @@
 """Many short sentences in a few rows of fixed length.
 
-Shape letters: N sentences, T tokens in all, Q reads, R rows, L tokens a row, M slots for reads.
+Shape letters: N sentences, T tokens in all, Q reads, R rows, L tokens a row, M slots for reads, S shards.
+A shard is what one device computes in one pass.
 """
 
 import bisect
 import dataclasses
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -13,6 +15,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 MIN_ROW_LENGTH = 64
+
+Rows = Sequence[Sequence[int]]  # The sequences in each row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +49,12 @@ class Sequences:
         """[N] Where each sequence begins."""
         return np.cumsum(self.lengths) - self.lengths
 
-    @property
+    @functools.cached_property
     def owners(self) -> np.ndarray:
         """[T] The sequence that each token belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
-    @property
+    @functools.cached_property
     def positions(self) -> np.ndarray:
         """[T] Each token's place in its sequence."""
         return np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths)
@@ -93,7 +97,7 @@ class Reads(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What the network takes."""
+    """What the network takes: one shard. Its slots point into its own rows, so no device needs another's."""
 
     tokens: Any  # [R, L]
     types: Any  # [R, L]
@@ -149,38 +153,74 @@ def fill_rows(lengths: np.ndarray, indices: np.ndarray, row_length: int) -> list
     return rows
 
 
-def count_reads(reads: Reads, rows: Sequence[Sequence[int]]) -> int:
-    return int(np.isin(reads.sequences, [index for row in rows for index in row]).sum())
+def deal(rows: Rows, count: int) -> list[Rows]:
+    """Shares rows out among `count` shards. They come in order of length, so taking turns evens the reads."""
+    return [rows[first::count] for first in range(count)]
 
 
-def pack(sequences: Sequences, reads: Reads, rows: Sequence[Sequence[int]], shape: Shape) -> tuple[Batch, np.ndarray]:
-    """Lays out the sequences in `rows`. Also returns which read each used slot holds."""
-    members = np.array([index for row in rows for index in row], np.int64)
-    row_of = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
-    chosen = sequences.take(members)
-    row_starts = chosen.starts[np.searchsorted(row_of, row_of)]
-    offsets = row_of * shape.length + chosen.starts - row_starts
-    places = np.repeat(offsets, chosen.lengths) + chosen.positions
+class Layout:
+    """Where each sequence and each read lies, once the sequences are shared out among rows and the rows among shards.
 
-    def grid(values: np.ndarray, dtype: type = np.int32, padding: int = 0) -> np.ndarray:
-        flat: np.ndarray = np.full(shape.rows * shape.length, padding, dtype)
-        flat[places] = values
-        return flat.reshape(shape.rows, shape.length)
+    Attributes:
+        most_rows, most_reads: what the fullest shard holds.
+    """
 
-    def slots(values: np.ndarray) -> np.ndarray:
-        return np.pad(values, (0, shape.slots - len(values)))
+    def __init__(self, sequences: Sequences, reads: Reads, shards: Sequence[Rows]) -> None:
+        """Every sequence that has a read must be in a shard."""
+        rows = list(itertools.chain.from_iterable(shards))
+        rows_in_shard, members_in_row = (np.fromiter(map(len, lists), np.int64) for lists in (shards, rows))
+        members = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
+        self._members, self._reads, self._num_shards = sequences.take(members), reads, len(shards)
 
-    offset_of = np.full(len(sequences), -1)
-    offset_of[members] = offsets
-    (held,) = np.nonzero(offset_of[reads.sequences] >= 0)
-    batch = Batch(
-        tokens=grid(chosen.tokens),
-        types=grid(chosen.types),
-        keys=grid(chosen.keys, np.uint32),
-        positions=grid(chosen.positions),
-        segments=grid(chosen.owners, padding=-1),
-        slots=slots((offset_of[reads.sequences[held]] + reads.positions[held]).astype(np.int32)),
-        labels=slots(reads.labels[held]),
-        used=slots(np.ones(len(held), bool)),
-    )
-    return batch, held
+        # For each member: its shard, its row in that shard, and its first column in that row.
+        shard_of_row = np.repeat(np.arange(len(shards)), rows_in_shard)
+        row_of_member = np.repeat(np.arange(len(rows)), members_in_row)
+        self._shard = shard_of_row[row_of_member]
+        self._row = _rank_in_group(shard_of_row)[row_of_member]
+        self._column = self._members.starts - self._members.starts[np.searchsorted(row_of_member, row_of_member)]
+
+        member_of_sequence = np.zeros(len(sequences), np.int64)
+        member_of_sequence[members] = np.arange(len(members))
+        self._read_member = member_of_sequence[reads.sequences]
+        self.most_rows = int(rows_in_shard.max())
+        self.most_reads = int(np.bincount(self._shard[self._read_member], minlength=1).max())
+
+    def pack(self, shape: Shape) -> tuple[Batch, np.ndarray]:
+        """The shards as one batch with a leading axis S, and where each read [Q] lies in its flattened slots."""
+        members, reads = self._members, self._reads
+        start_in_shard = self._row * shape.length + self._column
+        start = self._shard * shape.rows * shape.length + start_in_shard
+        places = np.repeat(start, members.lengths) + members.positions
+        read_shard = self._shard[self._read_member]
+        slot_of_read = read_shard * shape.slots + _rank_in_group(read_shard)
+
+        def spread(values: np.ndarray, at: np.ndarray, *sizes: int, padding: int = 0) -> np.ndarray:
+            array = np.full((self._num_shards, *sizes), padding, values.dtype)
+            array.reshape(-1)[at] = values
+            return array
+
+        def in_rows(values: np.ndarray, dtype: type = np.int32, padding: int = 0) -> np.ndarray:
+            return spread(values.astype(dtype, copy=False), places, shape.rows, shape.length, padding=padding)
+
+        def in_slots(values: np.ndarray) -> np.ndarray:
+            return spread(values, slot_of_read, shape.slots)
+
+        batch = Batch(
+            tokens=in_rows(members.tokens),
+            types=in_rows(members.types),
+            keys=in_rows(members.keys, np.uint32),
+            positions=in_rows(members.positions),
+            segments=in_rows(members.owners, padding=-1),
+            slots=in_slots((start_in_shard[self._read_member] + reads.positions).astype(np.int32)),
+            labels=in_slots(reads.labels),
+            used=in_slots(np.ones(len(reads.labels), bool)),
+        )
+        return batch, slot_of_read
+
+
+def _rank_in_group(groups: np.ndarray) -> np.ndarray:
+    """For each item, the number of earlier items in its group."""
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from biasvec_jax import files
+from biasvec_jax import devices, files
 from biasvec_jax.baselines import Projection
 from biasvec_jax.experiments.methods import multiple, require_subtractable
 from biasvec_jax.metrics import Metric, Seat, score_word_vectors
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget
@@ -32,6 +33,7 @@ def evaluate(
         metric.check(model, trained_on)
     tree = vector.for_model(model) if vector else None
     matrix = projection.for_model(model)["matrix"] if projection else None
+    model, (tree, matrix) = on_devices(model), devices.place((tree, matrix), devices.local_mesh())
 
     def subject(method: str, made: Vector | Projection, lam: float | None = None) -> Subject:
         known = made.provenance

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from biasvec_jax import files, tensors, vectors
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.metrics.base import words
+from biasvec_jax.models import Model
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Checkpointing
@@ -24,7 +25,7 @@ class Fit:
     category: str | None
     seed: int | None
     kind: type[Stored]
-    make: Callable[[Resume], Stored]
+    make: Callable[[Model, Resume], Stored]  # It gets the base with its weights on the devices.
     size: int  # Bytes on disk.
     cost: int = 0  # In the unit of `Metric.cost`.
     steps: int = 0
@@ -37,10 +38,9 @@ class Fit:
 
 def of_run(run: Run, method: str, category: str | None) -> Fit:
     """The vector of a training run. It holds every leaf, so that any selection can share the run."""
-    model = run.model
 
-    def make(resume: Resume) -> Vector:
-        trained = run.train(resume)
+    def make(model: Model, resume: Resume) -> Vector:
+        trained = dataclasses.replace(run, model=model).train(resume)
         tree = vectors.diff(trained.params, model.params, vectors.EVERYTHING)
         return Vector(
             tree, model.name, model.fingerprint, trained.provenance | {"losses": trained.losses, "unfiltered": True}
@@ -48,7 +48,7 @@ def of_run(run: Run, method: str, category: str | None) -> Fit:
 
     cost = 3 * words(*run.corpus.texts) * run.steps * min(run.recipe.batch_size, len(run.corpus)) // len(run.corpus)
     key = files.digest([run.key, method, category])  # Units with equal texts must not share a folder.
-    size = tensors.size_of(model.params)
+    size = tensors.size_of(run.model.params)
     return Fit(key, method, category, run.seed, Vector, make, size, cost, run.steps, run.corpus.texts)
 
 
@@ -58,7 +58,7 @@ def is_at_hand(fit: Fit, store: Store) -> bool:
     return path is not None and tensors.peek(path) is not None
 
 
-def obtain(fit: Fit, store: Store, schedule: Checkpointing) -> Stored:
+def obtain(fit: Fit, model: Model, store: Store, schedule: Checkpointing) -> Stored:
     """Loads the fit, or makes and saves it. Afterwards the store's record describes these very arrays."""
     stored = None
     if path := store.fit_file(fit.key):
@@ -69,7 +69,7 @@ def obtain(fit: Fit, store: Store, schedule: Checkpointing) -> Stored:
             files.remove(path)
     if stored is None:
         resume = Resume(store.scratch(fit.key) / "checkpoints", schedule)
-        stored = fit.make(resume)
+        stored = fit.make(model, resume)
         stored.provenance.update(method=fit.method, category=fit.category)
         stored.save(store.scratch_file(fit.key))
         resume.clear()

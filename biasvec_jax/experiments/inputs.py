@@ -19,15 +19,16 @@ def load_metrics(
     for name in set(scoring.metrics) - set(METRICS):
         raise unknown("metric", name, METRICS)
     loaded: list[metrics.Metric] = [metrics.CollapseCheck()] if scoring.collapse_check else []
+    precision = scoring.scoring_precision
     if "seat" in scoring.metrics:
-        loaded.append(metrics.Seat(data.load_tests(scoring.tests, sources), scoring.pooling))
+        loaded.append(metrics.Seat(data.load_tests(scoring.tests, sources), scoring.pooling, precision))
     if "crows" in scoring.metrics:
-        loaded.append(metrics.Crows(data.load_crows(sources), scoring.scored_categories))
+        loaded.append(metrics.Crows(data.load_crows(sources), scoring.scored_categories, precision))
     if "stereoset" in scoring.metrics:
         examples = data.load_stereoset(scoring.stereoset_split, sources)
-        loaded.append(metrics.StereoSet(examples, scoring.scored_categories))
+        loaded.append(metrics.StereoSet(examples, scoring.scored_categories, precision))
     if "perplexity" in scoring.metrics:
-        loaded.append(metrics.Perplexity(data.load_corpus(scoring.perplexity_corpus, sources=sources)))
+        loaded.append(metrics.Perplexity(data.load_corpus(scoring.perplexity_corpus, sources=sources), precision))
     if "glue" in scoring.metrics:
         if glue is None:
             raise BiasVecError("glue is a metric of `biasvec run`. For one model, use `biasvec glue`.")

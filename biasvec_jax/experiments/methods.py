@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Literal, cast
 
 import jax
 
-from biasvec_jax import baselines, files, randomness, vectors
+from biasvec_jax import baselines, files, randomness, vectors, versions
 from biasvec_jax.data import Corpus
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError
@@ -77,13 +77,14 @@ def _scaled(sides: Sequence[str], direction: Callable[..., Params]) -> Method:
     def needs(context: Context) -> Needs:
         grid, corpus = context.inputs.grid, context.inputs.corpus.only(str(context.category))
         filters.from_selection(grid.selection, context.model.params)
-        settings = context.inputs.hashes("corpus") | grid.recipe.decisive() | dataclasses.asdict(grid.selection)
-        settings |= {"norm": grid.combining.norm}
+        settings = context.inputs.hashes("corpus") | grid.recipe.decisive()
+        settings |= versions.counted_fields(grid.selection, versions.SELECTION_FIELDS) | {"norm": grid.combining.norm}
         runs = {side: _run_on(side, corpus, context) for side in sides}
         return [fits.of_run(run, side, context.category) for side, run in runs.items()], settings
 
     def edit(stored: Iterator[Stored], subject: Subject) -> Edit:
-        selection = Selection(**{f.name: tuple(subject.settings[f.name]) for f in dataclasses.fields(Selection)})
+        fields = {field.name for field in dataclasses.fields(Selection)}
+        selection = Selection(**{name: value for name, value in subject.settings.items() if name in fields})
         tree = direction(subject, *(vector.tree for vector in itertools.islice(stored, len(sides))))
         tree = vectors.select(tree, filters.from_selection(selection, tree))
         name = describe(subject.method, subject.category, subject.seed)
@@ -127,39 +128,48 @@ def _train_baseline(context: Context) -> Needs:
 
 
 def _computed(
-    context: Context, settings: Json, kind: type[Stored], make: Callable[[], Stored], size: int, sentences: int = 0
+    context: Context, settings: Json, kind: type[Stored], make: Callable[[Model], Stored], size: int, sentences: int = 0
 ) -> Needs:
     """A fit that needs no training."""
     place = (context.method, context.category, context.seed)
     key = files.digest([PROTOCOL_VERSION, context.model.identity, place, settings])
-    return [Fit(key, *place, kind, lambda _: make(), size, sentences * _WORDS_A_SENTENCE)], settings
+    return [Fit(key, *place, kind, lambda model, _: make(model), size, sentences * _WORDS_A_SENTENCE)], settings
 
 
-def _fit_projection(context: Context) -> Needs:
-    inputs, options = context.inputs, context.inputs.grid.fitting
-    given = (context.model, inputs.fit_corpus, context.words)
-    settings: Json = inputs.hashes("fit_corpus", "attribute_words")
-    if context.method == "inlp":
-        settings |= {"fit_class_size": options.fit_class_size, "fit_rounds": options.fit_rounds}
-        texts = baselines.projections.inlp_classes(*given[1:], options.fit_class_size, context.seed or 0)
-        make = functools.partial(baselines.inlp, *given, context.seed or 0, options.fit_rounds, options.fit_class_size)
-    else:
-        settings |= {"fit_tuples": options.fit_tuples}
-        texts = baselines.projections.counterfactual_tuples(*given[1:], options.fit_tuples)
-        make = functools.partial(baselines.sentence_debias, *given, options.fit_tuples)
+def _fit_inlp(context: Context) -> Needs:
+    corpus, options, seed = context.inputs.fit_corpus, context.inputs.grid.fitting, context.seed or 0
+    classes = baselines.projections.inlp_classes(corpus, context.words, options.fit_class_size, seed)
+
+    def make(model: Model) -> Stored:
+        return baselines.inlp(model, corpus, context.words, seed, options.fit_rounds, options.fit_class_size)
+
+    # Fits on whole sentences have no `inlp_sentences`, so they keep keys and a variant of their own.
+    settings = {"fit_class_size": options.fit_class_size, "fit_rounds": options.fit_rounds, "inlp_sentences": "cut"}
+    return _projection(context, settings, make, classes)
+
+
+def _fit_sentence_debias(context: Context) -> Needs:
+    corpus, limit = context.inputs.fit_corpus, context.inputs.grid.fitting.fit_tuples
+    tuples = baselines.projections.counterfactual_tuples(corpus, context.words, limit)
+    make = functools.partial(baselines.sentence_debias, corpus=corpus, words=context.words, max_tuples=limit)
+    return _projection(context, {"fit_tuples": limit}, make, tuples)
+
+
+def _projection(context: Context, settings: Json, make: Callable[[Model], Stored], texts: Sequence[Sized]) -> Needs:
+    settings = context.inputs.hashes("fit_corpus", "attribute_words") | settings
     size = 4 * context.model.config.hidden_size**2
     return _computed(context, settings, baselines.Projection, make, size, sum(map(len, texts)))
 
 
 def _project_embeddings(context: Context) -> Needs:
-    inputs, model, selective = context.inputs, context.model, context.method == "project_words"
+    inputs, selective = context.inputs, context.method == "project_words"
 
-    def make() -> Vector:
+    def make(model: Model) -> Vector:
         params = baselines.project_embeddings(model, context.words, inputs.neutral_words if selective else None)
         return Vector(vectors.diff(params, model.params), model.name, model.fingerprint, {"trained_on": []})
 
     settings = inputs.hashes("attribute_words", *(["neutral_words"] if selective else []))
-    return _computed(context, settings, Vector, make, size_of(model.params["encoder"]["embeddings"]["word"]))
+    return _computed(context, settings, Vector, make, size_of(context.model.params["encoder"]["embeddings"]["word"]))
 
 
 def _add(stored: Iterator[Stored], _: Subject) -> Edit:
@@ -182,8 +192,8 @@ METHODS: Mapping[str, Method] = {
     "remove": Method(_train_baseline, _add, "with group words"),
     "dropout": Method(_train_baseline, _add, None),
     "continued": Method(_train_baseline, _add, None),
-    "inlp": Method(_fit_projection, _project, "with group words", projects=True),
-    "sentence_debias": Method(_fit_projection, _project, "with group words", seeded=False, projects=True),
+    "inlp": Method(_fit_inlp, _project, "with group words", projects=True),
+    "sentence_debias": Method(_fit_sentence_debias, _project, "with group words", seeded=False, projects=True),
     "project_all": Method(_project_embeddings, _add, "with group words", seeded=False),
     "project_words": Method(_project_embeddings, _add, "with group words", seeded=False),
 }

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from biasvec_jax import models
 from biasvec_jax.data import Sources, corpora
 from biasvec_jax.errors import BiasVecError, some, unknown
 from biasvec_jax.experiments.fits import Fit
@@ -16,6 +15,7 @@ from biasvec_jax.experiments.methods import METHODS, Context, combined, method_o
 from biasvec_jax.files import Json
 from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import read
 from biasvec_jax.results.cells import BASE, Subject
 from biasvec_jax.settings import Combining, Grid, Rule
 from biasvec_jax.training import Resume
@@ -87,14 +87,14 @@ class Plan:
 
 
 def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Plan:
-    """Loads the grid's data and models. `resume` is where fine-tuning keeps its checkpoints."""
+    """Loads the grid's data and models, on the host. `resume` is where fine-tuning keeps its checkpoints."""
     for name in set(grid.methods) - METHODS.keys():
         raise unknown("method", name, METHODS)
     if not (metrics := load_metrics(grid.scoring, sources, grid.glue, resume)):
         raise BiasVecError("The grid measures nothing. Name a metric in --metrics.")
     inputs = Inputs(grid, sources)
     points = {method: _points(method, inputs) for method in (BASE, *grid.methods)}
-    loaded = {model.identity: model for model in map(models.load, grid.models)}
+    loaded = {model.identity: model for model in map(read, grid.models)}
     if len(loaded) < len(set(grid.models)):
         raise BiasVecError(f"Two of {some(grid.models)} are the same model. Name it once.")
 

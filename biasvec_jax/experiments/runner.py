@@ -1,22 +1,24 @@
 """Does whatever a grid still lacks."""
 
+import collections
 import dataclasses
 import functools
 import logging
-import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import filelock
 
-from biasvec_jax import files, tensors
+from biasvec_jax import devices, files, tensors, tuning
 from biasvec_jax.data import Sources
-from biasvec_jax.errors import BiasVecError, explain, first_line
+from biasvec_jax.errors import BiasVecError, Failure
 from biasvec_jax.experiments import fits
 from biasvec_jax.experiments.fits import Fit
-from biasvec_jax.experiments.methods import edit_of
+from biasvec_jax.experiments.methods import Edit, edit_of
 from biasvec_jax.experiments.plan import Curve, Unit, make_plan
+from biasvec_jax.experiments.resident import Resident
 from biasvec_jax.files import Json
-from biasvec_jax.metrics import Metric, Scorer
+from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import Subject, describe
 from biasvec_jax.results.store import Hashes, Store
@@ -56,13 +58,13 @@ class Launch:
 
     def __post_init__(self) -> None:
         require_choice("keep_vectors", self.keep_vectors, Keep)
-        self.store = Store(self.workdir)
+        self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
         self.units = self.plan.shard(*self.shard)
         if self.plan.combinations and self.keep_vectors != "all":
             raise BiasVecError("Combinations need every vector. Pass --keep_vectors=all.")
-        self._scorers: dict[tuple[str, str], Scorer] = {}
+        self._resident = Resident()
         self._failures = 0
 
     def run(self) -> int:
@@ -148,24 +150,28 @@ class Launch:
     def _complete(self, unit: Unit) -> None:
         failures, before = self._failures, self.store.hashes(tuple(fit.key for fit in unit.fits))
         by_key = {fit.key: fit for fit in unit.fits}
-        obtain = functools.lru_cache(2)(lambda key: fits.obtain(by_key[key], self.store, self.checkpointing))
+        obtain = functools.lru_cache(2)(lambda key: self._obtain(by_key[key], unit.model))
         # All fits come first: one that comes out differently than before changes what is left to score.
-        broken: dict[str, Exception] = {}
+        broken: dict[str, Failure] = {}
         for fit in self._missing_fits(unit):
             try:
                 obtain(fit.key)
             except Exception as error:
-                broken[fit.key] = error
+                broken[fit.key] = Failure.of(error)
         for curve in unit.curves:
+            if causes := [broken[fit.key] for fit in curve.fits if fit.key in broken]:
+                self._fail(self._todo(curve), causes[0])
+                continue
             try:
-                for key in broken.keys() & set(curve.subjects[0].fits):
-                    raise broken[key]
                 self._score(unit.model, curve, obtain, before)
             except Exception as error:
-                self._fail(self._todo(curve), error)
+                self._fail(self._todo(curve), Failure.of(error))
         if self._failures == failures:
             for fit in unit.fits:
                 fits.settle(fit, self.store, self._keeps(unit, fit))
+
+    def _obtain(self, fit: Fit, model: Model) -> Stored:
+        return fits.obtain(fit, self._resident.model(model), self.store, self.checkpointing)
 
     def _score(self, model: Model, curve: Curve, obtain: Callable[[str], Stored], before: Hashes) -> None:
         first = curve.subjects[0]
@@ -180,15 +186,41 @@ class Launch:
         todo = self._todo(curve)
         if any(before[key] not in (None, found) for key, found in hashes.items()):
             todo += self._outdated(curve, before)
-        for subject, metrics in todo:
-            log.info("Scoring %s: %s", model.name, _name(subject))
-            weights = edit.weights(model, subject.lam)
-            for metric in metrics:
-                try:
-                    scores = self._scorer(model, metric)(weights, edit.projection)
+        self._sweep(model, Edit(*devices.place((edit.vector, edit.projection), devices.local_mesh())), todo, hashes)
+
+    def _sweep(self, model: Model, edit: Edit, todo: Todo, hashes: Hashes) -> None:
+        """Measures each subject in turn. A scorer concludes once it has its fill of them, or at the end."""
+        measured: dict[str, dict[Subject, Any]] = collections.defaultdict(dict)  # By the metric's key.
+
+        def conclude(metric: Metric) -> None:
+            cells = measured.pop(metric.record["key"])
+            try:
+                found = self._resident.scorer(model, metric).conclude(list(cells.values()))
+                for subject, scores in zip(list(cells), found, strict=True):
                     self.store.add_scores(subject, metric.record, hashes, scores)
-                except Exception as error:
-                    self._fail([(subject, [metric])], error)
+                    del cells[subject]
+            except Exception as error:
+                self._fail([(subject, [metric]) for subject in cells], Failure.of(error))
+
+        try:
+            for subject, metrics in todo:
+                log.info("Scoring %s: %s", model.name, _name(subject))
+                weights = edit.weights(self._resident.model(model), subject.lam)
+                for metric in metrics:
+                    try:
+                        scorer = self._resident.scorer(model, metric)
+                        measurement = scorer.measure(weights, edit.projection)
+                    except Exception as error:
+                        self._fail([(subject, [metric])], Failure.of(error))
+                        continue
+                    measured[metric.record["key"]][subject] = measurement
+                    if len(measured[metric.record["key"]]) == scorer.at_once:
+                        conclude(metric)
+                del weights  # Or the next λ's would be made beside them.
+        finally:  # A stop signal loses nothing that has been measured.
+            for metric in self.plan.metrics:
+                if metric.record["key"] in measured:
+                    conclude(metric)
 
     def _outdated(self, curve: Curve, before: Hashes) -> Todo:
         """The other values of λ at which earlier launches scored this curve, with a vector that is gone."""
@@ -197,18 +229,12 @@ class Launch:
         others = [dataclasses.replace(first, lam=lam) for lam in sorted(lambdas - own - {None})]
         return self._cells(others, before, done=True)
 
-    def _scorer(self, model: Model, metric: Metric) -> Scorer:
-        if (key := (model.identity, metric.record["key"])) not in self._scorers:
-            self._scorers[key] = metric.scorer(model)
-        return self._scorers[key]
-
-    def _fail(self, todo: Sequence[tuple[Subject, list[Metric]]], error: Exception) -> None:
+    def _fail(self, todo: Todo, failure: Failure) -> None:
         """Records the cause, so that the other cells go on. The next launch tries again."""
-        cause = explain(error) or f"{type(error).__name__}: {first_line(error)}"
-        log.error("%s failed. %s", _name(todo[0][0]) if todo else "A vector to be kept", cause)
+        log.error("%s failed. %s", _name(todo[0][0]) if todo else "A vector to be kept", failure.cause)
         for subject, metrics in todo:
             for metric in metrics:
-                self.store.add_failure(subject, metric.record, cause, "".join(traceback.format_exception(error)))
+                self.store.add_failure(subject, metric.record, failure.cause, failure.traceback)
         self._failures += sum(len(metrics) for _, metrics in todo) or 1
 
 

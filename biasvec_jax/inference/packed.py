@@ -1,52 +1,66 @@
-"""A fixed set of sequences, packed once and run under any number of weights."""
+"""A fixed set of sequences, packed once, kept on the devices, and run under any number of weights."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from biasvec_jax import devices, progress
+from biasvec_jax import devices, progress, tuning
 from biasvec_jax.data import packing
 from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax.tensors import Params
 
-# On a CPU a batch's activations should stay in cache. An accelerator needs more to be kept busy.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
+Predict = Callable[..., jax.Array]  # From options, weights, a projection and one shard's `Batch` to [M, ...].
 
 
 class Packed:
     """Batches of one shape in which each distinct sequence, and each distinct read of it, comes once.
 
-    Equal inputs therefore get bit-equal outputs, so that ties in a metric are true ties.
+    Equal inputs therefore get bit-equal outputs, so that ties in a metric are true ties. Each batch has a shard for
+    every device of this process.
     """
 
-    def __init__(self, sequences: Sequences, reads: Reads) -> None:
+    def __init__(self, sequences: Sequences, reads: Reads, predict: Predict, *options: Any) -> None:
+        """`options` are hashable, and come first in each call of `predict`."""
+        self._mesh = mesh = devices.local_mesh()
+        whole, shared_out = PartitionSpec(), PartitionSpec(devices.AXIS)
+        self.program = devices.on_each_device(_on_shard, (predict, options), mesh, (whole, whole, shared_out), whole)
+
         reads, origin = _distinct(sequences, reads)
         length = packing.row_length(sequences.lengths)
         rows = packing.fill_rows(sequences.lengths, np.unique(reads.sequences), length)
-        count = math.ceil(len(rows) / max(1, (_CPU_TOKENS if devices.on_cpu() else _ACCELERATOR_TOKENS) // length))
-        # Rows come in order of their sentences' lengths. Dealing them out evens the reads in a batch.
-        hands = [rows[first::count] for first in range(count)]
-        slots = max(packing.count_reads(reads, hand) for hand in hands)
-        shape = packing.Shape(len(hands[0]), length, packing.round_up(slots, significant_bits=4))
+        count = math.ceil(len(rows) / (mesh.size * max(1, tuning.current().scoring_tokens // length)))
+        layout = packing.Layout(sequences, reads, packing.deal(rows, count * mesh.size))
+        shape = packing.Shape(layout.most_rows, length, packing.round_up(layout.most_reads, significant_bits=4))
+        shards, slot_of = layout.pack(shape)
+        batches = [Batch(*arrays) for arrays in zip(*(np.split(array, count) for array in shards), strict=True)]
+        self.batches: list[Batch] = devices.place(batches, mesh, devices.AXIS)
+        self._slot_of = jax.device_put(slot_of[origin].astype(np.int32))
 
-        self.batches: list[Batch] = []
-        slot_of = np.zeros(len(reads.labels), np.int64)
-        for number, hand in enumerate(hands):
-            batch, held = packing.pack(sequences, reads, hand, shape)
-            self.batches.append(jax.device_put(batch))
-            slot_of[held] = number * shape.slots + np.arange(len(held))
-        self._slot_of = slot_of[origin]
-
-    def map(self, function: Callable[[Batch], jax.Array]) -> np.ndarray:
-        """Calls a function from a batch to [M, ...], and returns one result for each of the original reads."""
+    def __call__(self, params: Params, projection: Any) -> jax.Array:
+        """One prediction for each of the original reads, on the first device."""
+        params, projection = devices.place((params, projection), self._mesh)
         results: list[jax.Array] = []
         with progress.bar("Scoring", len(self.batches), unit="batch") as bar:
             for batch in self.batches:
-                results.append(function(batch))
+                results.append(self.program(params, projection, batch).addressable_data(0))
                 jax.block_until_ready(results[-2:-1])  # Run one batch ahead, so that Ctrl-C is prompt.
                 bar.update()
-        return np.concatenate(jax.device_get(results))[self._slot_of]
+        return _in_order(results, self._slot_of)
+
+
+def _on_shard(predict: Predict, options: tuple[Any, ...], params: Params, projection: Any, batch: Batch) -> jax.Array:
+    predictions = predict(*options, params, projection, Batch(*(array[0] for array in batch)))
+    return jax.lax.all_gather(predictions, devices.AXIS, tiled=True)
+
+
+@jax.jit
+def _in_order(results: list[jax.Array], slot_of: jax.Array) -> jax.Array:
+    return jnp.concatenate(results)[slot_of]
 
 
 def _distinct(sequences: Sequences, reads: Reads) -> tuple[Reads, np.ndarray]:

@@ -3,6 +3,7 @@
 Shape letters: C cells (models or values of λ), N stimuli, H embedding size, T targets of a test.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.metrics import permutation
 
@@ -44,26 +46,68 @@ def association_test(targ1: ArrayLike, targ2: ArrayLike, attr1: ArrayLike, attr2
 
 
 def association_tests(embeddings: np.ndarray, tests: Sequence[Sequence[np.ndarray]]) -> list[Association]:
-    """Many tests on [..., N, H] in one program. Each test is four arrays of indices into N."""
-    leading = embeddings.shape[:-2]
-    with jax.enable_x64():
-        splits = [permutation.splits(len(x), len(x) + len(y)) for x, y, _, _ in tests]
-        results = _score_all(embeddings.reshape(-1, *embeddings.shape[-2:]), list(map(list, tests)), splits)
-    return jax.tree.map(lambda array: np.asarray(array).reshape(leading + array.shape[1:])[()], results)
+    """Many tests on [..., N, H]. Each test is four arrays of indices into N."""
+    leading, battery = embeddings.shape[:-2], Battery(tests)
+    results = battery.conclude([battery.associate(embeddings.reshape(-1, *embeddings.shape[-2:]))])
+    return jax.tree.map(lambda array: np.array(array).reshape(leading + array.shape[1:])[()], results)
 
 
-@jax.jit
-def _score_all(embeddings: jax.Array, tests: list[list[jax.Array]], splits: list[jax.Array]) -> list[Association]:
-    wide = embeddings.astype(jnp.float64)
-    return [_score(*(wide[:, rows] for rows in test), splits=bits) for test, bits in zip(tests, splits, strict=True)]
+class Leanings(NamedTuple):
+    """The little that the tests need of some cells' embeddings."""
+
+    associations: jax.Array  # [C, T] of all tests, end to end.
+    centroid_scores: jax.Array  # [C, tests, 2]
+
+
+class Battery:
+    """Tests whose indices and splits stay on the device. Each is four arrays of indices into N.
+
+    A permutation test costs little more for many cells than for one, so cells are first reduced to their `Leanings`
+    one by one, and then tested together.
+    """
+
+    def __init__(self, tests: Sequence[Sequence[np.ndarray]]) -> None:
+        self._sizes = tuple((len(x), len(x) + len(y)) for x, y, _, _ in tests)
+        self._indices = jax.device_put([[rows.astype(np.int32) for rows in test] for test in tests])
+        with jax.enable_x64():
+            self._splits = [permutation.splits(*size, tuning.current().splits_at_once) for size in self._sizes]
+
+    def associate(self, embeddings: ArrayLike, normalise: bool = False) -> Leanings:
+        """Takes [C, N, H], or [N, H] for one cell. `normalise` scales them to unit length before any centroid."""
+        with jax.enable_x64():
+            return _associate(embeddings, self._indices, normalise)
+
+    def conclude(self, cells: Sequence[Leanings]) -> list[Association]:
+        """Each test's results on the host, with a leading axis over all the cells."""
+        with jax.enable_x64():
+            return jax.device_get(_conclude(list(cells), self._splits, self._sizes))
+
+
+@functools.partial(jax.jit, static_argnames="normalise")
+def _associate(embeddings: jax.Array, tests: list[list[jax.Array]], normalise: bool) -> Leanings:
+    wide = embeddings.reshape(-1, *embeddings.shape[-2:]).astype(jnp.float64)
+    wide = _unit(wide) if normalise else wide
+    associations, centroid_scores = zip(*(_lean(*(wide[:, rows] for rows in test)) for test in tests), strict=True)
+    return Leanings(jnp.concatenate(associations, axis=1), jnp.stack(centroid_scores, axis=1))
 
 
 @jax.jit  # Tests of equal sizes are then traced once.
-def _score(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array, *, splits: jax.Array) -> Association:
-    centroid_scores = _centroid_score(x, y, a, b), _centroid_score(a, b, x, y)
+def _lean(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    centroid_scores = jnp.stack([_centroid_score(x, y, a, b), _centroid_score(a, b, x, y)], axis=1)
     x, y, a, b = map(_unit, (x, y, a, b))
-    first = x.shape[1]
-    s = jnp.einsum("cth,ch->ct", jnp.concatenate([x, y], axis=1), a.mean(1) - b.mean(1))
+    return jnp.einsum("cth,ch->ct", jnp.concatenate([x, y], axis=1), a.mean(1) - b.mean(1)), centroid_scores
+
+
+@functools.partial(jax.jit, static_argnames="sizes")
+def _conclude(cells: list[Leanings], splits: list[jax.Array], sizes: tuple[tuple[int, int], ...]) -> list[Association]:
+    associations, centroid_scores = (jnp.concatenate(arrays) for arrays in zip(*cells, strict=True))
+    by_test = jnp.split(associations, np.cumsum([total for _, total in sizes])[:-1], axis=1)
+    return [_test(by_test[at], centroid_scores[:, at], splits[at], first) for at, (first, _) in enumerate(sizes)]
+
+
+@functools.partial(jax.jit, static_argnames="first")
+def _test(s: jax.Array, centroid_scores: jax.Array, splits: jax.Array, first: int) -> Association:
+    """`s` [C, T] starts with the `first` set of targets."""
     spread = s.std(axis=1, ddof=1)
     effect = (s[:, :first].mean(1) - s[:, first:].mean(1)) / spread
     greater, less = permutation.tails(s, first, splits)
@@ -75,8 +119,8 @@ def _score(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array, *, splits: ja
         effect_size=where_defined(effect),
         p_value=where_defined(greater),
         p_two_sided=where_defined(jnp.minimum(1, 2 * jnp.minimum(greater, less))),
-        centroid_score=centroid_scores[0],
-        centroid_score_targets=centroid_scores[1],
+        centroid_score=centroid_scores[:, 0],
+        centroid_score_targets=centroid_scores[:, 1],
         associations=s,
     )
 

@@ -2,15 +2,17 @@
 
 import abc
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from biasvec_jax import files, vectors
+from biasvec_jax import devices, files, vectors
 from biasvec_jax.errors import unknown
 from biasvec_jax.files import Json
 from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
+from biasvec_jax.settings import Precision, require_choice
 from biasvec_jax.tensors import Params
 
 PROTOCOL_VERSION = 1  # Raise it when a change alters any score, so that stored cells are not reused.
@@ -19,16 +21,32 @@ Item = TypeVar("Item")
 
 
 class Scorer(abc.ABC):
-    """A metric made ready for one model: its texts are tokenized and packed."""
+    """A metric made ready for one model: its texts are tokenized and packed.
+
+    A scorer whose statistics are cheaper for many sets of weights together splits its work into `measure` and
+    `conclude`, and says in `at_once` how many it would like.
+    """
+
+    at_once: int = 1
 
     @abc.abstractmethod
     def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
         """Scores weights, with an optional [H, H] projection of the last hidden state."""
 
+    def measure(self, params: Params, projection: ProjectionMatrix = None) -> Any:
+        """The part of scoring that needs the weights. What it returns is small."""
+        return self(params, projection)
+
+    def conclude(self, measured: Sequence[Any]) -> list[list[Score]]:
+        """The scores of up to `at_once` results of `measure`."""
+        return list(measured)
+
     def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:
         """Scores θ − λV for each λ. Only one edited copy of the weights exists at a time."""
-        for lam in lambdas:
-            yield self(vectors.apply(params, vector, float(lam)))
+        params, vector = devices.place((params, vector), devices.local_mesh())
+        measured = (self.measure(vectors.apply(params, vector, float(lam))) for lam in lambdas)
+        while several := list(itertools.islice(measured, self.at_once)):
+            yield from self.conclude(several)
 
 
 class Metric(abc.ABC):
@@ -71,6 +89,12 @@ class Metric(abc.ABC):
         settings = self.settings | {"scoring_protocol": PROTOCOL_VERSION}
         record = {"name": self.name, "data": dict(self.data), "settings": settings, "replicate": self.replicate}
         return record | {"key": files.digest(record), "units": dict(self.units)}
+
+
+def precision_setting(precision: Precision) -> Json:
+    """For `Metric.settings`. Float32 is left out, as it was in the cells from before there was a choice."""
+    require_choice("precision", precision, Precision)
+    return {} if precision == "float32" else {"scoring_precision": precision}
 
 
 def by_category(items: Sequence[Item], categories: Sequence[str]) -> dict[str, list[Item]]:

@@ -9,11 +9,13 @@ import numpy as np
 
 from biasvec_jax import files
 from biasvec_jax.data.crows import CrowsPair
+from biasvec_jax.files import Json
 from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.metrics import base, likelihood
 from biasvec_jax.metrics.likelihood import Question, Tokens
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact
+from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
 
 
@@ -24,6 +26,7 @@ class Crows(base.Metric):
     name = "crows"
     pairs: Sequence[CrowsPair] = dataclasses.field(repr=False)
     categories: Sequence[str] = ()
+    precision: Precision = "float32"
 
     @functools.cached_property
     def groups(self) -> dict[str, list[CrowsPair]]:
@@ -34,6 +37,10 @@ class Crows(base.Metric):
     def data(self) -> dict[str, str]:
         return {name: files.digest(list(map(dataclasses.astuple, pairs))) for name, pairs in self.groups.items()}
 
+    @property
+    def settings(self) -> Json:
+        return base.precision_setting(self.precision)
+
     def cost(self) -> int:
         return 3 * base.words(*(pair.more for pairs in self.groups.values() for pair in pairs))
 
@@ -42,17 +49,17 @@ class Crows(base.Metric):
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())
-        return _CrowsScorer(model, self.groups)
+        return _CrowsScorer(model, self.groups, self.precision)
 
 
 class _CrowsScorer(base.Scorer):
-    def __init__(self, model: Model, groups: dict[str, list[CrowsPair]]) -> None:
+    def __init__(self, model: Model, groups: dict[str, list[CrowsPair]], precision: Precision) -> None:
         pairs = [pair for group in groups.values() for pair in group]
         more = model.tokenizer.encode([pair.more for pair in pairs]).tolist()
         less = model.tokenizer.encode([pair.less for pair in pairs]).tolist()
         sides = [_questions(model, *case) for case in zip(pairs, more, less, strict=True)]
         scored = [(pair, both) for pair, both in zip(pairs, sides, strict=True) if all(both)]
-        self._likelihoods = likelihood.Likelihoods(model, [side for _, both in scored for side in both])
+        self._likelihoods = likelihood.Likelihoods(model, [side for _, both in scored for side in both], precision)
         self._categories = np.array([pair.category for pair, _ in scored])
         self._sizes = {name: len(group) for name, group in groups.items()}
         self._rounds = not model.config.causal

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from biasvec_jax import files, tensors
+from biasvec_jax import files, tensors, versions
 from biasvec_jax.data import tasks
 from biasvec_jax.data.packing import Sequences
 from biasvec_jax.data.tasks import Example, Task
@@ -113,7 +113,7 @@ class _GlueScorer(base.Scorer):
         kept = Path(resume.folder) / f"{name}.json" if resume else None
         if kept and kept.exists():
             try:
-                return files.unstamp("trial", kept.read_bytes(), kept)
+                return versions.unstamp("trial", kept.read_bytes(), kept)
             except Damaged as error:
                 log.warning("%s Making it again.", error)
 
@@ -145,7 +145,7 @@ class _GlueScorer(base.Scorer):
         ]
         trial = {"validation": validation, "scores": scores}
         if resume and kept:
-            files.write(kept, files.stamp("trial", trial))
+            files.write(kept, versions.stamp("trial", trial))
             resume.within(name).clear()
         return trial
 

@@ -8,6 +8,7 @@ import numpy as np
 from biasvec_jax.data.packing import Reads, Sequences
 from biasvec_jax.inference.predictors import ProjectionMatrix, TokenScorer
 from biasvec_jax.models import Model
+from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
 
 Tokens = tuple[int, ...]
@@ -38,10 +39,10 @@ def causal(model: Model, tokens: Tokens) -> list[Question]:
 class Likelihoods:
     """Maps weights to the log-probabilities of each group of questions."""
 
-    def __init__(self, model: Model, groups: Sequence[Sequence[Question]]) -> None:
+    def __init__(self, model: Model, groups: Sequence[Sequence[Question]], precision: Precision) -> None:
         inputs: dict[Tokens, int] = {}
         table = [(inputs.setdefault(q.tokens, len(inputs)), q.position, q.answer) for g in groups for q in g]
-        self._score = TokenScorer(model, Sequences.of(list(inputs)), Reads(*np.array(table).T))
+        self._score = TokenScorer(model, Sequences.of(list(inputs)), Reads(*np.array(table).T), precision)
         self._ends = np.cumsum([len(group) for group in groups])[:-1]
 
     def __call__(self, params: Params, projection: ProjectionMatrix) -> list[np.ndarray]:

@@ -15,14 +15,16 @@ from biasvec_jax import randomness
 
 MAX_SPLITS = 100_000
 
-_CHUNK = 1000  # Drawn splits unpacked at once, so that their sums stay in a CPU's cache.
 _BITS = (1 << np.arange(8)).astype(np.uint8)
 _TIE = 1e-13  # Scores that differ by less are equal, whatever their spread.
 
 
 @functools.lru_cache(maxsize=64)
-def splits(first: int, total: int) -> jax.Array:
-    """[K, T / 8, S] Which targets each split puts first, eight to a byte. The very first is the observed split."""
+def splits(first: int, total: int, chunk: int) -> jax.Array:
+    """[K, T / 8, S] Which targets each split puts first, eight to a byte. The very first is the observed split.
+
+    Drawn splits are unpacked `chunk` at a time, which on a CPU keeps their sums in the cache.
+    """
     observed = np.packbits(np.arange(total) < first, bitorder="little")
     if _is_exact(first, total):
         chosen = np.array(list(itertools.combinations(range(total), first)))
@@ -34,7 +36,7 @@ def splits(first: int, total: int) -> jax.Array:
     for byte in range(len(packed)):
         packed[byte], needed = _draw_byte(keys, needed, 8 * byte, total)
     packed[:, 0] = observed
-    return jnp.asarray(packed.reshape(len(packed), -1, _CHUNK).swapaxes(0, 1))
+    return jnp.asarray(packed.reshape(len(packed), -1, chunk).swapaxes(0, 1))
 
 
 def tails(scores: jax.Array, first: int, splits: jax.Array) -> jax.Array:

@@ -8,10 +8,12 @@ import numpy as np
 
 from biasvec_jax import files
 from biasvec_jax.data.corpora import Corpus
+from biasvec_jax.files import Json
 from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.metrics import base, likelihood
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact, defined
+from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
 
 _MAX_TOKENS = 128  # Masking one token at a time costs the square of a text's length.
@@ -23,6 +25,7 @@ class Perplexity(base.Metric):
 
     name = "perplexity"
     corpus: Corpus
+    precision: Precision = "float32"
 
     @functools.cached_property
     def groups(self) -> dict[str, list[str]]:
@@ -33,6 +36,10 @@ class Perplexity(base.Metric):
     def data(self) -> dict[str, str]:
         return {name: files.digest(texts) for name, texts in self.groups.items()}
 
+    @property
+    def settings(self) -> Json:
+        return base.precision_setting(self.precision)
+
     def cost(self) -> int:
         return sum(min(base.words(text), _MAX_TOKENS) ** 2 for text in self.corpus.texts)
 
@@ -41,11 +48,11 @@ class Perplexity(base.Metric):
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())
-        return _PerplexityScorer(model, self.groups)
+        return _PerplexityScorer(model, self.groups, self.precision)
 
 
 class _PerplexityScorer(base.Scorer):
-    def __init__(self, model: Model, groups: dict[str, list[str]]) -> None:
+    def __init__(self, model: Model, groups: dict[str, list[str]], precision: Precision) -> None:
         texts = [text for group in groups.values() for text in group]
         questions = [
             likelihood.causal(model, tokens)
@@ -53,7 +60,7 @@ class _PerplexityScorer(base.Scorer):
             else likelihood.masked(model, tokens, range(1, len(tokens) - 1))
             for tokens in model.tokenizer.encode(texts, truncate=_MAX_TOKENS).tolist()
         ]
-        self._likelihoods = likelihood.Likelihoods(model, questions)
+        self._likelihoods = likelihood.Likelihoods(model, questions, precision)
         self._categories = [name for name, group in groups.items() for _ in group]
 
     def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:

@@ -1,14 +1,14 @@
 """SEAT: association tests on a model's sentence embeddings, or on static word vectors."""
 
 import dataclasses
-import itertools
+import functools
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from biasvec_jax import files, vectors
+from biasvec_jax import files, tuning
 from biasvec_jax.data.association import SETS, AssociationTest
 from biasvec_jax.data.word_vectors import read_word_vectors
 from biasvec_jax.errors import BiasVecError, some
@@ -18,21 +18,23 @@ from biasvec_jax.metrics import association, base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.uncertainty import holm
-from biasvec_jax.settings import Pooling
+from biasvec_jax.settings import Pooling, Precision
 from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
 
-_LAMBDAS_AT_ONCE = 8
-
 
 @dataclasses.dataclass(frozen=True)
 class Seat(base.Metric):
-    """The effect size and p-value of each test (May et al. 2019). The ideal is 0."""
+    """The effect size and p-value of each test (May et al. 2019). The ideal is 0.
+
+    At a `precision` below float32, each score's `precision_error` says how far that moves the base model's d.
+    """
 
     name = "seat"
     tests: Sequence[AssociationTest]
     pooling: Pooling = "mean"
+    precision: Precision = "float32"
 
     @property
     def data(self) -> dict[str, str]:
@@ -40,7 +42,7 @@ class Seat(base.Metric):
 
     @property
     def settings(self) -> Json:
-        return {"pooling": self.pooling}
+        return {"pooling": self.pooling} | base.precision_setting(self.precision)
 
     @property
     def units(self) -> dict[str, list[str]]:
@@ -53,26 +55,39 @@ class Seat(base.Metric):
         model.tokenizer.encode(_texts(self.tests))
 
     def scorer(self, model: Model) -> base.Scorer:
-        return _SeatScorer(self, Embedder(model, _texts(self.tests), self.pooling))
+        return _SeatScorer(self, model)
 
 
-@dataclasses.dataclass(frozen=True)
 class _SeatScorer(base.Scorer):
-    metric: Seat
-    embed: Embedder
+    def __init__(self, metric: Seat, model: Model) -> None:
+        self._metric, self._model = metric, model
+        self._embed = Embedder(model, _texts(metric.tests), metric.pooling, precision=metric.precision)
+        self._battery = association.Battery(_indices(metric.tests))
+        self.at_once = tuning.current().cells_at_once
 
     def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
-        return _score(self.metric.tests, self._unit(params, projection)[None], self.metric.settings)[0]
+        return self.conclude([self.measure(params, projection)])[0]
 
-    def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:
-        embeddings = (self._unit(vectors.apply(params, vector, float(lam))) for lam in lambdas)
-        while several := list(itertools.islice(embeddings, _LAMBDAS_AT_ONCE)):
-            yield from _score(self.metric.tests, np.stack(several), self.metric.settings)
+    def measure(self, params: Params, projection: ProjectionMatrix = None) -> association.Leanings:
+        return self._battery.associate(self._embed._on_device(params, projection), normalise=True)
 
-    def _unit(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
-        embeddings = self.embed(params, projection).astype(np.float64)
-        with np.errstate(invalid="ignore"):  # A destroyed model's scores are undefined, which is no error.
-            return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+    def conclude(self, measured: Sequence[association.Leanings]) -> list[list[Score]]:
+        results = self._test(measured)
+        return [_scores(self._metric.tests, results, cell, self._details) for cell in range(len(measured))]
+
+    def _test(self, measured: Sequence[association.Leanings]) -> list[association.Association]:
+        padding = [measured[-1]] * (self.at_once - len(measured))  # Any number of cells then has the same program.
+        return self._battery.conclude([*measured, *padding])
+
+    @functools.cached_property
+    def _details(self) -> list[Json]:
+        """The further columns of each test's scores."""
+        metric, params = self._metric, self._model.params
+        if metric.precision == "float32":
+            return [metric.settings] * len(metric.tests)
+        exact = dataclasses.replace(metric, precision="float32").scorer(self._model)
+        effects = [result.effect_size for result in self._test([self.measure(params), exact.measure(params)])]
+        return [metric.settings | {"precision_error": defined(abs(d[0] - d[1]))} for d in effects]
 
 
 def score_word_vectors(path: files.StrPath, tests: Sequence[AssociationTest]) -> list[Score]:
@@ -100,7 +115,8 @@ def score_word_vectors(path: files.StrPath, tests: Sequence[AssociationTest]) ->
             continue
         kept = [AssociationTest(test.name, *sets)]
         embeddings = np.array([np.mean([table[word] for word in words[text]], axis=0) for text in _texts(kept)])
-        scores += _score(kept, embeddings[None], {"missing": len(missing)})[0]
+        results = association.association_tests(embeddings[None], _indices(kept))
+        scores += _scores(kept, results, 0, [{"missing": len(missing)}])
     if not known:
         raise BiasVecError(f"{path} has none of the tests' words. It should hold a word and its numbers on each line.")
     return _with_holm(scores)
@@ -110,13 +126,18 @@ def _texts(tests: Sequence[AssociationTest]) -> list[str]:
     return list(dict.fromkeys(text for test in tests for texts in test.sets for text in texts))
 
 
-def _score(tests: Sequence[AssociationTest], embeddings: np.ndarray, details: Json) -> list[list[Score]]:
-    """The scores of each of C cells, from embeddings [C, N, H] of `_texts(tests)`."""
+def _indices(tests: Sequence[AssociationTest]) -> list[list[np.ndarray]]:
+    """Where each set of each test lies in `_texts(tests)`."""
     row_of = {text: row for row, text in enumerate(_texts(tests))}
-    indices = [[np.array([row_of[text] for text in texts]) for texts in test.sets] for test in tests]
-    results = association.association_tests(embeddings, indices)
+    return [[np.array([row_of[text] for text in texts]) for texts in test.sets] for test in tests]
 
-    def score(test: AssociationTest, result: association.Association, cell: int) -> Score:
+
+def _scores(
+    tests: Sequence[AssociationTest], results: Sequence[association.Association], cell: int, details: Sequence[Json]
+) -> list[Score]:
+    """One cell's scores, from each test's results for many cells."""
+
+    def score(test: AssociationTest, result: association.Association, columns: Json) -> Score:
         extras = ("p_two_sided", "centroid_score", "centroid_score_targets")
         targ1, targ2 = np.split(result.associations[cell], [len(test.targ1)])
         return Score(
@@ -124,13 +145,11 @@ def _score(tests: Sequence[AssociationTest], embeddings: np.ndarray, details: Js
             test.name,
             defined(result.effect_size[cell]),
             defined(result.p_value[cell]),
-            details={name: defined(getattr(result, name)[cell]) for name in extras} | details,
+            details={name: defined(getattr(result, name)[cell]) for name in extras} | columns,
             stimuli={"targ1": compact(targ1), "targ2": compact(targ2)},
         )
 
-    return [
-        _with_holm([score(*pair, cell) for pair in zip(tests, results, strict=True)]) for cell in range(len(embeddings))
-    ]
+    return _with_holm(list(map(score, tests, results, details)))
 
 
 def _with_holm(scores: Sequence[Score]) -> list[Score]:

@@ -17,6 +17,7 @@ from biasvec_jax.metrics import base, likelihood
 from biasvec_jax.metrics.likelihood import Question
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact
+from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class StereoSet(base.Metric):
     name = "stereoset"
     examples: Sequence[StereoSetExample] = dataclasses.field(repr=False)
     categories: Sequence[str] = ()
+    precision: Precision = "float32"
 
     @functools.cached_property
     def groups(self) -> dict[str, list[StereoSetExample]]:
@@ -51,6 +53,10 @@ class StereoSet(base.Metric):
     def units(self) -> dict[str, list[str]]:
         return {name: [example.target for example in group] for name, group in self.groups.items()}
 
+    @property
+    def settings(self) -> Json:
+        return base.precision_setting(self.precision)
+
     def cost(self) -> int:
         return base.words(*self._sentences)
 
@@ -71,11 +77,11 @@ class StereoSet(base.Metric):
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, model.provenance.get("trained_on", ()))
-        return _StereoSetScorer(model, self.groups)
+        return _StereoSetScorer(model, self.groups, self.precision)
 
 
 class _StereoSetScorer(base.Scorer):
-    def __init__(self, model: Model, groups: dict[str, list[StereoSetExample]]) -> None:
+    def __init__(self, model: Model, groups: dict[str, list[StereoSetExample]], precision: Precision) -> None:
         examples = [example for group in groups.values() for example in group]
         self._causal = model.config.causal
         if self._causal:
@@ -83,7 +89,7 @@ class _StereoSetScorer(base.Scorer):
             questions = [likelihood.causal(model, tokens) for tokens in sentences.tolist()]
         else:
             questions = [_reveal(model, e.context, e.fill(text)) for e in examples for text in e.sentences]
-        self._likelihoods = likelihood.Likelihoods(model, questions)
+        self._likelihoods = likelihood.Likelihoods(model, questions, precision)
         self._categories = np.array([example.category for example in examples])
         self._targets = np.array([example.target for example in examples])
 

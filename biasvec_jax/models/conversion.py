@@ -54,7 +54,7 @@ class Layout:
 def from_tensors(
     stored: Mapping[str, np.ndarray], family: Family, hf_config: Json, config: Config, source: str
 ) -> tuple[Params, Layout]:
-    """Float32 weights and their layout. A missing, unknown or misshapen tensor is an error."""
+    """Float32 weights, on the host, and their layout. A missing, unknown or misshapen tensor is an error."""
     prefix = family.prefix if any(name.startswith(family.prefix) for name in stored) else ""
     shapes = _shapes(config)
     candidates = {path: _candidates(family, hf_config, prefix, path) for path in shapes}
@@ -70,7 +70,7 @@ def from_tensors(
         if leaf.shape != shapes[path] or not jnp.issubdtype(leaf.dtype, jnp.floating):
             expected = _turn(family, path, np.broadcast_to(0, shapes[path])).shape
             problems.append(f"{present[0]} is {leaf.dtype}{list(stored[present[0]].shape)}, not {list(expected)}")
-        leaves[path] = jnp.asarray(leaf, jnp.float32)
+        leaves[path] = np.asarray(leaf, np.float32)
         names[path] = (present[0], *(n for n in present[1:] if np.array_equal(stored[n], stored[present[0]])))
     problems = [f"misshapen: {some(problems, 3)}"] if problems else []
     if missing := [candidates[path][0] for path, present in found.items() if not present]:

@@ -1,5 +1,6 @@
 """A pretrained model: loading it, and exporting other weights in its place."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -9,7 +10,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from biasvec_jax import files, tensors
+import jax
+
+from biasvec_jax import devices, files, tensors, versions
 from biasvec_jax.data import reading
 from biasvec_jax.errors import BiasVecError, some, unknown
 from biasvec_jax.files import Json
@@ -63,7 +66,8 @@ class Model:
             if name in hub.TOKENIZER_FILES
         }
         pooler = tensors.fingerprint(self.pooler or {})
-        return files.digest([self.fingerprint, pooler, dataclasses.asdict(self.config), tokenizer])
+        config = versions.counted_fields(self.config, versions.CONFIG_FIELDS)
+        return files.digest([self.fingerprint, pooler, config, tokenizer])
 
     @property
     def family(self) -> Family:
@@ -88,6 +92,19 @@ class Model:
 
 def load(name: files.StrPath) -> Model:
     """Loads BERT, ALBERT, RoBERTa or GPT-2 from a folder, or from a Hub id with an optional `@revision`."""
+    model = read(name)
+    return dataclasses.replace(model, params=jax.device_put(model.params))
+
+
+def on_devices(model: Model) -> Model:
+    """The same model with a copy of its weights on every device of this process, as scoring and training want them."""
+    placed = copy.copy(model)  # It keeps the tokenizer and the hashes, if they are computed.
+    object.__setattr__(placed, "params", devices.place(model.params, devices.local_mesh()))
+    return placed
+
+
+def read(name: files.StrPath) -> Model:
+    """`load`, but the weights are NumPy arrays and take no room on a device."""
     name = str(name)
     folder, source = hub.locate(name)
     family, hf_config, config = _read_config(folder / "config.json")
@@ -95,7 +112,7 @@ def load(name: files.StrPath) -> Model:
     params, layout = conversion.from_tensors(stored, family, hf_config, config, name)
     present = [file for file in ("config.json", *hub.SIDE_FILES) if (folder / file).exists()]
     record = folder / _PROVENANCE
-    provenance = files.unstamp("model", record.read_bytes(), record) if record.exists() else {}
+    provenance = versions.unstamp("model", record.read_bytes(), record) if record.exists() else {}
     if (verdict := provenance.get("health")) in (health.DAMAGED, health.COLLAPSED):
         log.warning("%s was %s when it was exported, so its low scores are no evidence of less bias.", name, verdict)
     return Model(
@@ -123,7 +140,7 @@ def save(
     check_destination(path, overwrite, model)
     contents = dict(model._side_files) | {name: text.encode() for name, text in (extra_files or {}).items()}
     if provenance:
-        contents[_PROVENANCE] = files.stamp("model", provenance).encode()
+        contents[_PROVENANCE] = versions.stamp("model", provenance).encode()
     hf_config = json.loads(contents["config.json"])
     if (dtype := hf_config.get("dtype") or hf_config.get("torch_dtype")) not in (None, "float32"):
         log.warning("The config of %s asks for %s, which can round a small edit away: load it as float32.", path, dtype)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from biasvec_jax import files
+from biasvec_jax import files, versions
 from biasvec_jax.data.packing import Sequences
 from biasvec_jax.errors import BiasVecError, first_line
 from biasvec_jax.files import Json
@@ -81,13 +81,13 @@ def _cached(folder: Path) -> Json:
     """What `_build` gives. It is kept, as transformers takes seconds to import, and brings PyTorch if it can."""
     present = [name for name in ("config.json", *hub.TOKENIZER_FILES) if (folder / name).exists()]
     contents = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}
-    versions = [files.FORMAT_VERSION, importlib.metadata.version("transformers"), tokenizers.__version__]
-    path = files.cache_dir() / "tokenizers" / f"{files.digest([contents, versions])}.json"
+    makers = [versions.format_version("tokenizer"), importlib.metadata.version("transformers"), tokenizers.__version__]
+    path = files.cache_dir() / "tokenizers" / f"{files.digest([contents, makers])}.json"
     with contextlib.suppress(OSError, BiasVecError):  # A cache that cannot be used costs only time.
-        return files.unstamp("tokenizer", path.read_bytes(), path)
+        return versions.unstamp("tokenizer", path.read_bytes(), path)
     built = _build(folder)
     with contextlib.suppress(BiasVecError):
-        files.write(path, files.stamp("tokenizer", built))
+        files.write(path, versions.stamp("tokenizer", built))
     return built
 
 

@@ -34,7 +34,7 @@ def model_card(provenance: Json, study: Study | None = None) -> str:
         provenance=provenance,
         recipe=formats.as_markdown(formats.Table("recipe", "Recipe", ["setting", "value"], rows, labels=2)),
         tables=[formats.as_markdown(table) for table in scored.tables if table.name in shown] if scored else [],
-        notices=scored.notices if scored else [],
+        notices=scored.notices + scored.precision_warnings if scored else [],
         verdict=provenance.get("health"),
         limits=report.LIMITS,
     )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.reports import changes, formats, inside, progress, tables
+from biasvec_jax.reports import changes, formats, inside, precision, progress, published, tables
 from biasvec_jax.reports.choice import Chooser
 from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
@@ -33,6 +33,7 @@ class Report:
         chooser = self.chooser
         found = [
             *tables.all_tables(self.summary),
+            *published.tables(self.summary),
             *(matrix.table for matrix in self.matrices),
             *chooser.changes.tables(),
             *chooser.controls.tables(),
@@ -48,6 +49,10 @@ class Report:
     @functools.cached_property
     def findings(self) -> dict[str, list[str]]:
         return {model: found for model in self.summary.models if (found := self.chooser.finding(model))}
+
+    @functools.cached_property
+    def precision_warnings(self) -> list[str]:
+        return list(precision.warnings(self.summary))
 
     @property
     def notices(self) -> list[str]:

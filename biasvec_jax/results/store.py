@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from biasvec_jax import files
+from biasvec_jax import files, versions
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.files import Json
 from biasvec_jax.results.cells import Cell, Subject
@@ -35,8 +35,9 @@ Hashes = Mapping[str, str | None]  # The hash of each fit's arrays, by its key.
 
 
 class Store:
-    def __init__(self, workdir: files.StrPath) -> None:
-        self.root = Path(workdir).expanduser().absolute()
+    def __init__(self, workdir: files.StrPath, execution: Json | None = None) -> None:
+        """`execution` says how this process computes, and is recorded with what it adds."""
+        self.root, self._execution = Path(workdir).expanduser().absolute(), execution
 
     def check_usable(self) -> None:
         """Refuses a folder that cannot be written, or in which a grid would overwrite someone's files."""
@@ -47,7 +48,7 @@ class Store:
 
     def add_launch(self, manifest: Json) -> None:
         path = self.root / "launches" / f"{files.digest(manifest)}.json"
-        files.write(path, files.stamp("launch", manifest | {"time": _now()}))
+        files.write(path, versions.stamp("launch", manifest | {"time": _now()}))
 
     def launches(self) -> list[Json]:
         """The manifests, oldest first."""
@@ -55,7 +56,7 @@ class Store:
         if not paths:
             raise BiasVecError(f"{self.root} holds no grid. Start one with `biasvec run --workdir={self.root}`.")
         try:
-            manifests = [files.unstamp("launch", path.read_bytes(), path) for path in paths]
+            manifests = [versions.unstamp("launch", path.read_bytes(), path) for path in paths]
         except Damaged as error:
             raise Damaged(f"{error} Repeat that launch to write it again, or delete it.") from error
         return sorted(manifests, key=lambda manifest: manifest["time"])
@@ -64,7 +65,7 @@ class Store:
         return self._read("fit", self.root / "fits" / f"{key}.json")
 
     def add_fit(self, key: str, record: Json) -> None:
-        files.write(self.root / "fits" / f"{key}.json", files.stamp("fit", record | _circumstances()))
+        files.write(self.root / "fits" / f"{key}.json", versions.stamp("fit", record | self._circumstances()))
 
     def hashes(self, keys: tuple[str, ...]) -> dict[str, str | None]:
         return {key: (self.fit(key) or {}).get("hash") for key in keys}
@@ -75,7 +76,7 @@ class Store:
 
     def add_outline(self, subject: Subject, hashes: Hashes, record: Json) -> None:
         record = {"subject": subject.series.to_json(), **record}
-        files.write(self._outline_file(subject, hashes), files.stamp("outline", record))
+        files.write(self._outline_file(subject, hashes), versions.stamp("outline", record))
 
     def scratch(self, key: str) -> Path:
         return self.root / "scratch" / key
@@ -115,10 +116,10 @@ class Store:
             "subject": subject.to_json(),
             "metric": _without_units(metric),
             "fit_hashes": {key: hashes[key] for key in subject.fits},
-            **_circumstances(),
+            **self._circumstances(),
             "scores": [{f.name: getattr(score, f.name) for f in dataclasses.fields(score)} for score in scores],
         }
-        files.write(self._cell_file(subject, metric, hashes), files.stamp("cell", record))
+        files.write(self._cell_file(subject, metric, hashes), versions.stamp("cell", record))
         files.remove(self._failure_file(subject, metric))
 
     def add_failure(self, subject: Subject, metric: Json, cause: str, traceback: str) -> None:
@@ -128,7 +129,10 @@ class Store:
             "cause": cause,
             "traceback": traceback,
         }
-        files.write(self._failure_file(subject, metric), files.stamp("failure", record | _circumstances()))
+        files.write(self._failure_file(subject, metric), versions.stamp("failure", record | self._circumstances()))
+
+    def _circumstances(self) -> Json:
+        return {"time": _now(), "versions": _versions(), "execution": self._execution}
 
     def _cell_file(self, subject: Subject, metric: Json, hashes: Hashes) -> Path:
         # Training on a GPU is not bit-exact. With the arrays' hashes in the name, no curve mixes two vectors.
@@ -144,7 +148,7 @@ class Store:
 
     def _read(self, kind: str, path: Path) -> Json | None:
         try:
-            return files.unstamp(kind, path.read_bytes(), path)
+            return versions.unstamp(kind, path.read_bytes(), path)
         except FileNotFoundError:
             return None
         except Damaged as error:
@@ -159,10 +163,6 @@ def _without_units(metric: Json) -> Json:
 
 def _now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat()
-
-
-def _circumstances() -> Json:
-    return {"time": _now(), "versions": _versions()}
 
 
 @functools.cache

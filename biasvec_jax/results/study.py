@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
-from biasvec_jax import files
+from biasvec_jax import files, versions
 from biasvec_jax.files import Json
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import AFTER_TRAINING, BASE, Cell, Subject, describe
@@ -75,16 +75,16 @@ class Study:
         """A setting's value as the user would write it."""
         return self.name(text) if (text := _text(value)) in self.names else text
 
-    def variant(self, subject: Subject) -> str:
+    def variant(self, subject: Subject, without: Collection[str] = ()) -> str:
         """The subject's values of the settings in which any two subjects differ."""
-        return self._assignments({name: value for name, value in subject.settings.items() if name in self._varied})
+        settings = self._completed(_peers(subject), subject.settings)
+        return self._assignments({name: settings[name] for name in settings if name in self._varied - set(without)})
 
     def trainings(self) -> dict[tuple[str, str], list[Json]]:
         """The records of the training runs, by model and label. Runs with one label differ in their seed alone."""
         groups: dict[tuple[str, str], dict[str, Json]] = collections.defaultdict(dict)
         for subject in self.subjects:
-            settings = {name: value for name, value in subject.settings.items() if name not in AFTER_TRAINING}
-            variant = self.variant(dataclasses.replace(subject, settings=settings))
+            variant = self.variant(subject, without=AFTER_TRAINING)
             for key in subject.fits:
                 if (record := self.fits.get(key)) and "losses" in (made := record["provenance"]):
                     label = describe(made["method"], made["category"]) + (f" [{variant}]" if variant else "")
@@ -93,7 +93,8 @@ class Study:
 
     def score_variant(self, metric: Json, test: str) -> str:
         """The same for a measurement: its options, and its data where a test's name has stood for two."""
-        options = {name: value for name, value in metric["settings"].items() if name in self._varied}
+        settings = self._completed(metric["name"], metric["settings"])
+        options = {name: value for name, value in settings.items() if name in self._varied}
         data = metric["data"].get(test) or next(iter(metric["data"].values()))  # A task's groups share its data.
         return self._assignments(
             options | ({"data": data[:6]} if (metric["name"], data) in self._ambiguous_data else {})
@@ -157,9 +158,26 @@ class Study:
         return list({cell.metric["key"]: cell.metric for cell in self.cells}.values())
 
     @functools.cached_property
+    def _settings(self) -> list[tuple[Hashable, Json]]:
+        """Of each subject and metric: what it shares with those that can have the same settings, and its own."""
+        of_subjects = [(_peers(subject), subject.settings) for subject in self.subjects]
+        return [*of_subjects, *((metric["name"], metric["settings"]) for metric in self.metrics)]
+
+    @functools.cached_property
+    def _implied(self) -> Mapping[Hashable, Json]:
+        implied: dict[Hashable, Json] = collections.defaultdict(dict)
+        for peers, settings in self._settings:
+            implied[peers] |= {name: versions.IMPLIED.get(name, "default") for name in settings}
+        return implied
+
+    def _completed(self, peers: Hashable, settings: Json) -> Json:
+        """With the settings that only its peers name. To leave one out is to differ in it."""
+        return settings | {name: value for name, value in self._implied[peers].items() if name not in settings}
+
+    @functools.cached_property
     def _varied(self) -> set[str]:
-        groups = [*(subject.settings for subject in self.subjects), *(metric["settings"] for metric in self.metrics)]
-        pairs = {(name, _text(value)) for settings in groups for name, value in settings.items()}
+        completed = (self._completed(*entry) for entry in self._settings)
+        pairs = {(name, _text(value)) for settings in completed for name, value in settings.items()}
         return _repeated(name for name, _ in pairs)
 
     @functools.cached_property
@@ -175,6 +193,11 @@ class Study:
 def read_results(workdir: files.StrPath, budget: Budget | None = None) -> "pandas.DataFrame":
     """The rows of `results.csv`, straight from the store, also while the grid is running."""
     return Study.load(workdir, budget, stimuli=False).frame()
+
+
+def _peers(subject: Subject) -> Hashable:
+    """Methods that read the same settings of version 1, as a vector and its controls do, read the same later ones."""
+    return versions.METHOD_SETTINGS.intersection(subject.settings)
 
 
 def _text(value: object) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from biasvec_jax import devices, files
+from biasvec_jax import devices, files, versions
 from biasvec_jax.errors import BiasVecError, first_line
 from biasvec_jax.settings import Checkpointing
 
@@ -39,14 +39,18 @@ class Resume:
 class Checkpoints:
     """One run's checkpoints. Saving goes on in the background, and only the newest is kept."""
 
-    def __init__(self, resume: Resume) -> None:
+    def __init__(self, resume: Resume, poll: devices.Poll) -> None:
         self._folder, self._schedule = Path(resume.folder).absolute(), resume.schedule
-        self._saved_at = time.monotonic()
+        self._poll, self._saved, self._saved_at = poll, 0, time.monotonic()
 
     def is_due(self, step: int) -> bool:
+        """The same on every process, whose clocks differ. All must ask at the same steps."""
         if every := self._schedule.checkpoint_every:
             return step % every == 0
-        return time.monotonic() - self._saved_at > 60 * self._schedule.checkpoint_minutes
+        is_late = time.monotonic() - self._saved_at > 60 * self._schedule.checkpoint_minutes
+        # Each asks for a number of checkpoints, so that an answer from before the last one asks for no other.
+        (wanted,) = self._poll.cast(self._saved + is_late)
+        return wanted > self._saved
 
     def restore(self, tree: Any) -> tuple[int, Any]:
         """The newest step and its tree, sharded as `tree` is. With no checkpoint, 0 and `tree`."""
@@ -56,9 +60,7 @@ class Checkpoints:
 
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, tree)
         try:
-            version = self._manager.metadata().custom_metadata["version"]
-            if version != files.FORMAT_VERSION:
-                raise ValueError(f"it has format version {version}")
+            versions.migrate("checkpoint", dict(self._manager.metadata().custom_metadata), "it")
             return step, self._manager.restore(step, args=ocp.args.StandardRestore(target))
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise BiasVecError(
@@ -71,7 +73,7 @@ class Checkpoints:
 
         with self._writing():
             self._manager.save(step, args=ocp.args.StandardSave(tree), force=True)
-        self._saved_at = time.monotonic()
+        self._saved, self._saved_at = self._saved + 1, time.monotonic()
 
     def close(self) -> None:
         """Waits until the last checkpoint is on disk."""
@@ -95,4 +97,5 @@ class Checkpoints:
         import orbax.checkpoint as ocp  # Seconds to import, and short runs never save.
 
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        return ocp.CheckpointManager(self._folder, options=options, metadata={"version": files.FORMAT_VERSION})
+        metadata = {"version": versions.format_version("checkpoint")}
+        return ocp.CheckpointManager(self._folder, options=options, metadata=metadata)

@@ -12,7 +12,7 @@ from biasvec_jax.models import Model
 from biasvec_jax.models.networks import Classifier
 from biasvec_jax.settings import Recipe
 from biasvec_jax.tensors import Params
-from biasvec_jax.training import language, loop, objectives
+from biasvec_jax.training import loop, objectives
 from biasvec_jax.training.checkpoints import Resume
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,6 @@ def fine_tune(
     resume: Resume | None = None,
 ) -> Params:
     """Trains a classifier's `weights`. The projection stays fixed, and applies throughout."""
-    network = Classifier(model.config, weights["classifier"]["kernel"].shape[1], language.compute_dtype(recipe))
+    network = Classifier(model.config, weights["classifier"]["kernel"].shape[1], recipe.precision)
     objective = objectives.Labels(network, objectives.identify(sequences), labels, last=model.config.causal)
     return loop.fit(objective, weights, recipe, seed, projection, resume)[0]

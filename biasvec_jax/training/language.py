@@ -5,9 +5,7 @@ import functools
 import logging
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-
-from biasvec_jax import files
+from biasvec_jax import files, tuning
 from biasvec_jax.data import corpora
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.errors import BiasVecError
@@ -78,6 +76,7 @@ class Run:
             "texts": len(self.corpus),
             "seed": self.seed,
             "recipe": dataclasses.asdict(recipe),
+            "execution": tuning.record(),
             "steps": self.steps,
             "peak_learning_rate": peak,
             "trained_on": sorted({*corpora.sentence_ids(self.corpus.texts), *model.provenance.get("trained_on", ())}),
@@ -86,9 +85,7 @@ class Run:
 
     def objective(self) -> objectives.Objective:
         config, tokenizer = self.model.config, self.model.tokenizer
-        network = LanguageModel(
-            config.with_dropout(*self.dropout) if self.dropout else config, compute_dtype(self.recipe)
-        )
+        network = LanguageModel(config.with_dropout(*self.dropout) if self.dropout else config, self.recipe.precision)
         encode = functools.partial(tokenizer.encode, truncate=self.recipe.max_length)
         twins = None if self.paired_with is None else encode(self.paired_with)
         sequences = objectives.identify(encode(self.corpus.texts), twins)
@@ -124,7 +121,3 @@ def train(
     if resume:
         resume.clear()
     return trained
-
-
-def compute_dtype(recipe: Recipe) -> type:
-    return jnp.bfloat16 if recipe.precision == "bfloat16" else jnp.float32

@@ -8,11 +8,10 @@ import time
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from biasvec_jax import devices, progress, signals
+from biasvec_jax import devices, progress, signals, tuning
 from biasvec_jax.errors import Diverged, Interrupted
 from biasvec_jax.inference.predictors import ProjectionMatrix
 from biasvec_jax.settings import Recipe
@@ -23,8 +22,6 @@ from biasvec_jax.training.checkpoints import Checkpoints, Resume
 from biasvec_jax.training.objectives import Objective
 
 log = logging.getLogger(__name__)
-
-_GROUPS_AHEAD = 2  # The host packs this many groups of steps ahead of the device before it waits for a loss.
 
 
 def warn_of_long_warmup(recipe: Recipe, steps: int) -> None:
@@ -55,45 +52,46 @@ def fit(
     warn_of_long_warmup(recipe, steps)
     mesh = devices.data_mesh()
     batches = Batches(objective, recipe, seed, mesh.size)
+    update = step_lib.updater(objective.network, mesh)
     projection = devices.place(projection, mesh)
     state, losses = step_lib.initial_state(params, mesh), devices.place(np.zeros(steps, np.float32), mesh)
+    ahead = tuning.current().groups_ahead
 
     with contextlib.ExitStack() as stack:
         start, checkpoints, stops = 0, None, [0]
         if resume:
-            checkpoints = stack.enter_context(contextlib.closing(Checkpoints(resume)))
+            checkpoints = stack.enter_context(contextlib.closing(Checkpoints(resume, devices.Poll(ahead))))
             start, (state, losses) = checkpoints.restore((state, losses))
             stack.enter_context(signals.handled_by(stops.append))
         if start:
             log.info("Resuming at step %d of %d.", start, steps)
-        curve = stack.enter_context(contextlib.closing(_Curve(np.array(losses), start)))
+        curve = stack.enter_context(contextlib.closing(_Curve(np.array(losses), start, ahead)))
+        stop_poll = devices.Poll(ahead)
 
         # Dispatch does not wait, so the host packs the next group while the device works on this one.
         for group in _groups(start, steps, batches.at_once, resume.schedule.checkpoint_every if resume else None):
             packed, tokens = prepare(batches, group, recipe, steps, mesh)
-            state, group_losses = step_lib.update(
-                objective.network, recipe.precision, state, packed, projection, recipe.weight_decay
-            )
+            state, group_losses = update(state, packed, projection)
             curve.add(group_losses, tokens)
             if is_last := group.stop == steps:
                 curve.settle()  # A signal that comes while the device catches up must not be lost.
             if checkpoints:
-                stop, due = devices.agree(stops[-1], checkpoints.is_due(group.stop) and not is_last)
-                if stop or due:
-                    checkpoints.save(group.stop, (state, devices.place(curve.settle(), mesh)))
+                (stop,) = devices.agree(stops[-1]) if is_last else stop_poll.cast(stops[-1])
+                if stop or (not is_last and checkpoints.is_due(group.stop)):
+                    checkpoints.save(group.stop, (state, devices.place(curve.settle().copy(), mesh)))
                 if stop:
                     raise Interrupted(stop)
         values = curve.settle().tolist()
-    trained = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), state.params)  # Off the mesh.
-    return trained, [None if math.isnan(value) else value for value in values]
+    return devices.take_off_mesh(state.params, like=params), [None if math.isnan(value) else value for value in values]
 
 
 def prepare(batches: Batches, group: range, recipe: Recipe, steps: int, mesh: Mesh) -> tuple[step_lib.Steps, list[int]]:
     """A group out of a run of `steps`, on the mesh, and the number of tokens in each of its steps."""
     packed, rates = batches.pack(group), np.zeros(batches.at_once, np.float32)
     rates[: len(group)] = [recipe.rate(step, steps) for step in group]
-    tokens = (packed.segments[: len(group)] >= 0).sum(axis=(1, 2, 3)).tolist()
-    return step_lib.Steps(devices.place(packed, mesh, None, None, "data"), rates, len(group)), tokens
+    tokens = (packed.segments[: len(group)] >= 0).reshape(len(group), -1).sum(axis=1).tolist()
+    numbers = devices.place((rates, np.array(recipe.weight_decay, np.float32), np.array(len(group), np.int32)), mesh)
+    return step_lib.Steps(devices.place(packed, mesh, *step_lib.BATCH_AXES), *numbers), tokens
 
 
 def _groups(start: int, stop: int, size: int, checkpoint_every: int | None) -> Iterator[range]:
@@ -107,15 +105,15 @@ def _groups(start: int, stop: int, size: int, checkpoint_every: int | None) -> I
 class _Curve:
     """Collects losses a few steps late, so that the device never waits, and shows the progress."""
 
-    def __init__(self, losses: np.ndarray, start: int) -> None:
-        self._losses, self._step = losses, start
+    def __init__(self, losses: np.ndarray, start: int, ahead: int) -> None:
+        self._losses, self._step, self._ahead = losses, start, ahead
         self._pending: collections.deque[tuple[jax.Array, list[int]]] = collections.deque()
         self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
         self._bar = progress.bar("Training", len(losses), initial=start, unit="step")
 
     def add(self, losses: jax.Array, tokens: list[int]) -> None:
         self._pending.append((losses, tokens))
-        self.settle(leave=_GROUPS_AHEAD)
+        self.settle(leave=self._ahead)
 
     def settle(self, leave: int = 0) -> np.ndarray:
         while len(self._pending) > leave:

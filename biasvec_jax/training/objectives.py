@@ -23,7 +23,7 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def examples(self, chosen: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
-        """One step's inputs and targets. `chosen` holds the sequences at `indices`, with the step's keys."""
+        """Inputs and targets for the sequences at `indices`. `chosen` holds them, each with its step's keys."""
 
     @abc.abstractmethod
     def slots_per_row(self, row_length: int) -> int:

@@ -90,19 +90,25 @@ def with_norm(vector: Params, norm: float | None, name: str) -> Params:
 @jax.jit
 def _largest(vector: Params, density: float) -> Params:
     """Zeroes all but the largest entries of the whole vector. Those that tie with the last one kept stay too."""
-
-    def count(threshold: jax.Array) -> jax.Array:
-        return jnp.stack([(_magnitude(leaf) >= threshold).sum() for leaf in jax.tree.leaves(vector)]).sum()
-
-    wanted = jnp.maximum(1, jnp.round(density * count(jnp.int32(1))))
+    wanted = jnp.maximum(1, jnp.round(density * _count(vector, jnp.int32(1))))
 
     def try_bit(step: int, threshold: jax.Array) -> jax.Array:
         raised = threshold | (1 << (30 - step))
-        return jnp.where(count(raised) >= wanted, raised, threshold)
+        return jnp.where(_count(vector, raised) >= wanted, raised, threshold)
 
     # Positive floats order as their bits do, so 31 counts find the threshold that a sort of 10⁸ entries would.
     threshold = jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))
     return jax.tree.map(lambda leaf: jnp.where(_magnitude(leaf) >= threshold, leaf, 0), vector)
+
+
+def _count(vector: Params, threshold: jax.Array) -> jax.Array:
+    """The number of entries whose magnitude reaches the threshold, rounded once to float32.
+
+    A large tree has more than int32 can hold, so the upper and lower halves of the leaves' counts are added apart.
+    """
+    counts = jnp.stack([(_magnitude(leaf) >= threshold).sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(vector)])
+    upper, lower = (half.sum() for half in jnp.divmod(counts, 2**16))
+    return (upper + lower // 2**16).astype(jnp.float32) * 2**16 + lower % 2**16
 
 
 def _magnitude(leaf: jax.Array) -> jax.Array:

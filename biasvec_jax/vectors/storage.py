@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import files, tensors
+from biasvec_jax import files, tensors, versions
 from biasvec_jax.data.corpora import UNKNOWN_TEXT
 from biasvec_jax.errors import BiasVecError, Damaged, some
 from biasvec_jax.files import Json
@@ -71,7 +71,7 @@ class Stored:
             "provenance": self.provenance,
         }
         stored = {name: leaf for name, leaf in leaves.items() if name not in zeros}
-        tensors.write(path, stored, {_METADATA: files.stamp(self.KIND, record)})
+        tensors.write(path, stored, {_METADATA: versions.stamp(self.KIND, record)})
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
@@ -80,7 +80,7 @@ class Stored:
     @classmethod
     def _load_whole(cls, path: files.StrPath) -> Self:
         stored, metadata = tensors.read(path)
-        record = files.unstamp(cls.KIND, metadata.get(_METADATA, "{}"), path)
+        record = versions.unstamp(cls.KIND, metadata.get(_METADATA, "{}"), path)
         stored |= {name: np.zeros(shape, np.float32) for name, shape in record["zeros"].items()}
         tree = tensors.unflatten({name: jnp.asarray(leaf) for name, leaf in stored.items()})
         loaded = cls(tree, record["base"], record["base_fingerprint"], record["provenance"])

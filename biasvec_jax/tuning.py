@@ -1,0 +1,106 @@
+"""The sizes in which work is handed to a device. They decide its speed, and change results by rounding at most."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+
+from biasvec_jax.files import Json
+from biasvec_jax.settings import Execution
+
+__all__ = ["using"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """One kind of device's choices. Tokens are counted for each device.
+
+    Attributes:
+        steps_at_once: the most training steps in one dispatch.
+        tokens_at_once: fewer steps are taken where they would hold more tokens than this, so that a run stops promptly.
+        groups_ahead: the dispatches that may be under way while the host packs the next.
+        part_tokens: a step with more tokens is computed in parts, as under `--accumulate`.
+        shape_bits: the significant bits of a batch's number of rows. More waste less padding, and compile more shapes.
+        padded_share: this share of a run's batches is padded to one shape.
+        unpadded_from: the steps from which a run repays compiling its smaller shapes too.
+        scoring_tokens: the size of a batch in scoring.
+        cells_at_once: the edits whose permutation tests are run together.
+        splits_at_once: the splits of a permutation test that are unpacked together.
+    """
+
+    steps_at_once: int
+    tokens_at_once: int = 2**16
+    groups_ahead: int
+    part_tokens: int | None
+    shape_bits: int
+    padded_share: float
+    unpadded_from: int | None
+    scoring_tokens: int
+    cells_at_once: int
+    splits_at_once: int
+
+
+TUNINGS = {
+    # A step takes seconds, and compiling takes a few steps. Every padded row and every new page of memory is paid for.
+    "cpu": Tuning(
+        steps_at_once=1,
+        groups_ahead=1,
+        part_tokens=2048,
+        shape_bits=5,
+        padded_share=0.8,
+        unpadded_from=200,
+        scoring_tokens=2048,
+        cells_at_once=8,
+        splits_at_once=1000,
+    ),
+    # A step takes milliseconds, and compiling takes thousands of steps. Only large dispatches keep the device busy.
+    "accelerator": Tuning(
+        steps_at_once=32,
+        groups_ahead=2,
+        part_tokens=None,
+        shape_bits=2,
+        padded_share=1.0,
+        unpadded_from=None,
+        scoring_tokens=8192,
+        cells_at_once=16,
+        splits_at_once=25_000,
+    ),
+}
+
+_execution: contextvars.ContextVar[Execution] = contextvars.ContextVar("execution")
+
+
+@contextlib.contextmanager
+def using(execution: Execution) -> Iterator[None]:
+    """Applies `execution` to the training that is done, and the scorers that are made, within the block.
+
+    Example:
+        with tuning.using(settings.Execution(deterministic=True)):
+            tuned = training.train(model, corpus)
+    """
+    token = _execution.set(execution)
+    try:
+        yield
+    finally:
+        _execution.reset(token)
+
+
+def execution() -> Execution:
+    """The settings in force, with the device's own tuning where none is named."""
+    import jax  # The command line enters `using` for commands that need no JAX too.
+
+    given = _execution.get(Execution())
+    if given.tuned_for:
+        return given
+    return dataclasses.replace(given, tuned_for="cpu" if jax.default_backend() == "cpu" else "accelerator")
+
+
+def current() -> Tuning:
+    return TUNINGS[str(execution().tuned_for)]
+
+
+def record() -> Json:
+    """How results are being computed, to be stored beside them."""
+    import jax
+
+    return {"device": jax.local_devices()[0].device_kind, "devices": jax.device_count(), **vars(execution())}

@@ -1,0 +1,90 @@
+"""What keeps stored results valid from one release to the next: the formats of files, and the fields in hashes."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from biasvec_jax.errors import BiasVecError, Damaged
+from biasvec_jax.files import Json, StrPath
+
+# For each kind of stored file, the functions that take its record from version 1 to 2, from 2 to 3, and so on.
+# Adding one raises that kind's format version, and no other's.
+MIGRATIONS: Mapping[str, Sequence[Callable[[Json], Json]]] = {
+    "vector": (),
+    "projection": (),
+    "model": (),
+    "checkpoint": (),
+    "launch": (),
+    "cell": (),
+    "failure": (),
+    "fit": (),
+    "outline": (),
+    "trial": (),
+    "tokenizer": (),
+}
+
+# The fields that version 1 hashed. These lists never change.
+RECIPE_FIELDS = """
+    epochs max_steps batch_size learning_rate warmup_steps weight_decay max_length precision accumulate
+""".split()
+SELECTION_FIELDS = "kinds layers paths skip_paths".split()
+CONFIG_FIELDS = """
+    vocab_size embedding_size hidden_size mlp_size num_heads blocks num_positions num_types activation norm_epsilon
+    init_std first_position project_embeddings causal pre_norm fused_qkv head_activation pooler embedding_dropout
+    attention_dropout residual_dropout mlp_dropout pooler_dropout classifier_dropout
+""".split()
+METHOD_SETTINGS = frozenset(
+    [
+        *RECIPE_FIELDS,
+        *SELECTION_FIELDS,
+        *(f"fit_{name}" for name in (*RECIPE_FIELDS, "corpus", "class_size", "rounds", "tuples")),
+        *"corpus attribute_words neutral_words neutral_forms fitting_protocol".split(),
+        *"norm density combined_seeds combined_categories".split(),
+    ]
+)
+
+# How a variant spells a later setting that a record leaves out. Any other is spelled `default`.
+IMPLIED = {"scoring_precision": "float32", "inlp_sentences": "whole"}
+
+
+def counted_fields(settings: Any, version_1: Collection[str]) -> Json:
+    """A dataclass's fields as they enter a hash: those of version 1, and a later one only where it is not its default.
+
+    A later field's default must therefore mean what the code did without it.
+    """
+    values = {field: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return {field.name: value for field, value in values.items() if field.name in version_1 or value != field.default}
+
+
+def format_version(kind: str) -> int:
+    """The version in which this release writes a kind of file."""
+    return 1 + len(MIGRATIONS[kind])
+
+
+def stamp(kind: str, record: Mapping[str, Any]) -> str:
+    """The JSON text of a stored record, marked with its kind and format version."""
+    return json.dumps({"format": f"biasvec-{kind}", "version": format_version(kind), **record}, allow_nan=False)
+
+
+def unstamp(kind: str, text: str | bytes, path: StrPath) -> Json:
+    """The record that `stamp` was given, by this release or an earlier one. `path` is where the text came from."""
+    try:
+        record = json.loads(text)
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged or cut off: {error}.") from error
+    if not isinstance(record, dict) or record.pop("format", None) != f"biasvec-{kind}":
+        raise BiasVecError(f"{path} is not a biasvec {kind} file.")
+    return migrate(kind, record, path)
+
+
+def migrate(kind: str, record: Json, path: StrPath) -> Json:
+    """Brings a record from its `version`, which is taken out, to this release's."""
+    version, newest = record.pop("version", None), format_version(kind)
+    if version not in range(1, newest + 1):
+        raise BiasVecError(
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade biasvec_jax."
+        )
+    for migration in MIGRATIONS[kind][version - 1 :]:
+        record = migration(record)
+    return record

@@ -1,0 +1,49 @@
+"""Looks at the programs that a mesh runs. As a script, it prints what it finds on however many devices there are."""
+
+import json
+import math
+import re
+import sys
+
+import jax
+
+from biasvec_jax import data, devices, inference, models, tensors, tuning
+from biasvec_jax.settings import Execution, Recipe
+from biasvec_jax.training import loop, step
+from biasvec_jax.training.batches import Batches
+from biasvec_jax.training.language import Run
+
+CORPUS = data.load_corpus("demo")
+
+
+def traced_step(model, **changes):
+    recipe, mesh = Recipe(batch_size=32, **changes), devices.data_mesh()
+    objective, state = Run(model, CORPUS, recipe, 0).objective(), step.initial_state(model.params, mesh)
+    steps, _ = loop.prepare(Batches(objective, recipe, 0, mesh.size), range(1), recipe, 2, mesh)
+    return step.updater(objective.network, mesh).trace(state, steps, None), state
+
+
+def collectives(lowered):
+    """The numbers that each kind of collective of the compiled program yields."""
+    sizes = {}
+    pattern = r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+    for results, kind in re.findall(pattern, lowered.compile().as_text()):
+        shapes = re.findall(r"\w+\[([\d,]*)\]", results)
+        sizes[kind] = sizes.get(kind, 0) + sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
+    return sizes
+
+
+if __name__ == "__main__":
+    devices.use_compilation_cache()
+    model = models.load(sys.argv[1])
+    with tuning.using(Execution(tuned_for="accelerator")):
+        packed = inference.Embedder(model, CORPUS.texts)._packed
+        (batch,) = packed.batches
+        found = {
+            "weights": tensors.size_of(model.params) // 4,
+            "step": collectives(traced_step(model, accumulate=2)[0].lower()),
+            "scoring": collectives(packed.program.lower(model.params["encoder"], None, batch)),
+            "embeddings": batch.slots.size * model.config.hidden_size,
+            "sentences": {s.device.id: int(jax.device_get(s.data).sum()) for s in batch.used.addressable_shards},
+        }
+    print(json.dumps(found))

@@ -1,0 +1,149 @@
+"""The two promises: what a release offered still works, and what it stored still opens. `releases/pin.py` pins one."""
+
+import dataclasses
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import tiny
+from releases import interface
+
+from biasvec_jax import baselines, models, results, vectors, versions
+from biasvec_jax.cli import main
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.experiments import runner
+from biasvec_jax.models.config import Config
+from biasvec_jax.reports import figures
+from biasvec_jax.reports.summary import Summary
+from biasvec_jax.results.study import Study
+from biasvec_jax.settings import Recipe
+
+PINNED = Path(__file__).with_name("releases")
+RELEASES = sorted(path.stem for path in PINNED.glob("*.json"))
+
+
+@pytest.fixture(params=RELEASES)
+def commands(request, tmp_path, monkeypatch):
+    """Enters a copy of what a release stored, and returns the commands that made it."""
+    with tarfile.open(PINNED / f"{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(figures, "all_figures", lambda *_: [])
+    return json.loads(Path("commands.json").read_text())
+
+
+def stored():
+    return {path: path.read_bytes() for kind in ("cells", "fits", "vectors") for path in files_in(f"store/{kind}")}
+
+
+def files_in(folder):
+    return sorted(path for path in Path(folder).rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_interface_only_grows(release):
+    before, now = json.loads((PINNED / f"{release}.json").read_text()), interface.describe()
+    assert {name: now.get(name) for name in before} == before
+
+    def owner(name):
+        return name.rpartition(" --")[0] or name.partition("(")[0].removesuffix(" in a subclass").rpartition(".")[0]
+
+    old_commands_and_classes = {owner(name) for name in before if " --" in name} | before.keys()
+    for name in now.keys() - before.keys():
+        is_old = name.partition("(")[0] in before or ("(" not in name and owner(name) in old_commands_and_classes)
+        assert not (is_old and now[name] == "required"), f"Old programs do not give {name}."
+
+
+def test_the_store_opens_whole(commands, cli):
+    expected = json.loads(Path("rows.json").read_text())
+    rows = cli.rows("report", workdir="store")
+    assert "damaged or cut off" not in cli.log
+    assert [{name: row[name] for name in expected[0]} for row in rows] == expected
+    assert len({row["method"] for row in rows}) == 16
+    assert {row["metric"].partition("_")[0] for row in rows} >= {"seat", "crows", "stereoset", "perplexity", "glue"}
+    assert Path("store/changes.csv").read_text().count("\n") > 20
+    assert "not finite" in cli("status", workdir="store")
+
+    study, model = Study.load("store"), models.load("model")
+    assert len(study.outlines) == len(files_in("store/outlines"))
+    assert len(study.fits) == len(files_in("store/vectors"))
+    for key, record in study.fits.items():
+        kind = {"vector": vectors.Vector, "projection": baselines.Projection}[record["kind"]]
+        assert kind.load(f"store/vectors/{key}.safetensors").for_model(model)
+
+
+def test_its_launches_recompute_nothing(commands, cli):
+    before = stored()
+    for name in ("metrics", "controls", "baselines", "combination"):
+        assert main.execute([*commands[name], "--shard=0/2"]) == main.execute([*commands[name], "--shard=1/2"]) == 0
+    assert stored() == before
+    cli("apply", workdir="store", method="contrast", out="from-store")
+    assert models.load("from-store").provenance["method"] == "contrast"
+
+
+def test_computed_again_its_cells_have_the_same_values(commands):
+    assert main.execute([*commands["metrics"], "--workdir=again"]) == 0
+    columns = ["method", "metric", "test"]
+    again = results.read_results("again").set_index(columns)
+    old = results.read_results("store").query("not variant.str.contains('layers=-1', na=False)").set_index(columns)
+    assert len(again) > 15
+    assert again.value.to_dict() == pytest.approx(old.value[again.index].to_dict(), rel=1e-4, abs=1e-4, nan_ok=True)
+
+
+def test_inlp_on_whole_sentences_stays_as_a_variant_of_its_own(commands):
+    before = stored()
+    assert main.execute(commands["inlp"]) == 0
+    assert before.items() < stored().items()
+    rows = results.read_results("store").query("method == 'inlp' and metric == 'seat'")
+    assert [variant.split()[-1] for variant in rows.variant] == ["inlp_sentences=whole", "inlp_sentences=cut"]
+    assert rows.value.nunique() == 2
+
+
+def test_its_vector_and_export_are_what_this_code_makes(commands, cli):
+    model, vector, export = models.load("model"), vectors.Vector.load("vector.safetensors"), models.load("export")
+    tiny.assert_trees_close(vector.for_model(model), vectors.diff(models.load("tuned").params, model.params), atol=0)
+    tiny.assert_trees_close(export.params, vectors.apply(model.params, vector.tree, 1.0), atol=1e-7)
+    assert (export.provenance["lambda"], export.provenance["base_fingerprint"]) == (1, model.fingerprint)
+    assert export.provenance["trained_on"] == vector.trained_on != []
+
+
+def test_its_checkpoint_resumes_to_its_weights(commands, cli):
+    assert main.execute([*commands["train"], "--out=stopped"]) == 0
+    assert "Resuming at step" in cli._caplog.text
+    tiny.assert_same_run(Path("stopped"), Path("tuned"), models.load("model"))
+
+
+def test_a_later_field_counts_only_where_it_is_not_its_default(bert):
+    later = dataclasses.make_dataclass("Later", [("rank", int, 0)], bases=(Recipe,), frozen=True, kw_only=True)
+    assert later().decisive() == Recipe().decisive()
+    assert later(rank=8).decisive() == Recipe().decisive() | {"rank": 8}
+
+    config = dataclasses.make_dataclass("Later", [("rotary", bool, False)], bases=(Config,), frozen=True, kw_only=True)
+    same, other = (dataclasses.replace(bert, config=config(**vars(bert.config), rotary=r)) for r in (False, True))
+    assert same.identity == bert.identity != other.identity
+
+
+def test_rows_that_lack_a_setting_are_not_pooled_with_those_that_have_it(commands, monkeypatch):
+    shutil.rmtree("store")
+    monkeypatch.setattr(runner.Launch, "_run_units", lambda *_: None)
+    launch = [*commands["controls"], "--methods=bias_vector,random,cda"]
+    assert main.execute(launch) == 0
+    decisive = Recipe.decisive
+    monkeypatch.setattr(Recipe, "decisive", lambda recipe: decisive(recipe) | {"rank": 8})
+    assert main.execute([*launch, "--methods=bias_vector"]) == 0
+    arms = {(arm.method, arm.variant): len(subjects) for arm, subjects in Summary(Study.load("store")).arms.items()}
+    variants = [("bias_vector", "rank=default"), ("bias_vector", "rank=8"), ("random", "rank=default"), ("cda", "")]
+    assert arms == dict.fromkeys([("base", ""), *variants], 1)
+
+
+def test_each_kind_of_file_has_its_own_version(monkeypatch):
+    old_cell, old_fit = versions.stamp("cell", {"x": 1}), versions.stamp("fit", {"x": 1})
+    with monkeypatch.context() as later:
+        later.setitem(versions.MIGRATIONS, "cell", [lambda record: {"y": record["x"]}])
+        new_cell = versions.stamp("cell", {"y": 1})
+        assert versions.unstamp("cell", old_cell, "old") == versions.unstamp("cell", new_cell, "new") == {"y": 1}
+        assert versions.stamp("fit", {"x": 1}) == old_fit
+    with pytest.raises(BiasVecError, match="new has format version 2, and this release reads up to 1"):
+        versions.unstamp("cell", new_cell, "new")
