@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from biasvec_jax import files, tuning
 from biasvec_jax.errors import BiasVecError, first_line
+
+log = logging.getLogger(__name__)
 
 AXIS = "data"
 
@@ -55,13 +58,28 @@ def on_each_device(
     in_specs: tuple[Any, ...],
     out_specs: PartitionSpec,
     donate: tuple[int, ...] = (),
+    hints: tuning.XlaOptions = (),
 ) -> Any:
     """Compiles `function(*static, *arguments)` to run on each device's own share of the arguments.
 
     XLA is left no choice of partitioning, so the devices exchange only what `function` tells them to. Equal
-    arguments give the same jitted function.
+    arguments give the same jitted function. `hints` are options for speed alone, used if this XLA knows them.
     """
-    return _jitted(function, static, mesh, in_specs, out_specs, donate, tuning.execution().deterministic)
+    options = hints if hints and _are_known(hints) else ()
+    if tuning.execution().deterministic:
+        options += (("xla_gpu_deterministic_ops", True),)
+    return _jitted(function, static, mesh, in_specs, out_specs, donate, options)
+
+
+@functools.cache
+def _are_known(options: tuning.XlaOptions) -> bool:
+    """XLA's experimental options come and go between its releases."""
+    try:
+        jax.jit(lambda: None).lower().compile(dict(options))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        log.info("This XLA does not take %s (%s), which costs only speed.", options, first_line(error))
+        return False
+    return True
 
 
 @functools.cache
@@ -72,14 +90,13 @@ def _jitted(
     in_specs: tuple[Any, ...],
     out_specs: PartitionSpec,
     donate: tuple[int, ...],
-    deterministic: bool,
+    options: tuning.XlaOptions,
 ) -> Any:
     # With `check_vma`, JAX would add up a weight's gradient over the devices once for each use of it.
     mapped = jax.shard_map(
         functools.partial(function, *static), mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
-    options = {"xla_gpu_deterministic_ops": True} if deterministic else {}
-    return jax.jit(mapped, donate_argnums=donate, compiler_options=options)
+    return jax.jit(mapped, donate_argnums=donate, compiler_options=dict(options))
 
 
 def is_leader() -> bool:

@@ -3,12 +3,19 @@
 import contextlib
 import contextvars
 import dataclasses
+import platform
 from collections.abc import Iterator
 
 from biasvec_jax.files import Json
 from biasvec_jax.settings import Execution
 
 __all__ = ["using"]
+
+XlaOptions = tuple[tuple[str, str | bool], ...]
+
+# On x86, Eigen multiplies a forward pass's float32 matrices a tenth faster than YNNPACK, XLA's default. It is no faster
+# in training, and has no bfloat16.
+_EIGEN: XlaOptions = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_REDUCE"),)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +31,7 @@ class Tuning:
         padded_share: this share of a run's batches is padded to one shape.
         unpadded_from: the steps from which a run repays compiling its smaller shapes too.
         scoring_tokens: the size of a batch in scoring.
+        float32_scoring_options: XLA's options for scoring in float32.
         cells_at_once: the edits whose permutation tests are run together.
         splits_at_once: the splits of a permutation test that are unpacked together.
     """
@@ -36,6 +44,7 @@ class Tuning:
     padded_share: float
     unpadded_from: int | None
     scoring_tokens: int
+    float32_scoring_options: XlaOptions = ()
     cells_at_once: int
     splits_at_once: int
 
@@ -50,6 +59,7 @@ TUNINGS = {
         padded_share=0.8,
         unpadded_from=200,
         scoring_tokens=2048,
+        float32_scoring_options=_EIGEN if platform.machine() == "x86_64" else (),
         cells_at_once=8,
         splits_at_once=1000,
     ),

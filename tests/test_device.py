@@ -246,3 +246,8 @@ def test_a_job_can_name_its_local_devices(cli, folders, tmp_path, monkeypatch):
     cli("train", **flags, coordinator="127.0.0.1:1", num_processes=2, process_id=1, local_device_ids="2,3")
     assert joined == [[2, 3]]
     assert "needs --coordinator" in cli.error("train", **flags, local_device_ids=0)
+
+
+def test_a_hint_that_xla_does_not_know_costs_only_speed():
+    assert devices._are_known((("xla_gpu_deterministic_ops", True),))
+    assert not devices._are_known((("xla_no_such_option", True),))

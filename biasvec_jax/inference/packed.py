@@ -1,7 +1,7 @@
 """A fixed set of sequences, packed once, kept on the devices, and run under any number of weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from biasvec_jax.data import packing
 from biasvec_jax.data.packing import Batch, Reads, Sequences
 from biasvec_jax.tensors import Params
 
-Predict = Callable[..., jax.Array]  # From options, weights, a projection and one shard's `Batch` to [M, ...].
+Predict = Callable[..., jax.Array]  # From a network, any options, weights, a projection and a `Batch` to [M, ...].
 
 
 class Packed:
@@ -24,16 +24,23 @@ class Packed:
     every device of this process.
     """
 
-    def __init__(self, sequences: Sequences, reads: Reads, predict: Predict, *options: Any) -> None:
-        """`options` are hashable, and come first in each call of `predict`."""
-        self._mesh = mesh = devices.local_mesh()
+    def __init__(self, sequences: Sequences, reads: Reads, predict: Predict, network: Any, *options: Hashable) -> None:
+        mesh, choices = devices.local_mesh(), tuning.current()
         whole, shared_out = PartitionSpec(), PartitionSpec(devices.AXIS)
-        self.program = devices.on_each_device(_on_shard, (predict, options), mesh, (whole, whole, shared_out), whole)
+        self._mesh = mesh
+        self.program = devices.on_each_device(
+            _on_shard,
+            (predict, (network, *options)),
+            mesh,
+            in_specs=(whole, whole, shared_out),
+            out_specs=whole,
+            hints=() if network.precision == "bfloat16" else choices.float32_scoring_options,
+        )
 
         reads, origin = _distinct(sequences, reads)
         length = packing.row_length(sequences.lengths)
         rows = packing.fill_rows(sequences.lengths, np.unique(reads.sequences), length)
-        count = math.ceil(len(rows) / (mesh.size * max(1, tuning.current().scoring_tokens // length)))
+        count = math.ceil(len(rows) / (mesh.size * max(1, choices.scoring_tokens // length)))
         layout = packing.Layout(sequences, reads, packing.deal(rows, count * mesh.size))
         shape = packing.Shape(layout.most_rows, length, packing.round_up(layout.most_reads, significant_bits=4))
         shards, slot_of = layout.pack(shape)
