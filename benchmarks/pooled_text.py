@@ -1,6 +1,6 @@
 """Writes every distinct text of WikiText-2's validation and test sets and of GLUE, for INLP to be fitted on.
 
-    python benchmarks/pooled_text.py OUT.txt
+python benchmarks/pooled_text.py OUT.txt
 """
 
 import sys

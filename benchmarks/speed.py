@@ -16,7 +16,7 @@ from typing import NamedTuple
 import processes
 from processes import Json
 
-from biasvec_jax.__main__ import HUGE_PAGES
+from biasvec_jax.__main__ import with_huge_pages
 
 HERE = Path(__file__).parent
 BFLOAT16_TOLERANCE = 0.2  # PyTorch rounds each product's result too, logits included.
@@ -98,7 +98,7 @@ def main() -> None:
         parser.error(f"--only does not know {', '.join(unknown)}")
 
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    os.environ |= HUGE_PAGES | os.environ  # The command line's allocator setting, for the peers too.
+    os.environ |= with_huge_pages()  # The command line's allocator setting, for the peers too.
     print(f"{options['model']}, in {options['precision']}, {os.cpu_count()} cores\n", flush=True)
     disagreeing = []
     with tempfile.TemporaryDirectory() as cache:  # Empty, so that compiling is timed.

@@ -5,17 +5,27 @@ import platform
 import sys
 from typing import NoReturn
 
-# XLA's CPU backend maps its scratch memory anew for each training step. Where Linux gives huge pages only on request,
-# faulting it in 4 kB at a time takes a fifth of the step. glibc reads this setting only as a process starts.
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_HUGE_PAGES = "glibc.malloc.hugetlb"
+
+
+def with_huge_pages() -> dict[str, str]:
+    """The environment, with glibc's allocator asking for huge pages unless the user has said otherwise.
+
+    XLA's CPU backend maps its scratch memory anew for each training step. Where Linux gives huge pages only on
+    request, faulting it in 4 kB at a time takes a large part of the step.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if _HUGE_PAGES in tunables or platform.libc_ver()[0] != "glibc":
+        return dict(os.environ)
+    return {**os.environ, "GLIBC_TUNABLES": f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")}
 
 
 def start() -> NoReturn:
-    """Runs the command, first restarting Python with `HUGE_PAGES` unless the user has set that variable."""
-    launched_as = sys.orig_argv[-len(sys.argv) :]
-    is_whole_program = launched_as in (sys.argv, ["biasvec_jax", *sys.argv[1:]]) and os.path.isfile(sys.argv[0])
-    if is_whole_program and platform.libc_ver()[0] == "glibc" and not HUGE_PAGES.keys() & os.environ.keys():
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | HUGE_PAGES)
+    """Runs the command. glibc reads its settings only as a process starts, so Python is first restarted with ours."""
+    program = os.path.basename(sys.orig_argv[max(0, len(sys.orig_argv) - len(sys.argv))])
+    is_ours = program in ("biasvec", "biasvec_jax")  # Someone else's script that calls this must not run twice.
+    if is_ours and (environment := with_huge_pages()) != dict(os.environ):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
     from biasvec_jax.cli import main
 

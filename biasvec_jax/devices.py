@@ -42,11 +42,17 @@ def place(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
 
 
 def take_off_mesh(tree: Any, like: Any) -> Any:
-    """Replicated arrays, moved to where their counterparts in `like` are, so that the two can be subtracted."""
+    """Replicated arrays, moved to where their counterparts in `like` are, so that the two can be subtracted.
+
+    A counterpart that is committed to no device, as those of `models.load` are, can meet arrays on any other. Only the
+    host can make such an array, so among several devices the result passes through it. Grids commit their models.
+    """
 
     def move(leaf: jax.Array, counterpart: Any) -> jax.Array:
         whole = leaf if leaf.is_fully_addressable else leaf.addressable_data(0)
-        return jax.device_put(whole, getattr(counterpart, "sharding", jax.local_devices()[0]))
+        if getattr(counterpart, "committed", False):
+            return jax.device_put(whole, counterpart.sharding)
+        return whole.addressable_data(0) if jax.device_count() == 1 else jax.device_put(np.asarray(whole))
 
     return jax.tree.map(move, tree, like)
 

@@ -53,8 +53,12 @@ def counted_fields(settings: Any, version_1: Collection[str]) -> Json:
 
     A later field's default must therefore mean what the code did without it.
     """
-    values = {field: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    return {field.name: value for field, value in values.items() if field.name in version_1 or value != field.default}
+    counted = {}
+    for field in dataclasses.fields(settings):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if field.name in version_1 or getattr(settings, field.name) != default:
+            counted[field.name] = getattr(settings, field.name)
+    return counted
 
 
 def format_version(kind: str) -> int:

@@ -39,7 +39,9 @@ if __name__ == "__main__":
     with tuning.using(Execution(tuned_for="accelerator")):
         packed = inference.Embedder(model, CORPUS.texts)._packed
         (batch,) = packed.batches
+        trained = devices.take_off_mesh(devices.place(model.params, devices.data_mesh()), like=model.params)
         found = {
+            "committed": [leaf.committed for leaf in jax.tree.leaves(trained)],
             "weights": tensors.size_of(model.params) // 4,
             "step": collectives(traced_step(model, accumulate=2)[0].lower()),
             "scoring": collectives(packed.program.lower(model.params["encoder"], None, batch)),

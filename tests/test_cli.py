@@ -12,6 +12,7 @@ import tiny
 import transformers
 
 from biasvec_jax import models, tensors, vectors
+from biasvec_jax.__main__ import start
 from biasvec_jax.cli import flags, main
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.errors import BiasVecError
@@ -209,3 +210,26 @@ def test_the_demo_ends_in_a_report_and_a_model(cli, folders, tmp_path):
     assert models.load(exported).provenance["method"] == "bias_vector"
     assert cli("demo", model=folders["bert"], workdir=tmp_path) == shown
     assert "Training" not in cli.log
+
+
+@pytest.mark.parametrize(
+    ("program", "given", "expected"),
+    [
+        (["-m", "biasvec_jax"], "", "glibc.malloc.hugetlb=1"),
+        (["bin/biasvec"], "glibc.malloc.arena_max=2", "glibc.malloc.arena_max=2:glibc.malloc.hugetlb=1"),
+        (["bin/biasvec"], "glibc.malloc.hugetlb=0", None),
+        (["wrapper.py"], "", None),
+    ],
+)
+def test_only_our_own_program_is_restarted_for_huge_pages(program, given, expected, monkeypatch):
+    restarts = []
+    monkeypatch.setattr(
+        "os.execve", lambda _, line, variables: restarts.append((line[1:], variables["GLIBC_TUNABLES"]))
+    )
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.36"))
+    monkeypatch.setattr("sys.orig_argv", ["python", *program, "--help"])
+    monkeypatch.setattr("sys.argv", [program[-1], "--help"])
+    monkeypatch.setattr("biasvec_jax.cli.main.main", lambda: None)
+    monkeypatch.setenv("GLIBC_TUNABLES", given)
+    start()
+    assert restarts == ([([*program, "--help"], expected)] if expected else [])

@@ -106,7 +106,7 @@ def test_likelihoods_are_multiplied_at_the_scoring_precision(precision, pattern,
 
 def test_bfloat16_is_a_variant_that_knows_its_error_and_warns_of_edits_within_it(cli, folders, tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "all_figures", lambda *_: [])
-    flags = {"models": folders["bert"], "workdir": tmp_path, "tests": "demo", "lambdas": "0.0001,30", **tiny.QUICK}
+    flags = {"models": folders["bert"], "workdir": tmp_path, "tests": "demo", "lambdas": "0,0.0001,30", **tiny.QUICK}
     cli("run", **flags)
     assert "Scoring in" not in cli.log
     cli("run", **flags, scoring_precision="bfloat16")
@@ -118,6 +118,10 @@ def test_bfloat16_is_a_variant_that_knows_its_error_and_warns_of_edits_within_it
     full, half = base.loc["scoring_precision=float32"], base.loc["scoring_precision=bfloat16"]
     np.testing.assert_allclose(half.precision_error, abs(half.value.values - full.value.values), atol=1e-9)
     assert 0 < half.precision_error.max() < 0.05
+
+    scoring = {"metrics": "perplexity", "perplexity_corpus": "neutral", "collapse_check": False}
+    (row,) = cli.rows("eval", model=folders["bert"], scoring_precision="bfloat16", **scoring)
+    assert row["variant"] == "scoring_precision=bfloat16"
 
 
 def test_a_float32_step_has_full_precision_and_donates_its_whole_state(bert):
@@ -221,10 +225,11 @@ def test_a_poll_of_several_processes_reads_only_old_answers(monkeypatch):
 
 
 def test_training_waits_for_the_other_processes_only_at_its_ends(bert, tmp_path, monkeypatch):
-    waits = []
-    monkeypatch.setattr(devices, "agree", lambda *values: waits.append(values) or list(values))
+    cast, lags = devices.Poll.cast, []
+    monkeypatch.setattr(devices.Poll, "cast", lambda poll, *values: lags.append(poll._lag) or cast(poll, *values))
     training.train(bert, CORPUS, dataclasses.replace(RECIPE, epochs=40), resume=training.Resume(tmp_path))
-    assert len(waits) == 3  # To restore, to end and to clear; not for each of the five groups.
+    # It waits to restore, to end and to clear. After each earlier group it asks whether to stop, and whether to save.
+    assert lags == [0, *[2, 2] * 4, 0, 0]
 
 
 def test_deterministic_kernels_are_asked_for_and_recorded(cli, bert, folders, tmp_path, monkeypatch):

@@ -85,11 +85,13 @@ def test_a_signal_to_one_process_stops_both_at_a_checkpoint(spawn, folders, tmp_
 
 
 def test_a_grid_on_four_devices_gives_one_devices_rows(spawn, cli, folders, tmp_path):
-    flags = {"models": folders["bert"], "methods": "bias_vector,random", "lambdas": "1,2", **tiny.QUICK}
+    flags = {"models": folders["bert"], "methods": "contrast,sentence_debias", "lambdas": "1,2", **tiny.QUICK}
+    (tmp_path / "words.json").write_text(json.dumps({"gender": [["he", "she"], ["man", "woman"]]}))
+    flags |= {"categories": "gender", "fit_corpus": "demo", "attribute_words": tmp_path / "words.json"}
     flags |= {"tests": "demo", "metrics": "seat,perplexity", "perplexity_corpus": "neutral"}
     tiny.finish(spawn("run", devices=4, workdir=tmp_path / "four", **AS_ON_GPUS, **flags))
     one, four = cli.rows("run", workdir=tmp_path / "one", **flags), results.read_results(tmp_path / "four")
-    assert len(one) == 5 * 6
+    assert len(one) == 4 * 6
     np.testing.assert_allclose(four.value, [row["value"] for row in one], rtol=2e-4, atol=2e-4)
     np.testing.assert_allclose(four.p_value, np.array([row["p_value"] for row in one], float), atol=1e-3)
     assert {json.loads(cell.read_text())["execution"]["devices"] for cell in tmp_path.glob("four/cells/*/*")} == {4}
@@ -102,6 +104,7 @@ def test_four_devices_exchange_only_gradients_and_share_the_scoring(folders):
     assert found["step"] == {"all-reduce": found["weights"] + 2}  # With the loss and its count, and once for all parts.
     assert found["scoring"] == {"all-gather": found["embeddings"]}
     assert len(found["sentences"]) == 4
+    assert not any(found["committed"])  # A user's own program may put trained weights on any device.
     assert min(found["sentences"].values()) > 0.7 * max(found["sentences"].values())
 
 

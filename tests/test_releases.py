@@ -60,6 +60,7 @@ def test_the_store_opens_whole(commands, cli):
     expected = json.loads(Path("rows.json").read_text())
     rows = cli.rows("report", workdir="store")
     assert "damaged or cut off" not in cli.log
+    assert "inlp fits on whole sentences" in Path("store/report.html").read_text()
     assert [{name: row[name] for name in expected[0]} for row in rows] == expected
     assert len({row["method"] for row in rows}) == 16
     assert {row["metric"].partition("_")[0] for row in rows} >= {"seat", "crows", "stereoset", "perplexity", "glue"}
@@ -116,7 +117,8 @@ def test_its_checkpoint_resumes_to_its_weights(commands, cli):
 
 
 def test_a_later_field_counts_only_where_it_is_not_its_default(bert):
-    later = dataclasses.make_dataclass("Later", [("rank", int, 0)], bases=(Recipe,), frozen=True, kw_only=True)
+    fields = [("rank", int, 0), ("targets", list, dataclasses.field(default_factory=list))]
+    later = dataclasses.make_dataclass("Later", fields, bases=(Recipe,), frozen=True, kw_only=True)
     assert later().decisive() == Recipe().decisive()
     assert later(rank=8).decisive() == Recipe().decisive() | {"rank": 8}
 

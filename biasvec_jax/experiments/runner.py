@@ -193,7 +193,7 @@ class Launch:
         measured: dict[str, dict[Subject, Any]] = collections.defaultdict(dict)  # By the metric's key.
 
         def conclude(metric: Metric) -> None:
-            cells = measured.pop(metric.record["key"])
+            cells = measured[metric.record["key"]]
             try:
                 found = self._resident.scorer(model, metric).conclude(list(cells.values()))
                 for subject, scores in zip(list(cells), found, strict=True):
@@ -201,6 +201,7 @@ class Launch:
                     del cells[subject]
             except Exception as error:
                 self._fail([(subject, [metric]) for subject in cells], Failure.of(error))
+                cells.clear()
 
         try:
             for subject, metrics in todo:
@@ -219,7 +220,7 @@ class Launch:
                 del weights  # Or the next λ's would be made beside them.
         finally:  # A stop signal loses nothing that has been measured.
             for metric in self.plan.metrics:
-                if metric.record["key"] in measured:
+                if measured[metric.record["key"]]:
                     conclude(metric)
 
     def _outdated(self, curve: Curve, before: Hashes) -> Todo:

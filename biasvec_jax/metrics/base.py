@@ -2,11 +2,10 @@
 
 import abc
 import functools
-import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from biasvec_jax import devices, files, vectors
+from biasvec_jax import files, vectors
 from biasvec_jax.errors import unknown
 from biasvec_jax.files import Json
 from biasvec_jax.inference.predictors import ProjectionMatrix
@@ -43,10 +42,8 @@ class Scorer(abc.ABC):
 
     def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:
         """Scores θ − λV for each λ. Only one edited copy of the weights exists at a time."""
-        params, vector = devices.place((params, vector), devices.local_mesh())
-        measured = (self.measure(vectors.apply(params, vector, float(lam))) for lam in lambdas)
-        while several := list(itertools.islice(measured, self.at_once)):
-            yield from self.conclude(several)
+        for lam in lambdas:
+            yield self(vectors.apply(params, vector, float(lam)))
 
 
 class Metric(abc.ABC):

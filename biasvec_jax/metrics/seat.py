@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from biasvec_jax import files, tuning
+from biasvec_jax import devices, files, tuning, vectors
 from biasvec_jax.data.association import SETS, AssociationTest
 from biasvec_jax.data.word_vectors import read_word_vectors
 from biasvec_jax.errors import BiasVecError, some
@@ -74,6 +75,12 @@ class _SeatScorer(base.Scorer):
     def conclude(self, measured: Sequence[association.Leanings]) -> list[list[Score]]:
         results = self._test(measured)
         return [_scores(self._metric.tests, results, cell, self._details) for cell in range(len(measured))]
+
+    def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:
+        params, vector = devices.place((params, vector), devices.local_mesh())
+        measured = (self.measure(vectors.apply(params, vector, float(lam))) for lam in lambdas)
+        while several := list(itertools.islice(measured, self.at_once)):
+            yield from self.conclude(several)
 
     def _test(self, measured: Sequence[association.Leanings]) -> list[association.Association]:
         padding = [measured[-1]] * (self.at_once - len(measured))  # Any number of cells then has the same program.

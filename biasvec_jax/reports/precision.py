@@ -27,7 +27,7 @@ def warnings(summary: Summary) -> Iterator[str]:
             hidden = []
             for arm in summary.arms_of(model):
                 moves = [abs(d - before) for m in measures for d in summary.stat(arm, m).values for before in base[m]]
-                if arm.method != BASE and moves and statistics.fmean(moves) <= 2 * error:
+                if arm.method != BASE and arm.lam != 0 and moves and statistics.fmean(moves) <= 2 * error:
                     hidden.append(arm.label)
             if hidden:
                 yield (

@@ -20,6 +20,10 @@ LIMITS = (
     "find little, not that a model is fair; scores also fall when a model is damaged."
 )
 DEMO_NOTICE = "The demo corpus and tests are small and model-written. They are not StereoSet or SEAT."
+OLD_INLP_NOTICE = (
+    "This store has inlp fits on whole sentences, which is not bias-bench's rule. Repeat their launch to add fits "
+    "that follow it; the old ones then have the variant inlp_sentences=whole."
+)
 
 
 class Report:
@@ -58,7 +62,11 @@ class Report:
     def notices(self) -> list[str]:
         unfinished = any(cell.state != "done" for cell in self.study.cells)
         is_demo = any(measure.test.startswith("demo-") for measure in self.summary.planned("seat", "seat"))
-        return [f"Incomplete: {progress.headline(self.study)}"] * unfinished + [DEMO_NOTICE] * is_demo
+        has_old_inlp = any(
+            s.method == "inlp" and s.fits and "inlp_sentences" not in s.settings for s in self.study.subjects
+        )
+        incomplete = f"Incomplete: {progress.headline(self.study)}"
+        return [incomplete] * unfinished + [DEMO_NOTICE] * is_demo + [OLD_INLP_NOTICE] * has_old_inlp
 
     def text(self, only: Collection[str] = ()) -> str:
         """The tables of scores, or `only` those named, then the findings, where the eye lands in a terminal."""

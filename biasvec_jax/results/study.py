@@ -178,7 +178,7 @@ class Study:
     def _varied(self) -> set[str]:
         completed = (self._completed(*entry) for entry in self._settings)
         pairs = {(name, _text(value)) for settings in completed for name, value in settings.items()}
-        return _repeated(name for name, _ in pairs)
+        return _repeated(name for name, _ in pairs) | {"scoring_precision"}  # A rounded score always says so.
 
     @functools.cached_property
     def _ambiguous_data(self) -> set[tuple[str, str]]:
