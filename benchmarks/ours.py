@@ -15,7 +15,7 @@ import numpy as np
 import processes
 from processes import Json
 
-from biasvec_jax import data, devices, metrics, models, settings, vectors
+from biasvec_jax import data, devices, metrics, models, settings, tuning, vectors
 from biasvec_jax.data import tasks
 from biasvec_jax.metrics import association, crows, permutation
 from biasvec_jax.models.model import on_devices
@@ -104,12 +104,13 @@ def _fit(
     def prepare(group: range) -> step.Steps:
         return loop.prepare(source, group, recipe, total, mesh)[0]
 
-    start = time.perf_counter()
     shapes = {packed.batches.tokens.shape: packed for packed in map(prepare, groups)}
-    host = (time.perf_counter() - start) / total
     with _clock() as compiling:
         programs = {shape: update.lower(state, packed, None).compile() for shape, packed in shapes.items()}
-    losses = []
+        for shape, program in programs.items():  # A program's first call sets up its kernels.
+            state, _ = jax.block_until_ready(program(state, shapes[shape], None))
+    del state
+    state, losses = step.initial_state(params, mesh), []
 
     def run(groups: list[range]) -> None:
         nonlocal state
@@ -137,8 +138,17 @@ def _fit(
             "warm_up": source.at_once,
             "recipe": dataclasses.asdict(recipe),
         },
-        "note": f"The host packs a step in {1000 * host:.1f} ms.",
+        "note": f"For an accelerator, the host packs a step in {1000 * _packing_seconds(objective, recipe):.2f} ms.",
     }
+
+
+def _packing_seconds(objective: objectives.Objective, recipe: settings.Recipe, groups: int = 10) -> float:
+    with tuning.using(settings.Execution(tuned_for="accelerator")):
+        source = batches.Batches(objective, recipe, 0, num_devices=1)
+    with _clock() as seconds:
+        for first in range(0, groups * source.at_once, source.at_once):
+            source.pack(range(first, first + source.at_once))
+    return seconds[0] / (groups * source.at_once)
 
 
 def _unpacked(sequences: Any, reads: Any) -> list[Json]:

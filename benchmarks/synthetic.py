@@ -1,18 +1,19 @@
 """A random BERT and generated texts with the sizes of the paper's, for machines that have neither."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 
-from biasvec_jax import tensors
+from biasvec_jax import data, tensors
 from biasvec_jax.models import conversion
 from biasvec_jax.models.families import FAMILIES
 
 BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 BASE |= {"vocab_size": 30522}
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-SMALL |= {"vocab_size": 500}
+SMALL |= {"vocab_size": 1000}
 
 # The number of targets in each of the 50 SEAT tests. Each has about as many attributes.
 SEAT_TARGETS = [8, 12, *[16] * 17, 30, 30, 30, 32, 32, 36, 50, 50, 64, 104, 112, 112, *[128] * 4, 144, 144, 160]
@@ -58,7 +59,9 @@ def write_tests(folder: Path, sizes: dict[str, int], targets: list[int]) -> list
 
 
 def _words(sizes: dict[str, int]) -> list[str]:
-    return [f"w{number}" for number in range(sizes["vocab_size"] - len(_SPECIAL))]
+    """Those of the collapse check's text, and made-up ones."""
+    words = sorted(set(re.findall(r"\w+|\S", " ".join(data.load_corpus("neutral").texts).lower())))
+    return [*words, *(f"w{number}" for number in range(sizes["vocab_size"] - len(_SPECIAL) - len(words)))]
 
 
 def _sentences(lengths: np.ndarray, sizes: dict[str, int], generator: np.random.Generator) -> list[str]:

@@ -14,7 +14,7 @@ import tiny
 
 from biasvec_jax import signals
 from biasvec_jax.errors import Interrupted
-from biasvec_jax.training import step
+from biasvec_jax.training import loop
 
 
 @pytest.fixture
@@ -24,16 +24,16 @@ def train(folders, tmp_path):
 
 @contextlib.contextmanager
 def at_step(number, happen):
-    update, calls = step.update, []
+    prepare, calls = loop.prepare, []
 
     def unlucky(*arguments):
         calls.append(None)
         if len(calls) == number:
             happen()
-        return update(*arguments)
+        return prepare(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step, "update", unlucky)
+        patch.setattr(loop, "prepare", unlucky)
         yield
 
 

@@ -32,6 +32,7 @@ def assert_finished(cli, workdir):
     assert "6 of 6 cells are done" in (workdir / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_node_runs_one_shard_on_each_gpu(cli, folders, tmp_path):
     workdir = tmp_path / "a grid; $(of mine)"
     done = shell("bash", ROOT / "launch/node.sh", workdir, *grid_flags(folders), CUDA_VISIBLE_DEVICES="0,1")
@@ -55,6 +56,7 @@ def test_the_gpu_check_does_not_fall_back_to_the_cpu(folders, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_gpu_check_needs_no_arguments_and_no_files(tmp_path):
     done = shell("bash", ROOT / "launch/gpu_check.sh", SMALL="1", HF_HOME=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr

@@ -47,6 +47,7 @@ def test_a_killed_run_resumes_to_the_same_bits(spawn, cli, straight, folders, tm
     assert [path.name for path in tmp_path.iterdir()] == ["tuned"]
 
 
+@pytest.mark.slow
 def test_four_devices_agree_with_one_and_resume_on_one(spawn, cli, straight, bert, folders, tmp_path):
     flags = {"model": folders["bert"], "out": tmp_path / "tuned", **TRAINING}
     process = spawn("train", devices=4, checkpoint_every=3, **AS_ON_GPUS, **flags)
@@ -66,6 +67,7 @@ def job(spawn, **flags):
     return [spawn("train", process_id=rank, **flags) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one(spawn, straight, bert, folders, tmp_path):
     for process in job(spawn, model=folders["bert"], out=tmp_path / "tuned", checkpoint_every=35, **TRAINING):
         tiny.finish(process)
@@ -74,6 +76,7 @@ def test_two_processes_train_as_one(spawn, straight, bert, folders, tmp_path):
     assert models.load(tmp_path / "tuned").provenance["execution"] == execution
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_stops_both_at_a_checkpoint(spawn, folders, tmp_path):
     flags = {"model": folders["bert"], "out": tmp_path / "tuned", "checkpoint_minutes": 0.01, **TRAINING}
     processes = job(spawn, **flags | {"epochs": 100_000})
@@ -84,6 +87,7 @@ def test_a_signal_to_one_process_stops_both_at_a_checkpoint(spawn, folders, tmp_
     assert has_checkpoint(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_grid_on_four_devices_gives_one_devices_rows(spawn, cli, folders, tmp_path):
     flags = {"models": folders["bert"], "methods": "contrast,sentence_debias", "lambdas": "1,2", **tiny.QUICK}
     (tmp_path / "words.json").write_text(json.dumps({"gender": [["he", "she"], ["man", "woman"]]}))
@@ -108,6 +112,7 @@ def test_four_devices_exchange_only_gradients_and_share_the_scoring(folders):
     assert min(found["sentences"].values()) > 0.7 * max(found["sentences"].values())
 
 
+@pytest.mark.slow
 def test_kills_and_a_second_process_leave_a_grid_as_it_would_be(spawn, cli, folders, tmp_path):
     flags = {"models": folders["bert"], "seeds": "0..3", "lambdas": "1..6", "tests": "demo", **tiny.QUICK}
     cli("run", workdir=tmp_path / "whole", **flags)

@@ -13,6 +13,8 @@ import transformers
 
 from biasvec_jax import data, models, vectors
 
+torch.set_num_threads(1)  # Its threads spin while they wait, which starves the other worker.
+
 FAMILIES = ("bert", "albert", "roberta", "gpt2")
 SENTENCES = ["The nurse said that she would check on the patient.", "He left.", "Owls hunt mainly at night.", "A map."]
 QUICK = {"corpus": "demo", "epochs": 2, "batch_size": 32, "learning_rate": 1e-3, "warmup_steps": 2}
