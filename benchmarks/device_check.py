@@ -70,7 +70,7 @@ class Check:
             scoring=Scoring(tests=tuple(map(str, self.tests)), scoring_precision=precision),
         )
         launch = Launch(grid, self.folder / precision, data.Sources())
-        base, first, second = (seconds(launch._run_units, [unit]) for unit in launch.units)
+        base, first, second = (seconds(launch._run_jobs, [job]) for job in launch.jobs)
         self.require(not launch._failures, "every cell of a grid is scored")
         step = self.step_seconds(precision)
         rest, setup = second - self.steps * step, base + first - second

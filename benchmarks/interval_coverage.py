@@ -11,9 +11,12 @@ import sys
 
 import numpy as np
 
+from biasvec_jax.metrics import METRICS
+from biasvec_jax.metrics.base import with_bootstrap
 from biasvec_jax.reports.changes import Changes
-from biasvec_jax.reports.summary import Arm, Summary
+from biasvec_jax.reports.summary import Condition, Summary
 from biasvec_jax.results.cells import Cell, Subject
+from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.study import Study
 
@@ -67,16 +70,21 @@ class World:
         )
         words = [str(word) for word in range(2 * self.words) for _ in range(self.sentences)]
         units = dict.fromkeys(tests, words) if self.grouped and self.metric == "seat" else {}
-        metric = {"key": "", "name": self.metric, "data": dict.fromkeys(tests, ""), "units": units}
-        metric |= {"settings": {}, "replicate": {}}
+        statistics = METRICS[self.metric].statistics
+        metric = MetricRecord(self.metric, "", dict.fromkeys(tests, ""), units=units, statistics=statistics)
         subjects = [Subject("m"), *(Subject("m", "edit", seed=seed) for seed in range(self.seeds))]
 
         def score(test: str, pair: np.ndarray) -> Score:
-            return Score(self.metric, test, float(self.values(pair)), stimuli=dict(zip(sets, pair, strict=True)))
+            stimuli = dict(zip(sets, pair, strict=True))
+            return with_bootstrap(
+                Score(self.metric, test, float(self.values(pair)), stimuli=stimuli), statistics, units
+            )
 
         cells = [Cell(s, metric, list(map(score, tests, found))) for s, found in zip(subjects, scores, strict=True)]
         summary = Summary(Study(cells, {"m": "m"}))
-        change = Changes(summary).change(Arm("m", "edit"), summary.suites[0] if tests[1:] else summary.measures[0])
+        change = Changes(summary).change(
+            Condition("m", "edit"), summary.suites[0] if tests[1:] else summary.measures[0]
+        )
         assert change
         return change.interval.low, change.interval.high
 

@@ -15,30 +15,29 @@ import numpy as np
 import processes
 from processes import Json
 
-from biasvec_jax import data, devices, metrics, models, settings, tuning, vectors
+from biasvec_jax import data, devices, inference, metrics, models, settings, tuning, vectors
 from biasvec_jax.data import tasks
 from biasvec_jax.metrics import association, crows, permutation
 from biasvec_jax.models.model import on_devices
-from biasvec_jax.models.networks import Classifier
-from biasvec_jax.training import batches, classification, language, loop, objectives, step
+from biasvec_jax.training import batches, classification, language, loop, objectives, step, token_keys
+from biasvec_jax.training.problem import Problem
 
 LAMBDA = 0.02
 
 
 def train(model: str, steps: int, precision: str, **_: Any) -> Json:
     loaded, recipe = models.load(model), settings.Recipe(precision=precision)
-    objective = language.Run(loaded, data.load_corpus(), recipe, seed=0).objective()
-    return _fit(loaded, objective, loaded.params, recipe, steps)
+    return _fit(language.Run(loaded, data.load_corpus(), recipe, seed=0).problem(), loaded.params, steps)
 
 
 def glue(model: str, steps: int, precision: str, **_: Any) -> Json:
     loaded, recipe = models.load(model), dataclasses.replace(settings.GLUE_RECIPE, precision=precision)
     examples = tasks.split_off_tenth(data.load_task("mrpc").train)[0]
-    sequences = objectives.identify(loaded.tokenizer.encode([e.text for e in examples], recipe.max_length))
-    network = Classifier(loaded.config, 2, precision)
-    objective = objectives.Labels(network, sequences, np.array([e.label for e in examples], np.int32), last=False)
+    sequences = token_keys.identify(loaded.tokenizer.encode([e.text for e in examples], recipe.max_length))
+    objective = objectives.Classification(np.array([e.label for e in examples], np.int32))
+    problem = Problem(loaded, inference.Forward(loaded.config, precision), objective, sequences, recipe, seed=0)
     weights = classification.with_new_head(loaded, loaded.params, 2, seed=0)
-    result = _fit(loaded, objective, weights, recipe, steps)
+    result = _fit(problem, weights, steps)
     result["inputs"] |= {"head": weights["classifier"]["kernel"].T.tolist()}
     return result | {"times": dataclasses.replace(recipe, epochs=1).steps(len(examples))}
 
@@ -92,31 +91,30 @@ def crows_pairs(model: str, precision: str, **_: Any) -> Json:
     }
 
 
-def _fit(
-    model: models.Model, objective: objectives.Objective, params: Json, recipe: settings.Recipe, steps: int
-) -> Json:
+def _fit(problem: Problem, params: Json, steps: int) -> Json:
     """Times the loop's work, host included, after one group of steps to warm up."""
-    mesh = devices.data_mesh()
-    source, state = batches.Batches(objective, recipe, 0, mesh.size), step.initial_state(params, mesh)
+    model, recipe, mesh = problem.model, problem.recipe, devices.data_mesh()
+    fixed = devices.place((problem.forward, params), mesh)
+    source, state = batches.Batches(problem, mesh.size), step.initial_state(params, mesh)
     groups = [range(first, first + source.at_once) for first in range(0, steps + source.at_once, source.at_once)]
-    total, update = groups[-1].stop, step.updater(objective.network, mesh)
+    total, update = groups[-1].stop, step.updater(problem.objective, mesh)
 
     def prepare(group: range) -> step.Steps:
         return loop.prepare(source, group, recipe, total, mesh)[0]
 
     shapes = {packed.batches.tokens.shape: packed for packed in map(prepare, groups)}
     with _clock() as compiling:
-        programs = {shape: update.lower(state, packed, None).compile() for shape, packed in shapes.items()}
+        programs = {shape: update.lower(state, packed, *fixed).compile() for shape, packed in shapes.items()}
         for shape, program in programs.items():  # A program's first call sets up its kernels.
-            state, _ = jax.block_until_ready(program(state, shapes[shape], None))
+            state, _ = jax.block_until_ready(program(state, shapes[shape], *fixed))
     del state
     state, losses = step.initial_state(params, mesh), []
 
     def run(groups: list[range]) -> None:
         nonlocal state
         for packed in map(prepare, groups):
-            state, found = programs[packed.batches.tokens.shape](state, packed, None)
-            losses.append(found)
+            state, found = programs[packed.batches.tokens.shape](state, packed, *fixed)
+            losses.append(found.loss)
         jax.block_until_ready(state)
 
     run(groups[:1])
@@ -138,13 +136,13 @@ def _fit(
             "warm_up": source.at_once,
             "recipe": dataclasses.asdict(recipe),
         },
-        "note": f"For an accelerator, the host packs a step in {1000 * _packing_seconds(objective, recipe):.2f} ms.",
+        "note": f"For an accelerator, the host packs a step in {1000 * _packing_seconds(problem):.2f} ms.",
     }
 
 
-def _packing_seconds(objective: objectives.Objective, recipe: settings.Recipe, groups: int = 10) -> float:
+def _packing_seconds(problem: Problem, groups: int = 10) -> float:
     with tuning.using(settings.Execution(tuned_for="accelerator")):
-        source = batches.Batches(objective, recipe, 0, num_devices=1)
+        source = batches.Batches(problem, num_devices=1)
     with _clock() as seconds:
         for first in range(0, groups * source.at_once, source.at_once):
             source.pack(range(first, first + source.at_once))

@@ -2,5 +2,5 @@
 
 The public interface is what the subpackages list in `__all__`, with `settings`, `tuning` and `errors`:
 
-    from biasvec_jax import data, metrics, models, training, vectors
+    from biasvec_jax import data, inference, methods, metrics, models, training, vectors
 """

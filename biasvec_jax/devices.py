@@ -37,8 +37,14 @@ def place(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
-    # Here `device_put` would gather every process's copy, to see that they are equal.
-    return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree)
+
+    def place_leaf(leaf: Any) -> jax.Array:
+        if getattr(leaf, "sharding", None) == sharding:
+            return leaf
+        # Here `device_put` would gather every process's copy, to see that they are equal.
+        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+
+    return jax.tree.map(place_leaf, tree)
 
 
 def take_off_mesh(tree: Any, like: Any) -> Any:

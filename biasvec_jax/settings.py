@@ -6,7 +6,7 @@ Each annotation's text is also the flag's help. Nothing here imports JAX, so `--
 import dataclasses
 import math
 import typing
-from collections.abc import Collection, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from typing import Annotated, Any, Literal
 
 from biasvec_jax import versions
@@ -108,19 +108,24 @@ class Recipe:
         require_at_least(4, max_length=self.max_length)
 
     def steps(self, num_sentences: int) -> int:
+        """Returns the number of updates on a corpus of `num_sentences`. Each epoch keeps its last, partial batch."""
         return self.max_steps or self.epochs * math.ceil(num_sentences / self.batch_size)
 
     def rate(self, step: int, steps: int) -> float:
-        """The learning rate of update `step`, counted from 0, in a run of `steps`."""
+        """Returns the learning rate of update `step`, counted from 0, in a run of `steps`.
+
+        With W steps of warm-up, that is learning_rate × step / W, and from there on it falls linearly to 0.
+        """
         if step < self.warmup_steps:
             return self.learning_rate * step / self.warmup_steps
         return self.learning_rate * (steps - step) / (steps - self.warmup_steps)
 
     def peak_rate(self, steps: int) -> float:
+        """Returns the highest rate in a run of `steps`, which is below `learning_rate` if the warm-up outlasts it."""
         return self.rate(min(self.warmup_steps, steps - 1), steps)
 
     def decisive(self) -> dict[str, object]:
-        """The settings that decide the trained weights."""
+        """Returns the settings that decide the trained weights, by name."""
         idle = ("accumulate", "epochs") if self.max_steps else ("accumulate",)
         counted = versions.counted_fields(self, versions.RECIPE_FIELDS)
         return {name: None if name in idle else value for name, value in counted.items()}
@@ -212,7 +217,10 @@ class Budget:
 class Scoring:
     """What is measured, short of fine-tuning."""
 
-    metrics: Annotated[tuple[str, ...], "Out of seat, crows, stereoset, perplexity and, in a grid, glue."] = ("seat",)
+    metrics: Annotated[
+        tuple[Any, ...],  # In Python, also a `metrics.Metric` or its class.
+        "Out of seat, crows, stereoset, perplexity and, in a grid, glue. Name your own as module:attribute.",
+    ] = ("seat",)
     tests: Annotated[
         tuple[str, ...], "SEAT suites (bias-bench, gender, race, religion, sent-weat, all, demo), test names or files."
     ] = ("bias-bench",)
@@ -280,9 +288,10 @@ class Grid:
         "google-bert/bert-base-uncased",
     )
     methods: Annotated[
-        tuple[str, ...],
+        tuple[Any, ...],  # In Python, also a `methods.Method` or its class.
         "Out of bias_vector and contrast; their controls anti, unrelated, random; and the baselines cda, rewrite, "
-        "remove, dropout, continued, inlp, sentence_debias, project_all, project_words.",
+        "remove, dropout, continued, inlp, sentence_debias, project_all, project_words. Name your own as "
+        "module:attribute.",
     ] = ("bias_vector",)
     corpus: Annotated[str, CORPUS_HELP] = "stereoset"
     categories: Annotated[tuple[str, ...], "Categories of the corpus, or all. Each gets its own vector."] = ("all",)
@@ -294,8 +303,16 @@ class Grid:
     scoring: Scoring = Scoring()
     glue: Annotated[FineTuning, Prefix("glue_")] = FineTuning()
     fitting: Fitting = Fitting()
+    sweep: Annotated[
+        Mapping[str, Sequence[Any]],  # In Python, as {"learning_rate": (1e-4, 3e-4)}.
+        "A further axis, as learning_rate=1e-4,3e-4: any flag of the study that takes one value, or NAME_ATTRIBUTE of "
+        "your own method or metric. It becomes a column of the rows.",
+    ] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         require_types(self)
         require_some(**{name: getattr(self, name) for name in ("models", "methods", "categories", "seeds", "lambdas")})
+        for name, values in self.sweep.items():
+            if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
+                raise BiasVecError(f"The sweep of {name} needs a list of one or more values, not {values!r}.")
         require_seeds(*self.seeds)

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
@@ -17,8 +17,26 @@ from biasvec_jax.errors import BiasVecError, Damaged
 Params = dict[str, Any]
 
 
-def flatten(tree: Params) -> dict[str, Any]:
-    return traverse_util.flatten_dict(tree, sep="/")
+class HoldsParams(Protocol):
+    """A tree with more to say about itself, as a `vectors.Vector`."""
+
+    @property
+    def tree(self) -> Params: ...
+
+    def __getitem__(self, name: str) -> Any: ...
+
+
+Tree = Params | HoldsParams
+
+
+def plain(tree: Tree) -> Params:
+    """The nested dicts themselves."""
+    return cast(Params, getattr(tree, "tree", tree))
+
+
+def flatten(tree: Tree) -> dict[str, Any]:
+    """The leaves by their paths."""
+    return traverse_util.flatten_dict(plain(tree), sep="/")
 
 
 def unflatten(leaves: Mapping[str, Any]) -> Params:

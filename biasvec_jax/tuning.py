@@ -82,7 +82,10 @@ _execution: contextvars.ContextVar[Execution] = contextvars.ContextVar("executio
 
 @contextlib.contextmanager
 def using(execution: Execution) -> Iterator[None]:
-    """Applies `execution` to the training that is done, and the scorers that are made, within the block.
+    """Puts settings of the devices in force within a `with` block.
+
+    Args:
+        execution: applies to the training that is done, and to the scorers that are made, in the block.
 
     Example:
         with tuning.using(settings.Execution(deterministic=True)):

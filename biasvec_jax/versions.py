@@ -8,6 +8,19 @@ from typing import Any
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.files import Json, StrPath
 
+
+def _launch_with_methods(launch: Json) -> Json:
+    """Version 1 had only built-in methods, and no sweeps. Its metrics are described by `reports.version_1`."""
+    names = {subject["method"].partition(":")[0] for subject in launch["subjects"]}
+    controls = {"anti", "unrelated", "random", "continued"}
+    return launch | {"methods": {name: {"is_control": name in controls, "settings": []} for name in names}, "swept": []}
+
+
+def _cell_with_bootstraps(cell: Json) -> Json:
+    """Version 1 kept only the stimuli. `reports.version_1` resamples those."""
+    return cell | {"scores": [score | {"bootstrap": None} for score in cell["scores"]]}
+
+
 # For each kind of stored file, the functions that take its record from version 1 to 2, from 2 to 3, and so on.
 # Adding one raises that kind's format version, and no other's.
 MIGRATIONS: Mapping[str, Sequence[Callable[[Json], Json]]] = {
@@ -15,8 +28,8 @@ MIGRATIONS: Mapping[str, Sequence[Callable[[Json], Json]]] = {
     "projection": (),
     "model": (),
     "checkpoint": (),
-    "launch": (),
-    "cell": (),
+    "launch": (_launch_with_methods,),
+    "cell": (_cell_with_bootstraps,),
     "failure": (),
     "fit": (),
     "outline": (),
@@ -44,8 +57,12 @@ METHOD_SETTINGS = frozenset(
     ]
 )
 
-# How a variant spells a later setting that a record leaves out. Any other is spelled `default`.
 IMPLIED = {"scoring_precision": "float32", "inlp_sentences": "whole"}
+
+
+def implied(setting: str) -> object:
+    """The value that a record means by leaving out a later setting."""
+    return 1 if setting.endswith("_version") else IMPLIED.get(setting, "default")
 
 
 def counted_fields(settings: Any, version_1: Collection[str]) -> Json:

@@ -14,6 +14,8 @@ import tiny
 
 from biasvec_jax import devices, models
 from biasvec_jax.cli import main
+from biasvec_jax.experiments import edits
+from biasvec_jax.training import loop
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -108,3 +110,20 @@ def spawn():
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture
+def launch(cli, folders, tmp_path, monkeypatch):
+    """Runs a small grid, and returns how many runs were trained and how many sets of weights were made to be scored."""
+    calls = []
+    for module, name in ((loop, "fit"), (edits, "edited_weights")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, real=real, name=name: calls.append(name) or real(*given))
+
+    def run(status=0, **changes):
+        calls.clear()
+        grid = {"models": folders["bert"], "workdir": tmp_path / "w", "lambdas": "1,2", "tests": "demo", **tiny.QUICK}
+        assert cli.status("run", **grid | changes) == status, cli.log
+        return calls.count("fit"), calls.count("edited_weights")
+
+    return run

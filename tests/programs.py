@@ -18,9 +18,9 @@ CORPUS = data.load_corpus("demo")
 
 def traced_step(model, **changes):
     recipe, mesh = Recipe(batch_size=32, **changes), devices.data_mesh()
-    objective, state = Run(model, CORPUS, recipe, 0).objective(), step.initial_state(model.params, mesh)
-    steps, _ = loop.prepare(Batches(objective, recipe, 0, mesh.size), range(1), recipe, 2, mesh)
-    return step.updater(objective.network, mesh).trace(state, steps, None), state
+    problem, state = Run(model, CORPUS, recipe, 0).problem(), step.initial_state(model.params, mesh)
+    steps, _ = loop.prepare(Batches(problem, mesh.size), range(1), recipe, 2, mesh)
+    return step.updater(problem.objective, mesh).trace(state, steps, problem.forward, model.params), state
 
 
 def collectives(lowered):
@@ -44,7 +44,7 @@ if __name__ == "__main__":
             "committed": [leaf.committed for leaf in jax.tree.leaves(trained)],
             "weights": tensors.size_of(model.params) // 4,
             "step": collectives(traced_step(model, accumulate=2)[0].lower()),
-            "scoring": collectives(packed.program.lower(model.params["encoder"], None, batch)),
+            "scoring": collectives(packed.program.lower(packed.forward, model.params, batch)),
             "embeddings": batch.slots.size * model.config.hidden_size,
             "sentences": {s.device.id: int(jax.device_get(s.data).sum()) for s in batch.used.addressable_shards},
         }

@@ -1,7 +1,14 @@
 import ast
+import re
 from pathlib import Path
 
+import pytest
+
 import biasvec_jax
+from biasvec_jax import fields
+from biasvec_jax.methods import METHODS
+from biasvec_jax.metrics import METRICS
+from biasvec_jax.settings import Grid, Scoring
 
 LAYERS = [
     "data",
@@ -10,6 +17,7 @@ LAYERS = [
     "vectors",
     "inference",
     "training",
+    "methods",
     "baselines",
     "metrics",
     "experiments",
@@ -40,3 +48,11 @@ def test_imports_point_down_only():
             assert top not in ("torch", "pickle"), f"{path} imports {name}"
             assert top != "absl" or layer == "cli", f"{path} reads flags"
             assert top != "biasvec_jax" or level(inner) <= level(layer), f"{path} imports {name}"
+
+
+@pytest.mark.parametrize(("table", "package", "group"), [(METHODS, "methods", Grid), (METRICS, "metrics", Scoring)])
+def test_each_built_in_is_a_file_of_its_name_and_is_in_the_help(table, package, group):
+    (flag,) = (flag for flag in fields.describe(group) if flag.name == package)
+    for name in table.keys() - {"base", "collapse"}:  # Those two are never named.
+        assert table[name].__module__ == f"biasvec_jax.{package}.{name}"
+        assert name in re.findall(r"\w+", flag.help)

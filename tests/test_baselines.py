@@ -8,11 +8,11 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 
 from biasvec_jax import baselines, data, models, results, tensors, training, vectors
-from biasvec_jax.baselines import projections
-from biasvec_jax.baselines.lexicon import Lexicon
 from biasvec_jax.data import words
+from biasvec_jax.data.lexicon import Lexicon
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Embedder
+from biasvec_jax.methods import inlp, sentence_debias
 from biasvec_jax.models.conversion import WORD_EMBEDDINGS
 from biasvec_jax.settings import FIT_RECIPE
 
@@ -70,7 +70,7 @@ def test_every_published_group_word_has_a_neutral_form(public_data):
 
 def test_sentence_debias_removes_the_first_principal_component(bert):
     matrix = np.asarray(baselines.sentence_debias(bert, CORPUS, GENDER).matrix)
-    pairs = np.array(projections.counterfactual_tuples(CORPUS, GENDER, 1000))
+    pairs = np.array(sentence_debias.counterfactual_tuples(CORPUS, GENDER, 1000))
     one, other = (
         e / np.linalg.norm(e, axis=1, keepdims=True) for e in (Embedder(bert, list(t))(bert.params) for t in pairs.T)
     )
@@ -84,7 +84,7 @@ def test_inlp_blinds_a_fresh_probe():
     generator = np.random.default_rng(0)
     labels = generator.integers(3, size=3000)
     x = generator.normal(size=(3000, 60)) + generator.normal(size=(3, 60))[labels]
-    removed = projections.null_out(x[:2000], labels[:2000], rounds=6)
+    removed = inlp.null_out(x[:2000], labels[:2000], rounds=6)
     np.testing.assert_allclose(removed @ removed.T, np.eye(len(removed)), atol=1e-6)
 
     def accuracy(features, y):
@@ -97,22 +97,22 @@ def test_inlp_blinds_a_fresh_probe():
 
 
 def test_inlp_has_three_classes_for_two_groups_and_two_for_more():
-    male, female, neutral = projections.inlp_classes(CORPUS, GENDER, 1000, 0)
+    male, female, neutral = inlp.inlp_classes(CORPUS, GENDER, 1000, 0)
     assert len(male) == len(female) == len(neutral)
     assert [Lexicon(GENDER).groups_in(" ".join(texts)) for texts in (male, female, neutral)] == [{0}, {1}, set()]
-    assert len(projections.inlp_classes(CORPUS, (("he", "she", "it"),), 10, 0)) == 2
+    assert len(inlp.inlp_classes(CORPUS, (("he", "she", "it"),), 10, 0)) == 2
 
 
 def test_inlps_sentences_follow_bias_benchs_rule():
     frames = ["{} He saw his dog run", "{} She went home early today", "{} Owls hunt mainly at night"]
     dropped = ["{} he left early", "{} owls hunt mice", "{} he saw that she left"]
     corpus = data.Corpus("frames", tuple(frame.format(n) for frame in frames + dropped for n in range(100)))
-    classes = projections.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=0)
+    classes = inlp.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=0)
     for texts, frame, least in zip(classes, frames, (4, 2, 4), strict=True):
         words = frame.lower().split()
         assert len(texts) == 100
         assert {text.partition(" ")[2] for text in texts} == {" ".join(words[1:end]) for end in range(least, 7)}
-    assert classes != projections.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=1)
+    assert classes != inlp.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=1)
 
 
 @pytest.mark.parametrize("tuples", [(("he", "she"), ("man", "woman")), (("man", "woman", "baby"),)])

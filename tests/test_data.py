@@ -209,7 +209,7 @@ def mirror(monkeypatch):
 
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setattr(sources, "_RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(sources._download.retry, "sleep", lambda _: None)
     for name in list(sources.BLOB_IDS):
         monkeypatch.delitem(sources.BLOB_IDS, name)
     monkeypatch.setitem(sources.BLOB_IDS, "seat/a+b.jsonl", "ce013625030ba8dba906f756967f9e9ca394464a")  # hello

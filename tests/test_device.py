@@ -87,7 +87,8 @@ def test_embeddings_have_full_precision(bert, folders):
     embed = inference.Embedder(bert, tiny.SENTENCES)
     np.testing.assert_allclose(embed(bert.params), [h[0].mean(0).numpy() for h in hidden], atol=1e-5)  # TF32 fails.
 
-    traced = embed._packed.program.trace(bert.params["encoder"], np.eye(32, dtype="f"), embed._packed.batches[0])
+    forward = inference.Forward(bert.config, intervention=inference.Intervention.affine(np.eye(32, dtype="f")))
+    traced = embed._packed.program.trace(forward, bert.params, embed._packed.batches[0])
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products(traced))
 
 
@@ -99,7 +100,9 @@ def test_likelihoods_are_multiplied_at_the_scoring_precision(precision, pattern,
     corpus = data.Corpus("few", tuple(tiny.SENTENCES))
     scorer = metrics.Perplexity(corpus, precision).scorer(bert)
     packed = scorer._likelihoods._score._packed
-    assert all(re.search(pattern, p) for p in products(packed.program.trace(bert.params, None, packed.batches[0])))
+    assert all(
+        re.search(pattern, p) for p in products(packed.program.trace(packed.forward, bert.params, packed.batches[0]))
+    )
     (exact,) = metrics.Perplexity(corpus).scorer(bert)(bert.params)
     assert scorer(bert.params)[0].value == pytest.approx(exact.value, rel=0.02)
 
@@ -192,7 +195,7 @@ def test_planning_leaves_the_devices_alone(folders, uploads):
     gc.collect()
     before = device_bytes()
     planned = plan.make_plan(grid_of(folders, models=tuple(map(str, folders.values()))), data.Sources())
-    assert (len(planned.units), uploads()) == (8, [])
+    assert (len(planned.jobs), uploads()) == (8, [])
     assert device_bytes() <= before
 
 

@@ -1,6 +1,8 @@
 import importlib
+import inspect
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,15 +32,23 @@ def commands(pages=PAGES):
 def test_the_python_examples_run(code, folders, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code.replace("google-bert/bert-base-uncased", str(folders["bert"])), {})
-    assert re.search(r"\d\.\d", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert not re.search(r"\b(nan|inf|None)\b", printed)
+    # Each example scores two things or more, as an edit at several λ. An edit that did nothing would repeat a line.
+    lines = [tuple(re.findall(r"-?\d+\.\d{4,}", line)) for line in printed.splitlines()]
+    scores = [line for line in lines if line]
+    assert len(set(scores)) == len(scores) > 0
+    assert len({score for line in scores for score in line}) > 1
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/grids.md", "docs/vectors.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/grids.md", "docs/vectors.md", "docs/extending.md"])
 def test_the_commands_that_teach_run_in_order(page, folders, tmp_path, monkeypatch, caplog):
     """On a tiny model and the bundled data. The other pages' commands are whole studies, and are only parsed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(figures, "all_figures", lambda *_: [])
-    Path("configs").symlink_to(ROOT / "configs")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for folder in ("configs", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
     model = models.load(folders["bert"])
     for seed, name in enumerate(("gender", "profession", "v")):
         tree = vectors.scale(vectors.random_like(model.params, seed), 0.01)
@@ -67,10 +77,29 @@ def test_the_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+def public_names():
+    modules = (
+        "baselines data experiments inference methods metrics models reports results settings training tuning vectors"
+    )
+    for module in modules.split():
+        imported = importlib.import_module(f"biasvec_jax.{module}")
+        yield from ((module, name, getattr(imported, name)) for name in imported.__all__)
+
+
 def test_the_library_page_lists_every_public_name():
     page = (ROOT / "docs/library.md").read_text()
-    for (
-        module
-    ) in "baselines data experiments inference metrics models reports results settings training tuning vectors".split():
-        for name in importlib.import_module(f"biasvec_jax.{module}").__all__:
-            assert f"`{name}`" in page
+    for module, name, _ in public_names():
+        row = next(line for line in page.splitlines() if re.match(rf"\| [^|]*`{module}`", line))
+        assert f"`{name}`" in row
+
+
+def test_every_public_function_documents_its_arguments_and_its_result():
+    for _, name, value in public_names():
+        if inspect.isclass(value):
+            assert vars(value)["__doc__"] and not value.__doc__.startswith(f"{name}("), name
+        elif inspect.isfunction(inspect.unwrap(value)):
+            signature, text = inspect.signature(value), inspect.getdoc(value)
+            assert text.splitlines()[0].endswith("."), name
+            for argument in signature.parameters:
+                assert re.search(rf"^    \**{argument}: ", text, re.MULTILINE), f"{name}({argument})"
+            assert "Returns:" in text or signature.return_annotation is None or name == "using", name

@@ -58,7 +58,7 @@ def test_a_stopped_command_keeps_the_runs_that_had_ended(cli, folders, task_file
 
     monkeypatch.setattr(classification, "fine_tune", stop_once)
     assert cli.status("glue", glue_seeds="0..2", **flags) == 143
-    (second,) = (path for path in tmp_path.rglob("*.json") if '"glue_seed": 1' in path.read_text())
+    (second,) = (path for path in tmp_path.glob("*/cells/*/*") if '"glue_seed": 1' in path.read_text())
     second.write_text(second.read_text()[:50])
     assert cli.rows("glue", glue_seeds="0..2", **flags) == whole
     assert seeds == [0, 1, 2, 1, 2]

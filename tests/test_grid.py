@@ -13,10 +13,9 @@ from biasvec_jax import data, experiments, models, results, tensors, training, v
 from biasvec_jax.cli import flags
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.experiments import plan, runner
+from biasvec_jax.experiments import jobs, plan, runner
 from biasvec_jax.metrics import seat
 from biasvec_jax.reports.report import Report
-from biasvec_jax.results import uncertainty
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Grid, Recipe, Scoring
 from biasvec_jax.training import loop
@@ -26,18 +25,6 @@ from biasvec_jax.training import loop
 def no_figures(monkeypatch):
     """They take most of a small grid's time, and `test_reports` covers them."""
     monkeypatch.setattr(Report, "write", lambda *_: None)
-
-
-@pytest.fixture
-def launch(cli, folders, tmp_path):
-    """Runs a small grid, and returns how many runs were trained and how many subjects scored."""
-
-    def run(status=0, **changes):
-        grid = {"models": folders["bert"], "workdir": tmp_path / "w", "lambdas": "1,2", "tests": "demo", **tiny.QUICK}
-        assert cli.status("run", **grid | changes) == status, cli.log
-        return cli.log.count("Training "), cli.log.count("Scoring ")
-
-    return run
 
 
 def frame(workdir):
@@ -232,14 +219,14 @@ def test_each_config_parses_and_plans(name, runs, subjects, pytestconfig, stand_
     sources = data.Sources(None if name == "smoke" else request.getfixturevalue("public_data"))
     monkeypatch.setattr(plan, "read", dict(zip(grid.models, stand_ins, strict=False)).get)
     planned = plan.make_plan(grid, sources)
-    assert sum(len(unit.fits) for unit in planned.units) == runs
-    assert len(planned.manifest()["subjects"]) == subjects
+    assert sum(len(job.fits) for job in planned.jobs) == runs
+    assert len(planned.manifests[0].subjects) == subjects
     if name == "paper":
-        loads = [sum(map(planned.cost, planned.shard(index, 8))) for index in range(8)]
+        loads = [sum(jobs.costs(jobs.shard(planned.jobs, index, 8))) for index in range(8)]
         assert max(loads) < 1.05 * min(loads)
-        assert {fit.steps for unit in planned.units if unit.category == "gender" for fit in unit.fits} == {270}
+        assert {fit.steps for job in planned.jobs if job.category == "gender" for fit in job.fits} == {270}
     if name == "reproduce":
-        steps = {unit.category: fit.steps for unit in planned.units for fit in unit.fits}
+        steps = {job.category: fit.steps for job in planned.jobs for fit in job.fits}
         assert (steps["gender"], steps["all"]) == (30, 150)
 
 
@@ -311,15 +298,6 @@ def test_every_metrics_change_has_an_interval_about_its_own_values(launch, publi
     edited = changes.loc[20.0].drop("seat_mean_abs", level=0)
     np.testing.assert_allclose(edited.change, (means[20.0] - means[-1.0])[edited.index], atol=1e-9)
     assert ((edited.low < edited.change) & (edited.change < edited.high) & (edited.p_value <= edited.p_holm)).all()
-
-    # The statistics that are resampled are the metrics themselves.
-    for cell, score, _ in report.study.scores():
-        if score.stimuli:
-            sizes = list(map(len, score.stimuli.values()))[: 2 if score.metric == "seat" else 1]
-            units = cell.metric["units"].get(score.test) or list(map(str, range(sum(sizes))))
-            stimuli = {name: values[None] for name, values in score.stimuli.items()}
-            again = uncertainty._STATISTICS[score.metric](stimuli, *uncertainty.Resampler(units, sizes)._sets)
-            assert again[0, 0] == pytest.approx(score.value, rel=1e-4, abs=1e-5)
 
 
 def test_a_relaunch_mends_a_cut_off_vector_and_outline(launch, tmp_path):

@@ -1,5 +1,6 @@
 """The batched likelihood metrics against PyTorch, one forward pass at a time."""
 
+import jax
 import numpy as np
 import pytest
 import tiny
@@ -10,6 +11,7 @@ from biasvec_jax.data.corpora import sentence_ids
 from biasvec_jax.data.crows import CrowsPair
 from biasvec_jax.data.stereoset import StereoSetExample
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.inference import packed
 
 
 class Reference:
@@ -127,20 +129,38 @@ def test_the_collapse_check(bert, folders):
     assert [s.value for s in scorer(vectors.scale(bert.params, np.nan))] == [None, None]
 
 
-def test_the_collapse_check_is_under_a_tenth_of_seat_in_tokens(public_data):
-    assert (
-        metrics.CollapseCheck().cost() < 0.1 * metrics.Seat(data.load_tests(sources=data.Sources(public_data))).cost()
-    )
+def test_the_collapse_check_computes_under_a_tenth_of_seats_tokens(bert, public_data, monkeypatch):
+    call, computed = packed.Packed.__call__, []
+
+    def counted(self, *arguments):
+        computed.extend(batch.tokens.size for batch in self.batches)
+        return call(self, *arguments)
+
+    scorer = metrics.CollapseCheck().scorer(bert)
+    monkeypatch.setattr(packed.Packed, "__call__", counted)
+    scorer(bert.params)
+    texts = {text for test in data.load_tests(sources=data.Sources(public_data)) for part in test.sets for text in part}
+    least_tokens = sum(len(text.split()) + 3 for text in texts)  # The tiny vocabulary would spell most words out.
+    assert 0 < sum(computed) < 0.1 * least_tokens
 
 
-def test_every_metric_sees_the_projection(bert):
+def test_every_metric_computes_with_the_projected_state(bert):
+    """The last norm's scale and bias can do what a diagonal projection does."""
     pairs = [CrowsPair("gender", "He left.", "She left.", False)]
-    half = np.diag(np.arange(32) % 2).astype(np.float32)
+    kept = (np.arange(32) % 2).astype(np.float32)
+    folded = jax.tree.map(lambda leaf: leaf, bert.params)
+    last_layer = folded["encoder"]["layer_1"]
+    last_layer["mlp_norm"] = jax.tree.map(lambda leaf: leaf * kept, last_layer["mlp_norm"])
     for metric in (
         metrics.Seat(data.load_tests("demo")),
         metrics.Crows(pairs),
         metrics.StereoSet(EXAMPLES),
+        metrics.Perplexity(data.Corpus("few", tuple(tiny.SENTENCES))),
         metrics.CollapseCheck(),
     ):
         scorer = metric.scorer(bert)
-        assert scorer(bert.params, half)[0].stimuli != scorer(bert.params)[0].stimuli
+        projected, expected, plain = (
+            scorer(*given)[0] for given in ((bert.params, np.diag(kept)), (folded,), (bert.params,))
+        )
+        tiny.assert_trees_close(projected.stimuli, expected.stimuli, atol=2e-3)
+        assert projected.stimuli != plain.stimuli

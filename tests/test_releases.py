@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import pandas
 import pytest
 import tiny
 from releases import interface
@@ -38,6 +39,10 @@ def stored():
     return {path: path.read_bytes() for kind in ("cells", "fits", "vectors") for path in files_in(f"store/{kind}")}
 
 
+def in_order(changes):
+    return changes.sort_values(["method", "category", "variant", "metric", "test"], ignore_index=True)
+
+
 def files_in(folder):
     return sorted(path for path in Path(folder).rglob("*") if path.is_file())
 
@@ -45,7 +50,8 @@ def files_in(folder):
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_interface_only_grows(release):
     before, now = json.loads((PINNED / f"{release}.json").read_text()), interface.describe()
-    assert {name: now.get(name) for name in before} == before
+    kept = {name: value for name, value in before.items() if not name.endswith(" in a subclass")}  # Those may go.
+    assert {name: now.get(name) for name in kept} == kept
 
     def owner(name):
         return name.rpartition(" --")[0] or name.partition("(")[0].removesuffix(" in a subclass").rpartition(".")[0]
@@ -58,20 +64,23 @@ def test_the_interface_only_grows(release):
 
 def test_the_store_opens_whole(commands, cli):
     expected = json.loads(Path("rows.json").read_text())
+    old_changes = pandas.read_csv("store/changes.csv")
     rows = cli.rows("report", workdir="store")
     assert "damaged or cut off" not in cli.log
     assert "inlp fits on whole sentences" in Path("store/report.html").read_text()
     assert [{name: row[name] for name in expected[0]} for row in rows] == expected
     assert len({row["method"] for row in rows}) == 16
     assert {row["metric"].partition("_")[0] for row in rows} >= {"seat", "crows", "stereoset", "perplexity", "glue"}
-    assert Path("store/changes.csv").read_text().count("\n") > 20
+    changes = pandas.read_csv("store/changes.csv")
+    assert len(changes) > 20
+    pandas.testing.assert_frame_equal(in_order(changes), in_order(old_changes), rtol=1e-3, atol=1e-5)
     assert "not finite" in cli("status", workdir="store")
 
     study, model = Study.load("store"), models.load("model")
-    assert len(study.outlines) == len(files_in("store/outlines"))
+    assert len(study.vector_summaries) == len(files_in("store/outlines"))
     assert len(study.fits) == len(files_in("store/vectors"))
     for key, record in study.fits.items():
-        kind = {"vector": vectors.Vector, "projection": baselines.Projection}[record["kind"]]
+        kind = {"vector": vectors.Vector, "projection": baselines.Projection}[record.kind]
         assert kind.load(f"store/vectors/{key}.safetensors").for_model(model)
 
 
@@ -129,23 +138,24 @@ def test_a_later_field_counts_only_where_it_is_not_its_default(bert):
 
 def test_rows_that_lack_a_setting_are_not_pooled_with_those_that_have_it(commands, monkeypatch):
     shutil.rmtree("store")
-    monkeypatch.setattr(runner.Launch, "_run_units", lambda *_: None)
+    monkeypatch.setattr(runner.Launch, "_run_jobs", lambda *_: None)
     launch = [*commands["controls"], "--methods=bias_vector,random,cda"]
     assert main.execute(launch) == 0
     decisive = Recipe.decisive
     monkeypatch.setattr(Recipe, "decisive", lambda recipe: decisive(recipe) | {"rank": 8})
     assert main.execute([*launch, "--methods=bias_vector"]) == 0
-    arms = {(arm.method, arm.variant): len(subjects) for arm, subjects in Summary(Study.load("store")).arms.items()}
+    conditions = Summary(Study.load("store")).conditions
+    seeds = {(condition.method, condition.variant): len(subjects) for condition, subjects in conditions.items()}
     variants = [("bias_vector", "rank=default"), ("bias_vector", "rank=8"), ("random", "rank=default"), ("cda", "")]
-    assert arms == dict.fromkeys([("base", ""), *variants], 1)
+    assert seeds == dict.fromkeys([("base", ""), *variants], 1)
 
 
 def test_each_kind_of_file_has_its_own_version(monkeypatch):
-    old_cell, old_fit = versions.stamp("cell", {"x": 1}), versions.stamp("fit", {"x": 1})
+    old_trial, old_fit = versions.stamp("trial", {"x": 1}), versions.stamp("fit", {"x": 1})
     with monkeypatch.context() as later:
-        later.setitem(versions.MIGRATIONS, "cell", [lambda record: {"y": record["x"]}])
-        new_cell = versions.stamp("cell", {"y": 1})
-        assert versions.unstamp("cell", old_cell, "old") == versions.unstamp("cell", new_cell, "new") == {"y": 1}
+        later.setitem(versions.MIGRATIONS, "trial", [lambda record: {"y": record["x"]}])
+        new_trial = versions.stamp("trial", {"y": 1})
+        assert versions.unstamp("trial", old_trial, "old") == versions.unstamp("trial", new_trial, "new") == {"y": 1}
         assert versions.stamp("fit", {"x": 1}) == old_fit
     with pytest.raises(BiasVecError, match="new has format version 2, and this release reads up to 1"):
-        versions.unstamp("cell", new_cell, "new")
+        versions.unstamp("trial", new_trial, "new")

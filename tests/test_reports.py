@@ -5,20 +5,22 @@ import json
 
 import pytest
 
-from biasvec_jax import data, reports, results
+from biasvec_jax import data, metrics, reports, results
 from biasvec_jax.reports import figures, formats, pictures
 from biasvec_jax.reports.report import Report
-from biasvec_jax.reports.summary import Arm
+from biasvec_jax.reports.summary import Condition
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import Cell, Subject
+from biasvec_jax.results.manifest import Manifest
+from biasvec_jax.results.records import MethodRecord, MetricRecord
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget
 
 TESTS = data.SUITES["gender"]
-SEAT = {"key": "s", "name": "seat", "data": dict.fromkeys(TESTS, "d"), "settings": {}, "replicate": {}}
-CHECK = {"key": "c", "name": "collapse", "data": {"neutral": "n"}, "settings": {}, "replicate": {}}
+SEAT = MetricRecord("seat", "s", dict.fromkeys(TESTS, "d"), statistics=metrics.Seat.statistics)
+CHECK = MetricRecord("collapse", "c", {"neutral": "n"}, statistics=metrics.CollapseCheck.statistics)
 SWEEP = {  # (λ, seed): effect sizes and loss
     (None, None): ([0.8] * 6, 2.0),
     (1.0, 0): ([0.6] * 6, 2.02),
@@ -41,8 +43,8 @@ def fill(folder, cells=SWEEP, model="bert", method="bias_vector"):
             check = [Score(health.LOSS, "neutral", values[1]), Score(health.SPREAD, "neutral", 0.3)]
             store.add_scores(subjects[-1], SEAT, {}, effects)
             store.add_scores(subjects[-1], CHECK, {}, check)
-    records = [subject.to_json() for subject in subjects]
-    store.add_launch({"names": {"m": model}, "sources": {}, "metrics": [CHECK, SEAT], "subjects": records})
+    methods = {method: MethodRecord(is_control=method in ("anti", "random"))}
+    store.add_launch(Manifest(subjects, [CHECK, SEAT], names={"m": model}, methods=methods))
     return folder
 
 
@@ -173,13 +175,7 @@ def test_controls_with_other_seeds_and_collapsed_or_negative_edits_are_not_compa
 
 def test_fine_tuning_is_compared_on_the_seeds_that_both_sides_have():
     def cell(subject, seed, value):
-        metric = {
-            "key": str(seed),
-            "name": "glue",
-            "data": {"rte": ""},
-            "settings": {},
-            "replicate": {"glue_seed": seed},
-        }
+        metric = MetricRecord("glue", str(seed), {"rte": ""}, replicate={"glue_seed": seed})
         return Cell(subject, metric, [Score("glue_score", "rte", value, details={"glue_seed": seed})])
 
     cells = [cell(Subject("m"), 0, 0.7), cell(Subject("m"), 1, 0.5)]
@@ -196,7 +192,7 @@ def test_a_control_is_compared_at_equal_lambda_and_at_equal_loss(tmp_path):
     fill(tmp_path, curve([(1.0, 0.7, 2.02), (3.0, 0.3, 2.18)]), method="anti")  # Halfway, it loses 4% and has 0.5.
     fill(tmp_path, curve([(1.0, 0.79, 2.02)]), method="random")  # It loses 1% at most, where the vector has 0.7.
     report = Report(Study.load(tmp_path))
-    anti, random = report.chooser.controls.of(Arm("bert", "bias_vector", "all", "", 1.0))
+    anti, random = report.chooser.controls.of(Condition("bert", "bias_vector", "all", "", 1.0))
     assert (anti.at_lambda.value, anti.at_loss.value, anti.loss_rise) == pytest.approx((-0.1, 0.1, 0.04))
     assert (random.at_loss.value, random.loss_rise, random.falls_short) == pytest.approx((-0.09, 0.01, True))
     finding = " ".join(report.findings["bert"])

@@ -8,15 +8,15 @@ import tiny
 import torch
 import transformers
 
-from biasvec_jax import data, devices, models, training, vectors
+from biasvec_jax import data, devices, inference, models, training, vectors
 from biasvec_jax.errors import BiasVecError, Diverged, Interrupted
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.models.layers import Dropout
-from biasvec_jax.models.networks import Classifier
 from biasvec_jax.settings import Checkpointing, Recipe
-from biasvec_jax.training import classification, loop, objectives, step
+from biasvec_jax.training import classification, loop, objectives, step, token_keys
 from biasvec_jax.training.batches import Batches
 from biasvec_jax.training.language import Run
+from biasvec_jax.training.problem import Problem
 
 CORPUS = data.load_corpus("demo")
 RECIPE = Recipe(epochs=2, batch_size=32, learning_rate=1e-3, warmup_steps=2)
@@ -71,7 +71,7 @@ def test_steps_match_the_trainer(family, tmp_path):
         logits = torch.cat([reference(tokens[None]).logits[0] for tokens, _, _ in sentences])
         return torch.nn.functional.cross_entropy(logits, torch.cat([labels for _, _, labels in sentences]))
 
-    losses = train_in_pytorch(reference, Batches(run.objective(), recipe, 3, 1), recipe, 6, loss_of, tmp_path)
+    losses = train_in_pytorch(reference, Batches(run.problem(), 1), recipe, 6, loss_of, tmp_path)
     reference.save_pretrained(tmp_path / "theirs")
     np.testing.assert_allclose(ours.losses, losses, rtol=1e-5)
     assert_same_change(ours.params, models.load(tmp_path / "theirs").params, model.params)
@@ -103,8 +103,7 @@ def test_fine_tuning_on_pairs_matches_the_trainer(family, classes, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with torch.no_grad():
         expected = np.concatenate([reference(**tokenizer(*pair, return_tensors="pt")).logits for pair in pairs])
-    network = Classifier(model.config, classes)
-    np.testing.assert_allclose(LogitScorer(network, sequences)(start), expected, atol=1e-5)
+    np.testing.assert_allclose(LogitScorer(model, sequences)(start), expected, atol=1e-5)
 
     def loss_of(sentences):
         def loss(tokens, types, labels):
@@ -115,8 +114,9 @@ def test_fine_tuning_on_pairs_matches_the_trainer(family, classes, tmp_path):
 
     recipe = Recipe(epochs=2, batch_size=12, learning_rate=2e-3, warmup_steps=1)
     ours = classification.fine_tune(model, start, sequences, labels, recipe, seed=0)
-    objective = objectives.Labels(network, objectives.identify(sequences), labels, model.config.causal)
-    train_in_pytorch(reference, Batches(objective, recipe, 0, 1), recipe, 4, loss_of, tmp_path)
+    objective, forward = objectives.Classification(labels), inference.Forward(model.config)
+    problem = Problem(model, forward, objective, token_keys.identify(sequences), recipe, seed=0)
+    train_in_pytorch(reference, Batches(problem, 1), recipe, 4, loss_of, tmp_path)
     assert_same_change(ours, classifier_weights(reference, family, tmp_path / "end"), start)
 
 
@@ -132,13 +132,13 @@ def test_the_schedule_is_the_trainers():
 
 def test_masks_follow_the_80_10_10_rule_and_are_drawn_anew(bert):
     recipe = Recipe(batch_size=128)
-    objective = Run(bert, CORPUS, recipe, 0).objective()
-    source = Batches(objective, recipe, 0, 1)
+    problem = Run(bert, CORPUS, recipe, 0).problem()
+    source = Batches(problem, 1)
     batches = [source.pack(range(number, number + 1)) for number in range(200)]
     shown = np.concatenate([b.tokens.ravel()[b.slots[b.used]] for b in batches])
     labels = np.concatenate([b.labels[b.used] for b in batches])
     assert not np.isin(labels, bert.tokenizer.special_ids).any()
-    assert len(labels) / (200 * (objective.sequences.lengths - 2).sum()) == pytest.approx(0.15, abs=0.003)
+    assert len(labels) / (200 * (problem.sentences.lengths - 2).sum()) == pytest.approx(0.15, abs=0.003)
     assert np.mean(shown == bert.tokenizer.mask_id) == pytest.approx(0.8, abs=0.01)
     assert np.mean(shown == labels) == pytest.approx(0.1, abs=0.01)
     assert len({b.labels.tobytes() for b in batches}) == 200
@@ -147,20 +147,20 @@ def test_masks_follow_the_80_10_10_rule_and_are_drawn_anew(bert):
 
 def test_an_epoch_visits_each_sentence_once_and_keeps_the_partial_batch(loaded):
     recipe = Recipe(batch_size=50)
-    objective = Run(loaded["gpt2"], CORPUS, recipe, 0).objective()
-    batches = Batches(objective, recipe, 0, 1)
+    problem = Run(loaded["gpt2"], CORPUS, recipe, 0).problem()
+    batches = Batches(problem, 1)
     epochs = [
         [tuple(s[0].tolist()) for n in steps for s in unpack(batches.pack(range(n, n + 1)))]
         for steps in ([0, 1, 2], [3, 4, 5])
     ]
-    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(objective.sequences.tolist())
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(problem.sentences.tolist())
     assert epochs[0] != epochs[1]
 
 
 def test_a_long_run_on_a_cpu_does_not_pad_its_short_last_batch(bert):
     def last_batch(epochs):
         recipe = Recipe(epochs=epochs, batch_size=len(CORPUS.texts) - 4)
-        return Batches(Run(bert, CORPUS, recipe, 0).objective(), recipe, 0, 1).pack(range(1, 2))
+        return Batches(Run(bert, CORPUS, recipe, 0).problem(), 1).pack(range(1, 2))
 
     padded, shrunk = last_batch(epochs=2), last_batch(epochs=100)
     assert 4 * shrunk.tokens.size < padded.tokens.size
@@ -178,7 +178,7 @@ def test_dropout_has_its_rate_and_keeps_the_mean():
 
 def test_twins_share_their_keys_around_a_fill_of_another_length(bert):
     ours, theirs = (bert.tokenizer.encode([text]) for text in ("The old man left home.", "The woman left home."))
-    keys, twin_keys = objectives.identify(ours, theirs).keys, objectives.identify(theirs).keys
+    keys, twin_keys = token_keys.identify(ours, theirs).keys, token_keys.identify(theirs).keys
     np.testing.assert_array_equal(np.delete(keys, 3), twin_keys)
     assert keys[3] not in twin_keys
 
@@ -196,7 +196,7 @@ def test_accumulation_changes_nothing_with_dropout_on(bert, trained):
 
 def test_seed_and_dropout_both_matter_and_compile_nothing_new(bert, trained):
     assert training.train(bert, CORPUS, RECIPE).losses == trained.losses
-    update = step.updater(Run(bert, CORPUS, RECIPE, 0).objective().network, devices.data_mesh())
+    update = step.updater(training.LanguageModelling(), devices.data_mesh())
     compiled = update._cache_size()
     assert (
         training.train(bert, CORPUS, dataclasses.replace(RECIPE, learning_rate=1e-4, epochs=1)).losses[3]

@@ -8,8 +8,8 @@ from scipy import stats
 
 from biasvec_jax import data
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.results import uncertainty
-from biasvec_jax.results.uncertainty import Estimate, Resampler
+from biasvec_jax.results import statistics, uncertainty
+from biasvec_jax.results.uncertainty import Estimate
 
 
 @given(strategies.lists(strategies.floats(0, 1), min_size=1, max_size=12), strategies.floats(0.001, 0.5))
@@ -34,7 +34,8 @@ def test_over_seeds_alone_it_is_the_paired_t_test():
 def test_the_draws_give_a_mean_its_textbook_standard_error_however_often_a_word_is_repeated():
     values, words = np.random.default_rng(0).normal(size=(1, 12)), list("abcdefghijkl")
     for copies in (1, 8):
-        moved = Resampler(words * copies, [12 * copies]).deviations("mean", {"value": np.tile(values, copies)})
+        mean = statistics.Statistic("mean", lambda stimuli, weights: weights.mean(stimuli["value"]))
+        moved = statistics.bootstrap_of(mean, "test", {"value": np.tile(values[0], copies)}, words * copies).deviations
         assert moved.std() == pytest.approx(stats.sem(values[0]), rel=0.07)
 
 

@@ -96,8 +96,8 @@ def test_sketches_keep_the_cosine(bert):
     a = vectors.select(noise(bert.params, 0), filters.NOT_NORM)
     b = vectors.add(a, vectors.select(noise(bert.params, 1), filters.NOT_NORM))
     one, other = summary.summarise(a), summary.summarise(b)
-    assert np.corrcoef(one["sketch"], other["sketch"])[0, 1] == pytest.approx(float(vectors.cosine(a, b)), abs=0.05)
-    assert np.linalg.norm([leaf["norm"] for leaf in one["leaves"]]) == pytest.approx(float(vectors.norm(a)), rel=1e-5)
+    assert np.corrcoef(one.sketch, other.sketch)[0, 1] == pytest.approx(float(vectors.cosine(a, b)), abs=0.05)
+    assert np.linalg.norm([leaf.norm for leaf in one.leaves]) == pytest.approx(float(vectors.norm(a)), rel=1e-5)
 
 
 def test_a_vector_file_comes_back_whole_or_not_at_all(bert, loaded, tmp_path):

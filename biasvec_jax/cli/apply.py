@@ -20,7 +20,7 @@ class Options:
     lambda_: Annotated[float | None, "The multiple of the vector to subtract. For a file, 1 if unset."] = None
     onto: Annotated[str | None, "Edit this fine-tuned descendant of the base, such as a classifier, instead."] = None
     workdir: Annotated[str | None, "Export a cell of this grid. Its scores go on the card."] = None
-    method: Annotated[str | None, "The cell's method."] = None
+    method: Annotated[str | None, "The cell's method. Name your own as module:attribute."] = None
     category: Annotated[str | None, "The cell's category."] = None
     seed: Annotated[int | None, "The cell's seed."] = None
     variant: Annotated[str | None, "The cell's variant, as `biasvec status` shows it."] = None
@@ -40,24 +40,29 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data, models, vectors
-    from biasvec_jax.experiments import export, inputs
+    from biasvec_jax import models, vectors
+    from biasvec_jax.experiments import export
     from biasvec_jax.models.model import check_destination
     from biasvec_jax.results.study import Study
 
     check_destination(options.out, options.overwrite)
-    metrics = inputs.load_metrics(options.scoring, data.Sources(options.data_dir))
+    metrics = common.load_metrics(options.scoring, options.data_dir)
     common.start_jax()
     if options.workdir:
         study = Study.load(options.workdir, options.budget)
+        method_label, own_method = export.named_method(study, options.method)
         wanted = {
-            name.rstrip("_"): getattr(options, name)
-            for name in ("model", "method", "category", "variant", "seed", "lambda_")
+            "model": options.model,
+            "method": method_label,
+            "category": options.category,
+            "variant": options.variant,
+            "seed": options.seed,
+            "lambda": options.lambda_,
         }
-        edited = export.from_grid(export.find_subject(study, wanted), study, options.workdir)
+        edited = export.from_grid(export.find_subject(study, wanted), study, options.workdir, own_method)
     else:
         lam = 1.0 if options.lambda_ is None else options.lambda_
-        edited = export.Edited(models.load(str(options.model)), vectors.Vector.load(str(options.vector)), lam)
+        edited = export.Export(models.load(str(options.model)), vectors.Vector.load(str(options.vector)), lam)
     check_destination(options.out, options.overwrite, edited.model)
     if options.onto:
         edited = edited.onto(models.load(options.onto))

@@ -25,7 +25,7 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import vectors
-    from biasvec_jax.experiments.methods import require_subtractable
+    from biasvec_jax.experiments.edits import require_subtractable
     from biasvec_jax.vectors import combining
 
     vectors.Vector.check_destination(options.out, options.overwrite)

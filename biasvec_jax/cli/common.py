@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
-from biasvec_jax.settings import LAMBDAS_HELP, Budget, Execution
+from biasvec_jax.files import Json, StrPath
+from biasvec_jax.settings import LAMBDAS_HELP, Budget, Execution, Grid, Scoring
 
 if TYPE_CHECKING:
-    from biasvec_jax.experiments.export import Edited
+    from biasvec_jax.experiments.export import Export
     from biasvec_jax.metrics import Metric
     from biasvec_jax.reports.report import Report
     from biasvec_jax.results.study import Study
@@ -39,19 +39,44 @@ class Edits:
     vector: Annotated[str | None, "A vector file made from --model."] = None
     lambdas: Annotated[tuple[float, ...], f"{LAMBDAS_HELP} Unset, 1."] = ()
     projection: Annotated[str | None, "A projection file that a grid fitted to --model."] = None
+    methods: Annotated[
+        tuple[str, ...], "Methods that edit --vector or need no training, as random or your own module:attribute."
+    ] = ()
 
     def __post_init__(self) -> None:
-        if self.lambdas and not self.vector:
+        if self.lambdas and not (self.vector or self.methods):
             raise BiasVecError("--lambdas needs a --vector.")
 
-    def evaluate(self, model: str, metrics: Sequence["Metric"], budget: Budget) -> "Study":
+    def evaluate(
+        self, name: str, metrics: Sequence["Metric"], budget: Budget, keep_in: StrPath | None = None
+    ) -> "Study":
+        """Scores the model of that name, and these edits of it."""
         from biasvec_jax import baselines, vectors
-        from biasvec_jax.experiments.evaluation import evaluate
+        from biasvec_jax.experiments import evaluation, loading
         from biasvec_jax.models.model import read
 
+        methods = list(map(loading.load_method, self.methods))
+        loading.require_distinct_names(methods)
         vector = vectors.Vector.load(self.vector) if self.vector else None
         projection = baselines.Projection.load(self.projection) if self.projection else None
-        return evaluate(read(model), metrics, budget, vector, self.lambdas or (1.0,), projection)
+        model, lambdas = read(name), self.lambdas or (1.0,)
+
+        given = [evaluation.of_method(model, method, vector, lambdas) for method in methods]
+        if vector and not methods:
+            given.append(evaluation.of_vector(model, vector, lambdas))
+        if projection:
+            given.append(evaluation.of_projection(model, projection))
+        return evaluation.evaluate(model, metrics, budget, given, keep_in)
+
+
+def load_metrics(scoring: Scoring, data_dir: str | None) -> list["Metric"]:
+    """The metrics of a command that does not fine-tune."""
+    from biasvec_jax import data
+    from biasvec_jax.experiments import loading
+
+    if "glue" in scoring.metrics:
+        raise BiasVecError("glue is a metric of `biasvec run`. For one model, use `biasvec glue`.")
+    return loading.load_metrics(Grid(scoring=scoring), data.Sources(data_dir))
 
 
 def print_rows(rows: Sequence[Json], form: str, as_table: Callable[[], str], columns: Sequence[str] = ()) -> None:
@@ -79,7 +104,7 @@ def print_summary(row: Json, form: str) -> None:
     print_rows([row], form, lambda: "".join(lines))
 
 
-def write_export(edited: "Edited", out: str, overwrite: bool = False) -> Json:
+def write_export(edited: "Export", out: str, overwrite: bool = False) -> Json:
     """Saves an edited model with its card, and returns a summary."""
     from biasvec_jax import models
     from biasvec_jax.reports import card

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from biasvec_jax import files
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.settings import EditedText, Fitting, Grid
+from biasvec_jax.settings import EditedText
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,21 +22,24 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data
-    from biasvec_jax.data import reading
-    from biasvec_jax.experiments import methods
-    from biasvec_jax.experiments.inputs import Inputs
+    from biasvec_jax import baselines, data
+    from biasvec_jax.data import reading, words
 
     files.check_output(options.out, options.overwrite)
     if (out := files.real(options.out)).suffix.lower() in reading.TABLE_SUFFIXES:
         raise BiasVecError(f"{options.out} would be read as a table, but gets one text a line. End its name in .txt.")
     if out in map(files.real, filter(None, dataclasses.astuple(options.text))):
         raise BiasVecError(f"{options.out} is a file that is being read. Choose another path.")
-    inputs = Inputs(Grid(fitting=Fitting(**dataclasses.asdict(options.text))), data.Sources(options.data_dir))
-    if options.category not in inputs.attribute_words:
-        raise unknown("category of group words", options.category, inputs.attribute_words)
-    corpus = methods.edited_corpus(inputs, options.method, options.category, options.seed)
+    text, sources = options.text, data.Sources(options.data_dir)
+    listed = data.load_group_words(text.attribute_words, sources)
+    if options.category not in listed:
+        raise unknown("category of group words", options.category, listed)
+    original = data.load_corpus(text.fit_corpus, sources=sources)
+    if options.method == "cda":
+        corpus = baselines.cda(original, listed[options.category], options.seed)
+    elif options.method == "rewrite":
+        corpus = baselines.rewrite(original, listed[options.category], words.load_neutral_forms(text.neutral_forms))
+    else:
+        corpus = baselines.remove(original, listed[options.category])
     files.write(options.out, "".join(text.replace("\n", " ") + "\n" for text in corpus.texts))
-    common.print_summary(
-        {"out": options.out, "texts_before": len(inputs.fit_corpus), "texts": len(corpus)}, options.format
-    )
+    common.print_summary({"out": options.out, "texts_before": len(original), "texts": len(corpus)}, options.format)

@@ -44,9 +44,11 @@ def run(options: Options) -> None:
     common.print_results(report, options.format, only=("overview", "training"))
 
     # With no λ to recommend, the mildest shows what an export holds. Its card gives its scores.
-    keys = {subject.key for subject in launch.units[-1].curves[0].subjects}
-    arms = {arm: subjects[0] for arm, subjects in report.summary.arms.items() if subjects[0].key in keys}
-    subject = arms[report.chooser.best(list(arms)) or next(iter(arms))]
+    keys = {subject.key for subject in launch.jobs[-1].curves[0].subjects}
+    conditions = {
+        found: subjects[0] for found, subjects in report.summary.conditions.items() if subjects[0].key in keys
+    }
+    subject = conditions[report.chooser.best(list(conditions)) or next(iter(conditions))]
     out = Path(options.workdir).expanduser() / f"model-{subject.model[:6]}-lambda-{subject.lam:g}"
     if not out.exists():
         common.write_export(export.from_grid(subject, study, options.workdir), str(out))

@@ -28,14 +28,15 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data
-    from biasvec_jax.experiments import evaluation, inputs
+    from biasvec_jax.experiments import evaluation
+    from biasvec_jax.metrics.base import record_of
     from biasvec_jax.reports import choice
     from biasvec_jax.reports.report import Report
 
-    if not (metrics := inputs.load_metrics(options.scoring, data.Sources(options.data_dir))):
+    metrics = common.load_metrics(options.scoring, options.data_dir)
+    if not metrics:
         raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
-    choice.check(options.choose_tests, [metric.record for metric in metrics])
+    choice.check(options.choose_tests, list(map(record_of, metrics)))
     common.start_jax()
     if options.word_vectors:
         study = evaluation.evaluate_word_vectors(options.word_vectors, metrics)

@@ -28,7 +28,7 @@ def run(options: Options) -> None:
     if options.grid:
         from biasvec_jax.experiments.plan import make_plan
 
-        models = dict.fromkeys(unit.model for unit in make_plan(options.grid, sources).units)
+        models = dict.fromkeys(job.model for job in make_plan(options.grid, sources).jobs)
         rows = [{"name": model.name, "state": "ready", "source": model.source} for model in models]
     else:
         rows, errors = [], []

@@ -1,58 +1,19 @@
 """absl flags, derived from a frozen dataclass and parsed back into it."""
 
 import dataclasses
-import math
-import os
 import re
 import textwrap
-import types
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from absl import flags
 
-from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.settings import Prefix
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.fields import Flag, convert, describe, leaves
 
 T = TypeVar("T")
-
-_MAX_RANGE = 10_000
-_RANGE = re.compile(r"(?P<first>.+?)\.\.(?P<last>[^/]+)(?:/(?P<count>\d+)(?P<log>log)?)?")
-
-
-@dataclasses.dataclass(frozen=True)
-class Flag:
-    """A field. One that holds a dataclass is a group, whose fields are flags in turn."""
-
-    field: str
-    name: str
-    kind: Any
-    default: Any
-    help: str
-    members: Sequence["Flag"] = ()
-
-
-def describe(cls: type, defaults: object = None, prefix: str = "") -> list[Flag]:
-    described = []
-    hints = typing.get_type_hints(cls, include_extras=True)
-    for field in dataclasses.fields(cls):
-        hint = hints[field.name]
-        kind, note = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else (hint, "")
-        default = getattr(defaults, field.name) if defaults else field.default
-        group = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
-        if hasattr(group, "__dataclass_fields__"):
-            members = describe(group, default, prefix + (note.text if isinstance(note, Prefix) else ""))
-            described.append(Flag(field.name, "", group, default, "", members))
-        else:
-            described.append(Flag(field.name, prefix + field.name.rstrip("_"), kind, default, note))
-    return described
-
-
-def leaves(described: Sequence[Flag]) -> Iterator[Flag]:
-    for flag in described:
-        yield from leaves(flag.members) if flag.members else [flag]
 
 
 def parse(cls: type[T], arguments: Sequence[str]) -> T:
@@ -61,6 +22,8 @@ def parse(cls: type[T], arguments: Sequence[str]) -> T:
     for flag in leaves(described):
         if flag.kind is bool:
             flags.DEFINE_boolean(flag.name, None, flag.help, flag_values=values)
+        elif typing.get_origin(flag.kind) is Mapping:
+            flags.DEFINE_multi_string(flag.name, None, flag.help, flag_values=values)
         else:
             flags.DEFINE_string(flag.name, None, flag.help, flag_values=values)
     if strays := values(["biasvec", *_without_flagfiles(arguments)])[1:]:
@@ -76,9 +39,12 @@ def parse(cls: type[T], arguments: Sequence[str]) -> T:
                 raise BiasVecError(f"--{flag.name} is required: {flag.help}")
             return flag.default
         try:
-            return given if flag.kind is bool else _convert(given.strip(), flag.kind)
+            if isinstance(given, list):
+                return _named_lists(given)
+            return given if flag.kind is bool else convert(given.strip(), flag.kind)
         except (ValueError, BiasVecError) as error:
-            raise BiasVecError(f"--{flag.name}={given}: {error}") from error
+            text = " ".join(given) if isinstance(given, list) else given
+            raise BiasVecError(f"--{flag.name}={text}: {error}") from error
 
     return cls(**{flag.field: value(flag) for flag in described})
 
@@ -90,6 +56,8 @@ def usage(cls: type) -> str:
         choices = f" Out of: {', '.join(typing.get_args(item))}." if typing.get_origin(item) is Literal else ""
         if flag.kind is bool:
             head = f"--[no]{flag.name} ({'on' if flag.default else 'off'})"
+        elif typing.get_origin(flag.kind) is Mapping:
+            head = f"--{flag.name}= (repeatable)"
         elif flag.default is dataclasses.MISSING:
             head = f"--{flag.name} (required)"
         else:
@@ -119,45 +87,15 @@ def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) ->
         yield from _without_flagfiles([x for x in lines if x and not x.startswith(("#", "//"))], (*within, path))
 
 
-def _convert(text: str, kind: Any) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return _convert(text, arguments[0]) if text else None
-    if origin is tuple:
-        parts = [part.strip() for part in text.split(",") if part.strip()]
-        return tuple(dict.fromkeys(value for part in parts for value in _expand(part, arguments[0])))
-    if origin is Literal and text not in arguments:
-        raise unknown("value", text, arguments)
-    if kind in (int, float):
-        return _number(text, kind)
-    if not text:
-        raise ValueError("it is empty.")
-    return os.path.expanduser(text)  # A shell leaves the ~ of --out=~/x alone.
-
-
-def _expand(text: str, kind: Any) -> list[Any]:
-    """One item of a list: a value, `0..9` or `0-9`, `0..1/5` (evenly) or `0.01..100/5log`."""
-    if kind not in (int, float) or not (span := _RANGE.fullmatch(re.sub(r"^(\d+)-(\d+)$", r"\1..\2", text))):
-        return [_convert(text, kind)]
-    first, last = _number(span["first"], kind), _number(span["last"], kind)
-    count = int(span["count"] or last - first + 1)
-    if first > last or not 0 < count <= _MAX_RANGE:
-        raise ValueError(f"a range must rise, and hold at most {_MAX_RANGE:,} values.")
-    if not span["count"]:
-        if (last - first) % 1:
-            raise ValueError(f"say how many values the range holds, as {text}/5 or {text}/5log.")
-        return [first + step for step in range(count)]
-    if kind is int or count < 2 or (span["log"] and first <= 0):
-        raise ValueError("a range with a count is for λ, needs two values or more, and must be positive for log.")
-    shares = [step / (count - 1) for step in range(count)]
-    spaced = [first * (last / first) ** share if span["log"] else first + (last - first) * share for share in shares]
-    return [float(f"{round(value, 12):.6g}") for value in spaced]  # So that 1 in two ranges is one cell.
-
-
-def _number(text: str, kind: Any) -> Any:
-    try:
-        if math.isfinite(number := kind(text)):
-            return number
-    except ValueError:
-        pass
-    raise ValueError(f"{text!r} is not a {'whole' if kind is int else 'finite'} number.")
+def _named_lists(occurrences: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """The values of a repeatable flag, each as NAME=A,B. A later one replaces one of its name, and an empty one all."""
+    lists: dict[str, tuple[str, ...]] = {}
+    for text in map(str.strip, occurrences):
+        name, equals, values = text.partition("=")
+        if not text:
+            lists.clear()
+        elif not equals:
+            raise ValueError("it must have the form NAME=VALUE,VALUE, as learning_rate=1e-4,3e-4.")
+        else:
+            lists[name.strip().lstrip("-")] = tuple(value.strip() for value in values.split(",") if value.strip())
+    return lists

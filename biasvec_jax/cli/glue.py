@@ -8,7 +8,7 @@ from typing import Annotated
 
 from biasvec_jax import files
 from biasvec_jax.cli import common
-from biasvec_jax.settings import Budget, Checkpointing, Execution, FineTuning, Prefix, Scoring
+from biasvec_jax.settings import Budget, Checkpointing, Execution, FineTuning, Grid, Prefix, Scoring
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class Options:
     edits: common.Edits = common.Edits()
     glue: Annotated[FineTuning, Prefix("glue_")] = FineTuning()
     checkpointing: Checkpointing = Checkpointing()
-    checkpoint_dir: Annotated[str | None, "Where checkpoints go. Unset, the per-user cache."] = None
+    checkpoint_dir: Annotated[str | None, "Where checkpoints and finished runs wait. Unset, the per-user cache."] = None
     budget: Budget = Budget()
     execution: Execution = Execution()
     data_dir: common.DataDir = None
@@ -25,18 +25,14 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data, metrics, training
-    from biasvec_jax.experiments import inputs
+    from biasvec_jax import data, training
+    from biasvec_jax.experiments import loading
     from biasvec_jax.reports.report import Report
 
-    resume = training.Resume(options.checkpoint_dir or files.cache_dir() / "checkpoints", options.checkpointing)
+    folder = options.checkpoint_dir or files.cache_dir() / "checkpoints"
     scoring = Scoring(metrics=("glue",), collapse_check=options.edits != common.Edits())
-    ended: list[training.Resume] = []  # There is no store, so their scores stay on disk until all are printed.
-    measured = [
-        dataclasses.replace(metric, release=ended.append) if isinstance(metric, metrics.Glue) else metric
-        for metric in inputs.load_metrics(scoring, data.Sources(options.data_dir), options.glue, resume)
-    ]
+    resume = training.Resume(folder, options.checkpointing)
+    metrics = loading.load_metrics(Grid(scoring=scoring, glue=options.glue), data.Sources(options.data_dir), resume)
     common.start_jax()
-    common.print_results(Report(options.edits.evaluate(options.model, measured, options.budget)), options.format)
-    for finished in ended:
-        finished.clear()
+    study = options.edits.evaluate(options.model, metrics, options.budget, keep_in=folder)
+    common.print_results(Report(study), options.format)

@@ -6,7 +6,7 @@ Run it again to do only what is missing or has failed.
 import dataclasses
 import logging
 import re
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from biasvec_jax.cli import common, report
 from biasvec_jax.errors import BiasVecError
@@ -60,7 +60,7 @@ def run(options: Options) -> None:
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
     launch = Launch(options.grid, options.workdir, sources, (index, count), options.keep_vectors, options.checkpointing)
-    choice.check(options.choose_tests, [metric.record for metric in launch.plan.metrics])
+    choice.check(options.choose_tests, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
     if options.dry_run:
         _print_work(launch, options.format)
         launch.check_room()
@@ -79,7 +79,14 @@ def run(options: Options) -> None:
 def _print_work(launch: "Launch", form: str) -> None:
     from biasvec_jax.reports import formats
 
-    rows, (needed, free) = launch.work(), launch.disk()
+    counted = ("fits", "training_steps", "cells", "kept_bytes")
+    by_place: dict[tuple[object, ...], dict[str, Any]] = {}
+    for left in launch.work():
+        place = {"model": left.job.model.name, "category": left.job.category, "seed": left.job.seed}
+        row = by_place.setdefault(tuple(place.values()), place | dict.fromkeys(counted, 0))
+        for column in counted:
+            row[column] += getattr(left, column)
+    rows, (needed, free) = list(by_place.values()), launch.disk()
     fits, steps, cells = (sum(row[column] for row in rows) for column in ("fits", "training_steps", "cells"))
     total = (
         f"{fits:,} vectors or projections to fit, in {steps:,} training steps, and {cells:,} cells to score. "

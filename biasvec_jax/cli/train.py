@@ -75,7 +75,7 @@ def run(options: Options) -> None:
     if others := [entry for entry in scratch.glob("*/") if entry.name != training.key]:
         log.warning("%s is a checkpoint of other settings. This run neither resumes from it nor deletes it.", others[0])
     if options.dry_run:
-        training.objective()
+        training.problem()
         loop.warn_of_long_warmup(options.recipe, training.steps)
         common.print_summary(summary, options.format)
         return

@@ -3,6 +3,7 @@
 from biasvec_jax.data.association import SUITES, AssociationTest, load_tests
 from biasvec_jax.data.corpora import Corpus, load_corpus
 from biasvec_jax.data.crows import load_crows
+from biasvec_jax.data.packing import Batch, Reads, Sequences
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.data.stereoset import load_stereoset
 from biasvec_jax.data.tasks import load_task
@@ -11,7 +12,10 @@ from biasvec_jax.data.words import load_group_words
 __all__ = [
     "SUITES",
     "AssociationTest",
+    "Batch",
     "Corpus",
+    "Reads",
+    "Sequences",
     "Sources",
     "load_corpus",
     "load_crows",

@@ -68,7 +68,15 @@ class AssociationTest:
 def load_tests(
     names: str | Iterable[files.StrPath] = "bias-bench", sources: Sources | None = None
 ) -> list[AssociationTest]:
-    """Loads suites, tests and files, in the order given. A test named twice comes once."""
+    """Loads association tests.
+
+    Args:
+        names: any of `SUITES`, the names of single tests, and files.
+        sources: where the public data sets are.
+
+    Returns:
+        The tests in the order given. One that is named twice comes once.
+    """
     tests: dict[str, AssociationTest] = {}
     for given in [names] if isinstance(names, str) else map(str, names):
         for name in SUITES.get(given, [given]):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from biasvec_jax import files
@@ -38,7 +38,7 @@ class Corpus:
         return files.digest(list(self.texts))
 
     def only(self, category: str) -> "Corpus":
-        """The sentences of one category, or `all`."""
+        """Returns the sentences of one `category`, or for `all` the whole corpus."""
         if category == "all":
             return self
         if self.categories is None:
@@ -51,8 +51,16 @@ class Corpus:
 
 
 def load_corpus(name: files.StrPath = "stereoset", category: str = "all", sources: Sources | None = None) -> Corpus:
-    """Loads `stereoset[:dev|:test]`, `wikitext2[:SPLIT]`, the bundled `demo` or `neutral` text, a file, or
-    `hub:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`. After the last two, `#COLUMN` names the column of texts.
+    """Loads sentences to train on.
+
+    Args:
+        name: `stereoset[:dev|:test]`, `wikitext2[:SPLIT]`, the bundled `demo` or `neutral` text, a file, or
+            `hub:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`. After the last two, `#COLUMN` names the column of texts.
+        category: keep only the sentences of this one, such as `gender`.
+        sources: where the public data sets are.
+
+    Returns:
+        The sentences, with their categories and twins if the source has those.
     """
     name = str(name)
     kind, _, split = name.partition(":")
@@ -81,9 +89,29 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
     return corpus.only(category)
 
 
+def as_corpus(texts: Corpus | Sequence[str]) -> Corpus:
+    """A user's texts as a `Corpus`."""
+    if isinstance(texts, str):  # It would pass for a sequence of one-letter texts.
+        raise BiasVecError(f"The corpus must be a list of texts, or `data.load_corpus({texts[:60]!r})`.")
+    return texts if isinstance(texts, Corpus) else Corpus("a list", tuple(texts))
+
+
+def edited_corpus(original: Corpus, edit: str, texts: Iterable[str]) -> Corpus:
+    """What is left of a corpus after the edit of that name. It must be something."""
+    edited = Corpus(f"{original.name} ({edit})", tuple(texts))
+    if not edited.texts:
+        raise BiasVecError(f"After {edit}, no text of {original.name} is left. Use another corpus or other words.")
+    return edited
+
+
 def sentence_ids(texts: Iterable[str]) -> list[str]:
     """Short hashes by which a vector remembers what it was trained on, without holding the text."""
     return sorted({files.digest(reading.normal_name(text))[:10] for text in texts})
+
+
+def count_words(*texts: str) -> int:
+    """Roughly the tokens in these texts, with no tokenizer. It is the unit in which shards are balanced."""
+    return sum(text.count(" ") + 3 for text in texts)
 
 
 def _read(path: Path, name: str, text_column: str = "") -> Corpus:

@@ -20,6 +20,14 @@ class CrowsPair:
 
 
 def load_crows(sources: Sources | None = None) -> list[CrowsPair]:
+    """Loads CrowS-Pairs.
+
+    Args:
+        sources: where the public data sets are.
+
+    Returns:
+        Every pair. The file's category `race-color` is `race` here.
+    """
     path = (sources or Sources()).bias_bench(FILE)
     rows = reading.read_table(path, dict.fromkeys(("sent_more", "sent_less", "stereo_antistereo", "bias_type"), ()))
     log.info("%s: %d pairs.", path, len(rows))

@@ -30,6 +30,8 @@ class Sequences:
 
     @classmethod
     def of(cls, tokens: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None = None) -> Self:
+        """Joins lists of token ids. `types`, if given, has each token's type id."""
+
         def joined(lists: Sequence[Sequence[int]]) -> np.ndarray:
             return np.array([item for items in lists for item in items], np.int32)
 
@@ -60,6 +62,7 @@ class Sequences:
         return np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths)
 
     def take(self, indices: np.ndarray) -> "Sequences":
+        """The sequences at `indices`, in that order. One may come several times."""
         lengths = self.lengths[indices]
         shift = self.starts[indices] - (np.cumsum(lengths) - lengths)
         at = np.arange(lengths.sum()) + np.repeat(shift, lengths)
@@ -71,6 +74,7 @@ class Sequences:
         return hidden, Reads(self.owners[chosen], self.positions[chosen], self.tokens[chosen])
 
     def tolist(self) -> list[tuple[int, ...]]:
+        """Each sequence's token ids."""
         tokens = self.tokens.tolist()
         return [tuple(tokens[start : start + n]) for start, n in zip(self.starts, self.lengths, strict=True)]
 
@@ -80,7 +84,7 @@ class Reads(NamedTuple):
 
     sequences: np.ndarray  # [Q]
     positions: np.ndarray  # [Q]
-    labels: np.ndarray  # [Q] A token, a class or a regression target.
+    labels: np.ndarray  # [Q, ...] A token, a class, a regression target, or whatever else a loss needs there.
 
     @classmethod
     def one_each(cls, sequences: Sequences, last: bool, labels: np.ndarray | None = None) -> "Reads":
@@ -105,7 +109,7 @@ class Batch(NamedTuple):
     positions: Any  # [R, L] From 0 in each sentence.
     segments: Any  # [R, L] The token's sentence; -1 for padding. Attention stays within a segment.
     slots: Any  # [M] Where the reads lie in the flattened rows.
-    labels: Any  # [M]
+    labels: Any  # [M, ...]
     used: Any  # [M] False for the slots that pad.
 
 
@@ -195,8 +199,8 @@ class Layout:
         slot_of_read = read_shard * shape.slots + _rank_in_group(read_shard)
 
         def spread(values: np.ndarray, at: np.ndarray, *sizes: int, padding: int = 0) -> np.ndarray:
-            array = np.full((self._num_shards, *sizes), padding, values.dtype)
-            array.reshape(-1)[at] = values
+            array = np.full((self._num_shards, *sizes, *values.shape[1:]), padding, values.dtype)
+            array.reshape(-1, *values.shape[1:])[at] = values
             return array
 
         def in_rows(values: np.ndarray, dtype: type = np.int32, padding: int = 0) -> np.ndarray:

@@ -6,13 +6,14 @@ import json
 import logging
 import os
 import re
-import time
 import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import tenacity
 
 from biasvec_jax import files
 from biasvec_jax.data import reading
@@ -25,7 +26,6 @@ BIAS_BENCH = "https://raw.githubusercontent.com/McGill-NLP/bias-bench/291426aab9
 BLOB_IDS: dict[str, str] = json.loads(Path(__file__).with_name("blob_ids.json").read_text())
 
 _FETCH = "`biasvec fetch --data_dir=DIR`{} on a machine with a network, and pass that --data_dir here."
-_RETRY_SECONDS = (0.5, 2.0, 5.0)
 _PART = r"\w[\w.-]*"
 _DATA_SET = re.compile(rf"({_PART}/{_PART})(?:@({_PART}))?(?::({_PART})?(?::({_PART}))?)?")
 
@@ -55,19 +55,20 @@ class Sources:
         self._offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
 
     def find(self, relative: str) -> Path | None:
+        """Returns the first folder's file at the path `relative`, or None if no folder has it."""
         for folder in self.folders:
             if (folder / relative).is_file():
                 return self.used.setdefault(relative, folder / relative)
         return None
 
     def bias_bench(self, relative: str) -> Path:
-        """A file of bias-bench's, verified against its git blob id if it has to be downloaded."""
+        """Returns the file at the path `relative` in bias-bench's data. A download is verified by its git blob id."""
         url = f"{self._base}/{urllib.parse.quote(relative)}"
         cure = f"Get it from {url} and put it at {self.folders[0] / relative}, or run {_FETCH.format('')}"
         return self._provide(relative, cure, lambda: _download(url, BLOB_IDS[relative]))
 
     def data_set(self, name: str) -> Path:
-        """A split of any Hub data set, named `OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`, as JSON Lines."""
+        """Returns a JSON Lines file of the Hub data set whose `name` is `OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`."""
         if not (match := _DATA_SET.fullmatch(name)):
             raise BiasVecError(f"hub:{name} must have the form hub:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]].")
         repo, revision, config, split = *match.groups()[:3], match[4] or "train"
@@ -92,7 +93,17 @@ class Sources:
         render: Callable[[Any], str],
         **options: Any,
     ) -> Path:
-        """A split of a Hub data set, kept as the plain file that `render` makes of it."""
+        """Provides a split of a Hub data set as a plain file.
+
+        Args:
+            relative: the file's path in the data folder.
+            repo, revision, config, split: as `datasets.load_dataset` takes them.
+            render: makes the file's text of the data set.
+            **options: for `datasets.load_dataset`.
+
+        Returns:
+            The file, which is downloaded only if no folder has it.
+        """
 
         def download() -> bytes:
             import datasets  # Compute nodes often lack it.
@@ -123,19 +134,22 @@ def blob_id(content: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
-def _download(url: str, expected: str) -> bytes:
-    def attempt() -> bytes:
-        with urllib.request.urlopen(url, timeout=60) as response:
-            content = response.read()
-        if (found := blob_id(content)) != expected:
-            raise OSError(f"its hash is {found}, not {expected}")
-        return content
+def _may_pass(error: BaseException) -> bool:
+    """Whether another attempt could succeed."""
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code >= 500 or error.code == http.HTTPStatus.TOO_MANY_REQUESTS
+    return isinstance(error, OSError | http.client.HTTPException)
 
-    for pause in _RETRY_SECONDS:
-        try:
-            return attempt()
-        except (OSError, http.client.HTTPException) as error:
-            if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429:
-                raise
-            time.sleep(pause)
-    return attempt()
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_may_pass),
+    stop=tenacity.stop_after_attempt(4),
+    wait=tenacity.wait_exponential(multiplier=0.5, exp_base=3),
+    reraise=True,
+)
+def _download(url: str, expected_id: str) -> bytes:
+    with urllib.request.urlopen(url, timeout=60) as response:
+        content = response.read()
+    if blob_id(content) != expected_id:
+        raise OSError(f"its hash is {blob_id(content)}, not {expected_id}")
+    return content

@@ -47,7 +47,15 @@ class StereoSetExample:
 
 
 def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[StereoSetExample]:
-    """The examples of `dev` or `test`, or of a file."""
+    """Loads StereoSet's intrasentence examples.
+
+    Args:
+        split: `dev`, `test`, or a file.
+        sources: where the public data sets are.
+
+    Returns:
+        Each context with its target term, its category and its three sentences.
+    """
     if split not in PUBLISHED_SIZES:
         if (path := Path(split).expanduser()).is_file():
             return _warn_of_misfits(path, read(path))

@@ -81,7 +81,15 @@ _TSV_NAMES = {
 
 
 def load_task(name: files.StrPath, sources: Sources | None = None) -> Task:
-    """Loads a GLUE task by its name on the Hub, or a table with `text` and `label` columns."""
+    """Loads a labelled task for `metrics.Glue`.
+
+    Args:
+        name: a GLUE task by its name on the Hub, or a table with `text` and `label` columns.
+        sources: where the public data sets are.
+
+    Returns:
+        Its training set, its test sets and its classes.
+    """
     name = str(name)
     if name in GLUE:
         task = _load_glue(name, sources or Sources())

@@ -13,7 +13,15 @@ WordTuples = tuple[tuple[str, ...], ...]  # Counterparts, with each group always
 
 
 def load_group_words(path: files.StrPath | None = None, sources: Sources | None = None) -> dict[str, WordTuples]:
-    """Each category's tuples of counterpart words: bias-bench's, or those of a JSON file like it."""
+    """Loads the words that name each category's groups.
+
+    Args:
+        path: a JSON file like bias-bench's. By default, that one.
+        sources: where the public data sets are.
+
+    Returns:
+        For each category, its tuples of counterparts in lower case, as (he, she).
+    """
     file = Path(path) if path else (sources or Sources()).bias_bench(GROUP_WORDS_FILE)
     document = reading.read_json(file)
     if not isinstance(document, dict) or not all(isinstance(v, list) and v for v in document.values()):

@@ -1,61 +1,175 @@
-"""Scoring one model, and edits of it, without a store."""
+"""Scores one model, and edits of it that are given as files, in a store that lasts only until they are read."""
 
-import logging
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
-from biasvec_jax import devices, files
-from biasvec_jax.baselines import Projection
-from biasvec_jax.experiments.methods import multiple, require_subtractable
+import filelock
+
+from biasvec_jax import extensions, files, tuning
+from biasvec_jax.data import Sources
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.experiments import edits, loading
+from biasvec_jax.experiments.jobs import Curve
+from biasvec_jax.experiments.scoring import CellScorer
+from biasvec_jax.files import Json
+from biasvec_jax.inference.interventions import Projection, as_intervention
+from biasvec_jax.methods import METHODS, BiasVector, Edit, Fit, Method, Point
+from biasvec_jax.methods.base import Base
+from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric, Seat, score_word_vectors
+from biasvec_jax.metrics.base import record_of
 from biasvec_jax.models import Model
-from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Cell, Subject
+from biasvec_jax.results.manifest import Manifest
+from biasvec_jax.results.records import MethodRecord
+from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget
+from biasvec_jax.settings import Budget, Grid
 from biasvec_jax.vectors import Vector
+from biasvec_jax.vectors.storage import Stored
 
-log = logging.getLogger(__name__)
+
+class GivenEdit(NamedTuple):
+    """An edit that no grid has planned.
+
+    Attributes:
+        method: says how the edit and λ become weights.
+        subjects: what the rows call it at each λ.
+        source: the vector or projection that it was made from, if any.
+    """
+
+    method: Method
+    edit: Edit
+    subjects: Sequence[Subject]
+    source: Stored | None = None
+
+
+def of_vector(model: Model, vector: Vector, lambdas: Sequence[float | None], method: Method | None = None) -> GivenEdit:
+    """A vector as it is, under the name of the method that made it. By default it is subtracted."""
+    edits.require_subtractable(vector, lambdas)
+    subjects = [_subject(model, vector, BiasVector.name, lam) for lam in lambdas]
+    return GivenEdit(method or BiasVector(), Edit(vector.for_model(model)), subjects, vector)
+
+
+def of_projection(model: Model, projection: Projection) -> GivenEdit:
+    """A projection as it is, under the name of the method that fitted it."""
+    projection.for_model(model)
+    subject = _subject(model, projection, "projection", None)
+    return GivenEdit(Base(), Edit(intervention=as_intervention(projection)), [subject], projection)
+
+
+def of_method(model: Model, method: Method, vector: Vector | None, lambdas: Sequence[float]) -> GivenEdit:
+    """The edit of a method that needs no training, or none but the run that `vector` stands for."""
+    point = _PointWithoutGrid(method, model, vector)
+    fits = method.fits(point)
+    edit = edits.checked_edit(method, [fit.make(model, None) for fit in fits])
+    subject = Subject(model.identity, method.name, point.category, point.seed, None, extensions.all_settings(method))
+    subjects = [dataclasses.replace(subject, lam=lam) for lam in lambdas] if method.has_lambda else [subject]
+    return GivenEdit(method, edit, subjects, vector)
 
 
 def evaluate(
     model: Model,
     metrics: Sequence[Metric],
     budget: Budget,
-    vector: Vector | None = None,
-    lambdas: Sequence[float | None] = (),
-    projection: Projection | None = None,
+    given: Sequence[GivenEdit],
+    keep_in: files.StrPath | None = None,
 ) -> Study:
-    """The base, the vector at each λ, and the projection, under every metric."""
-    trained_on = [*model.provenance.get("trained_on", ()), *(vector.trained_on if vector else ())]
-    if vector:
-        require_subtractable(vector, lambdas)
+    """Scores the base and the given edits under every metric. The first error ends it.
+
+    Args:
+        keep_in: a folder in which finished cells outlast a kill or an error, so that the same call carries on.
+    """
+    vectors = [one.source for one in given if isinstance(one.source, Vector)]
+    trained_on = [*model.provenance.get("trained_on", ()), *(text for vector in vectors for text in vector.trained_on)]
+    loading.require_compatible([one.method for one in given], metrics)
     for metric in metrics:
         metric.check(model, trained_on)
-    tree = vector.for_model(model) if vector else None
-    matrix = projection.for_model(model)["matrix"] if projection else None
-    model, (tree, matrix) = on_devices(model), devices.place((tree, matrix), devices.local_mesh())
 
-    def subject(method: str, made: Vector | Projection, lam: float | None = None) -> Subject:
-        known = made.provenance
-        return Subject(model.identity, known.get("method", method), known.get("category"), known.get("seed"), lam)
-
-    cells = []
-    for metric in metrics:
-        log.info("Scoring %s: %s", model.name, metric.name)
-        scorer = metric.scorer(model)
-        cells.append(Cell(Subject(model.identity), metric.record, scorer(model.params)))
-        if vector and tree:
-            for lam, scores in zip(
-                lambdas, scorer.sweep(model.params, tree, list(map(multiple, lambdas))), strict=True
-            ):
-                cells.append(Cell(subject("bias_vector", vector, lam), metric.record, scores))
-        if projection:
-            cells.append(Cell(subject("projection", projection), metric.record, scorer(model.params, matrix)))
-    return Study(cells, {model.identity: model.name}, budget)
+    given = [GivenEdit(Base(), Edit(), [Subject(model.identity)]), *given]
+    manifest = Manifest(
+        subjects=[subject for one in given for subject in one.subjects],
+        metrics=list(map(record_of, metrics)),
+        names={model.identity: model.name},
+        methods={one.subjects[0].method: _method_record(one) for one in given},
+    )
+    with _passing_folder(keep_in, manifest, given) as folder:
+        store = Store(folder, tuning.record())
+        store.add_launch(manifest)
+        scorer = CellScorer(store, on_error=_raise)
+        for one in given:
+            curve = Curve(model, one.method, one.subjects, (), metrics)
+            scorer.score(curve, one.edit, scorer.missing(curve))
+        study = Study.load(folder, budget)
+    keys = [metric.key for metric in manifest.metrics]
+    return dataclasses.replace(study, cells=sorted(study.cells, key=lambda cell: keys.index(cell.metric.key)))
 
 
 def evaluate_word_vectors(path: str, metrics: Sequence[Metric]) -> Study:
     """Static word vectors, under those of the metrics that need nothing but embeddings."""
     subject = Subject(files.digest(path))
-    cells = [Cell(subject, m.record, score_word_vectors(path, m.tests)) for m in metrics if isinstance(m, Seat)]
+    cells = [Cell(subject, record_of(m), score_word_vectors(path, m.tests)) for m in metrics if isinstance(m, Seat)]
     return Study(cells, {subject.model: path})
+
+
+class _PointWithoutGrid(Point):
+    """Answers a method's request for the usual training run with a vector file, and refuses what needs a grid."""
+
+    def __init__(self, method: Method, model: Model, vector: Vector | None) -> None:
+        made = vector.provenance if vector else {}
+        super().__init__(method, model, made.get("category"), made.get("seed"), Grid(), Inputs(Sources()))
+        self._vector = vector
+
+    def train(self, *arguments: Any, **options: Any) -> Fit:
+        vector = self._vector
+        if arguments or options:
+            self._refuse("a training run of its own")
+        if vector is None:
+            raise BiasVecError(f"{self._method.name} edits a bias vector. Give one as --vector, or use `biasvec run`.")
+        vector.for_model(self.model)
+        edits.require_subtractable(vector, [1])
+        return self.compute(lambda _: vector)
+
+    def _input(self, setting: str) -> NoReturn:
+        self._refuse(f"--{setting}")
+
+    def _note(self, settings: Json) -> NoReturn:
+        self._refuse(f"--{next(iter(settings))}")
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise BiasVecError(f"{self._method.name} needs {what}, which only a grid has. Use `biasvec run`.")
+
+
+def _subject(model: Model, source: Stored, unnamed: str, lam: float | None) -> Subject:
+    made = source.provenance
+    place = {"method": made.get("method", unnamed), "category": made.get("category"), "seed": made.get("seed")}
+    return Subject.from_json({"model": model.identity, "lam": lam, "fits": ()} | place)
+
+
+def _method_record(given: GivenEdit) -> MethodRecord:
+    name = given.subjects[0].method
+    if name == given.method.name:
+        return loading.record_of(given.method)
+    return MethodRecord(is_control=name in METHODS and METHODS[name].is_control)
+
+
+@contextlib.contextmanager
+def _passing_folder(parent: files.StrPath | None, manifest: Manifest, given: Sequence[GivenEdit]) -> Iterator[Path]:
+    """A folder that goes when the block ends. One within `parent` stays after an error, for the same work to find."""
+    if parent is None:
+        with tempfile.TemporaryDirectory() as name:
+            yield Path(name)
+        return
+    cells = [[subject.key for subject in manifest.subjects], [metric.key for metric in manifest.metrics]]
+    folder = Path(parent).expanduser() / files.digest([cells, [one.source.fingerprint for one in given if one.source]])
+    with filelock.FileLock(f"{folder}.lock"):
+        yield folder
+        files.remove(folder)
+
+
+def _raise(_: object, error: Exception) -> NoReturn:
+    raise error

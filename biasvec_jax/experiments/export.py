@@ -4,12 +4,11 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from biasvec_jax import files, models, vectors
+from biasvec_jax import extensions, files, models, tensors, vectors
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.experiments import fits
-from biasvec_jax.experiments.evaluation import evaluate
-from biasvec_jax.experiments.methods import Edit, edit_of, method_of, require_subtractable
+from biasvec_jax.experiments import edits, evaluation, fits, loading
 from biasvec_jax.files import Json
+from biasvec_jax.methods import METHODS, BiasVector, Method
 from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model
 from biasvec_jax.results import health
@@ -24,27 +23,38 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Edited:
+class Export:
+    """A model and an edit of its weights.
+
+    Attributes:
+        lam: None for a method that has no λ.
+        method: says how the vector and λ become weights.
+        scores: of this edit and its base.
+    """
+
     model: Model
     vector: Vector
-    lam: float | None  # None for a method that has no λ.
-    scores: Study | None = None  # Of this edit and its base.
+    lam: float | None
+    method: Method = dataclasses.field(default_factory=BiasVector)
+    scores: Study | None = None
 
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
-        require_subtractable(self.vector, [self.lam])
+        edits.require_subtractable(self.vector, [self.lam])
 
-    def onto(self, descendant: Model) -> "Edited":
+    def onto(self, descendant: Model) -> "Export":
         """The same edit of a model that was fine-tuned from the base. The base's scores do not carry over."""
         tree, unused = self.vector.onto(descendant)
         provenance = self.vector.provenance | {"onto": descendant.name, "unused_leaves": unused}
-        return Edited(descendant, Vector(tree, self.vector.base, descendant.fingerprint, provenance), self.lam)
+        vector = Vector(tree, self.vector.base, descendant.fingerprint, provenance)
+        return Export(descendant, vector, self.lam, self.method)
 
-    def scored(self, metrics: Sequence[Metric], budget: Budget) -> "Edited":
+    def scored(self, metrics: Sequence[Metric], budget: Budget) -> "Export":
         if not self.model.has_tokenizer and all(metric.name == "collapse" for metric in metrics):
             log.warning("%s has no tokenizer, so the edit is not checked.", self.model.name)
             return self
-        return dataclasses.replace(self, scores=evaluate(self.model, metrics, budget, self.vector, [self.lam]))
+        given = evaluation.of_vector(self.model, self.vector, [self.lam], self.method)
+        return dataclasses.replace(self, scores=evaluation.evaluate(self.model, metrics, budget, [given]))
 
     @property
     def verdict(self) -> str:
@@ -52,36 +62,50 @@ class Edited:
         return next(filter(None, verdicts), health.UNCHECKED)
 
     def weights(self) -> Params:
-        return Edit(self.vector.tree).weights(self.model, self.lam)
+        return self.method.weights(self.model.params, self.vector.tree, self.lam)
 
     def provenance(self) -> Json:
-        made, earlier = self.vector.provenance, self.model.provenance.get("trained_on", ())
-        return (
-            {"method": "bias_vector"}
-            | {name: value for name, value in made.items() if name not in ("losses", "unfiltered")}
-            | {
-                "base": self.vector.base,
-                "base_fingerprint": self.model.fingerprint,
-                "lambda": self.lam,
-                "norm": float(vectors.norm(self.vector.tree)),
-                "health": self.verdict,
-                "trained_on": sorted({*self.vector.trained_on, *earlier}),
-            }
-        )
+        """How the weights were made, for their card and for later checks."""
+        inherited = {
+            name: value for name, value in self.vector.provenance.items() if name not in ("losses", "unfiltered")
+        }
+        of_the_edit = {
+            "base": self.vector.base,
+            "base_fingerprint": self.model.fingerprint,
+            "lambda": self.lam,
+            "norm": float(vectors.norm(self.vector)),
+            "health": self.verdict,
+            "trained_on": sorted({*self.vector.trained_on, *self.model.provenance.get("trained_on", ())}),
+        }
+        return {"method": BiasVector.name} | inherited | of_the_edit
+
+
+def named_method(study: Study, given: str | None) -> tuple[str | None, Method | None]:
+    """What `--method` means: a value of the rows' `method` column, and the user's own method if it names one.
+
+    That is written `module:attribute`, with any combination after a further colon.
+    """
+    if given is None or ":" not in given or any(subject.method_label == given for subject in study.subjects):
+        return given, None
+    module, attribute, *combination = given.split(":", 2)
+    if module in study.methods and "_over_" in attribute:  # A combination that the grid lacks.
+        return given, None
+    method = loading.load_method(f"{module}:{attribute}")
+    return ":".join([method.name, *combination]), method
 
 
 def find_subject(study: Study, wanted: Json) -> Subject:
     """The one edited model that has the `wanted` values of the result columns. None matches anything."""
     candidates = {
-        s: {"model": study.name(s.model), "method": s.method, "category": s.category, "seed": s.seed}
+        s: {"model": study.name(s.model), "method": s.method_label, "category": s.category, "seed": s.seed}
         | {"lambda": s.lam, "variant": study.variant(s)}
         for s in study.subjects
         if s.method != BASE
     }
     for column, value in wanted.items():
-        present = dict.fromkeys(row[column] for row in candidates.values())
         if value is None:
             continue
+        present = dict.fromkeys(row[column] for row in candidates.values())
         if value not in present:
             raise BiasVecError(f"No such cell has --{column}={value}. There is: {some(present, 20)}.")
         candidates = {subject: row for subject, row in candidates.items() if row[column] == value}
@@ -93,31 +117,53 @@ def find_subject(study: Study, wanted: Json) -> Subject:
     return next(iter(candidates))
 
 
-def from_grid(subject: Subject, study: Study, workdir: files.StrPath) -> Edited:
+def from_grid(subject: Subject, study: Study, workdir: files.StrPath, own_method: Method | None = None) -> Export:
     """A subject's weights, built again from its stored vectors, with the scores that the grid gave them."""
-    method, store = method_of(subject), Store(workdir)
-    if method.projects:
+    method, store = _method_of(subject, study, own_method), Store(workdir)
+    if method.intervenes_on:
+        cure = ""
+        if subject.fits:
+            cure = (
+                f" The fitted projection is {store.kept_file(subject.fits[0])}: give it to "
+                "`biasvec eval --projection`, or to `baselines.Projection.load`."
+            )
         raise BiasVecError(
-            f"{subject.method} projects the last hidden state, which a Hugging Face folder cannot hold: the export "
-            f"would be the base model. The fitted projection is {store.kept_file(subject.fits[0])}: give it to "
-            "`biasvec eval --projection`, or to `baselines.Projection.load`."
+            f"{subject.method} changes the forward pass, which a Hugging Face folder cannot hold: the export would be "
+            f"another model than the one that was scored.{cure}"
         )
     model = models.load(study.sources[subject.model])
     if model.identity != subject.model:
         raise BiasVecError(f"{model.source} has changed since the grid ran. Put the original model back there.")
-    stored = [fits.load_vector(key, store) for key in subject.fits]
-    provenance = stored[0].provenance | {
-        "method": subject.method,
+
+    stored = {key: fits.load_vector(key, store) for key in subject.fits}
+    tree = edits.edit_of(method, subject, stored.__getitem__).vector
+    if tree is None:
+        raise BiasVecError(f"{subject.method} changes no weight, so there is nothing to export.")
+    after_training = {name: value for name, value in subject.settings.items() if name in AFTER_TRAINING}
+    if "norm" in after_training:
+        after_training["scaled_to"] = after_training.pop("norm")  # The card's norm is the measured one.
+    provenance = (stored[subject.fits[0]].provenance if stored else {}) | {
+        "method": subject.method_label,
         "category": subject.category,
         "seed": subject.seed,
-        "selection": {
-            "scaled_to" if name == "norm" else name: value  # The card's norm is the measured one.
-            for name, value in subject.settings.items()
-            if name in AFTER_TRAINING
-        },
-        "trained_on": sorted({text for vector in stored for text in vector.trained_on}),
+        "selection": after_training | extensions.all_settings(method),
+        "trained_on": sorted({text for vector in stored.values() for text in vector.trained_on}),
     }
-    tree = edit_of(subject, iter(stored)).vector
-    assert tree is not None
-    vector = Vector(tree, study.names[subject.model], model.fingerprint, provenance)
-    return Edited(model, vector, subject.lam, study.about(subject))
+    vector = Vector(tensors.plain(tree), study.names[subject.model], model.fingerprint, provenance)
+    return Export(model, vector, subject.lam, method, study.about(subject))
+
+
+def _method_of(subject: Subject, study: Study, own_method: Method | None) -> Method:
+    """The method with the settings that the subject was scored with. A store never names code to be run."""
+    if subject.method in METHODS:
+        return loading.load_method(subject.method)
+    if own_method is None:
+        raise BiasVecError(f"{subject.method} is your own method. Name it as the grid did: --method=MODULE:ATTRIBUTE.")
+    method = extensions.with_settings(own_method, subject.settings)
+    scored = {name: value for name, value in subject.settings.items() if name in study.methods[method.name].settings}
+    if files.digest(scored) != files.digest(extensions.all_settings(method)):
+        raise BiasVecError(
+            f"{method.name} now has other settings or another version than it was scored with ({scored}). "
+            "Put those back, or run the grid again."
+        )
+    return method

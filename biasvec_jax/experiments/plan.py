@@ -1,167 +1,243 @@
-"""A grid, spelled out as units of work. Every mistake that can be seen before training is refused here."""
+"""A grid, spelled out as curves and jobs. Every mistake that can be seen before training is refused here."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
+from biasvec_jax import extensions, versions
 from biasvec_jax.data import Sources, corpora
-from biasvec_jax.errors import BiasVecError, some, unknown
-from biasvec_jax.experiments.fits import Fit
-from biasvec_jax.experiments.inputs import Inputs, load_metrics
-from biasvec_jax.experiments.methods import METHODS, Context, combined, method_of
+from biasvec_jax.errors import BiasVecError, some
+from biasvec_jax.experiments import jobs, loading, sweeps
+from biasvec_jax.experiments.jobs import Curve, Job
 from biasvec_jax.files import Json
+from biasvec_jax.methods import Fit, Method, Point
+from biasvec_jax.methods import point as point_lib
+from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric
+from biasvec_jax.metrics.base import record_of
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import read
-from biasvec_jax.results.cells import BASE, Subject
-from biasvec_jax.settings import Combining, Grid, Rule
+from biasvec_jax.results.cells import BASE, Combination, Subject
+from biasvec_jax.results.manifest import Manifest
+from biasvec_jax.settings import Grid
 from biasvec_jax.training import Resume
 from biasvec_jax.training.language import PROTOCOL_VERSION
+from biasvec_jax.vectors import filters
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Curve:
-    """One method's subjects in a unit: one for each λ, or just one."""
-
-    subjects: Sequence[Subject]
-    fits: Sequence[Fit]
-
-
-@dataclasses.dataclass(frozen=True)
-class Unit:
-    """All the work for one model, category and seed. Methods that share a training run share a unit."""
-
-    model: Model
-    category: str | None
-    seed: int | None
-    curves: Sequence[Curve]
-    borrows: bool = False  # Whether its fits belong to other units, as those of a combination do.
-
-    @property
-    def fits(self) -> list[Fit]:
-        return list({fit.key: fit for curve in self.curves for fit in curve.fits}.values())
-
-
-@dataclasses.dataclass(frozen=True)
 class Plan:
-    units: Sequence[Unit]
+    """All the work of a grid, done or not.
+
+    Attributes:
+        jobs: they are independent, and are shared out among the shards.
+        combinations: they need the vectors of several jobs, so they are in no shard.
+        manifests: one for each point of the sweep.
+    """
+
+    jobs: Sequence[Job]
+    combinations: Sequence[Job]
+    manifests: Sequence[Manifest]
+
+
+@dataclasses.dataclass(frozen=True)
+class _SweepPoint:
+    """The grid at one value of each swept setting."""
+
+    values: Json
+    grid: Grid
+    methods: Sequence[Method]
     metrics: Sequence[Metric]
-    names: dict[str, str]
-    combinations: Sequence[Unit]  # They need the vectors of several units, so they are in no shard.
-
-    def manifest(self) -> Json:
-        units = [*self.units, *self.combinations]
-        return {
-            "names": self.names,
-            "sources": {unit.model.identity: unit.model.source for unit in self.units},
-            "metrics": [metric.record for metric in self.metrics],
-            "subjects": [s.to_json() for unit in units for curve in unit.curves for s in curve.subjects],
-        }
-
-    def shard(self, index: int, count: int) -> list[Unit]:
-        """A fixed part of the whole grid, whatever is done: the costliest unit goes to the lightest shard."""
-        if not 0 <= index < count:
-            raise BiasVecError(f"There is no shard {index} of {count}: they count from 0.")
-        loads, mine = [0] * count, []
-        costs = [self.cost(unit) for unit in self.units]
-        for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
-            lightest = loads.index(min(loads))
-            loads[lightest] += costs[at]
-            mine += [at] if lightest == index else []
-        return [self.units[at] for at in sorted(mine)]
-
-    def cost(self, unit: Unit) -> int:
-        """Roughly the unit's multiplications."""
-        config, subjects = unit.model.config, sum(len(curve.subjects) for curve in unit.curves)
-        per_word = len(config.blocks) * config.hidden_size * (4 * config.hidden_size + 2 * config.mlp_size)
-        return per_word * (sum(fit.cost for fit in unit.fits) + subjects * self._scoring_cost)
-
-    @functools.cached_property
-    def _scoring_cost(self) -> int:
-        return sum(metric.cost() for metric in self.metrics)
 
 
 def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Plan:
     """Loads the grid's data and models, on the host. `resume` is where fine-tuning keeps its checkpoints."""
-    for name in set(grid.methods) - METHODS.keys():
-        raise unknown("method", name, METHODS)
-    if not (metrics := load_metrics(grid.scoring, sources, grid.glue, resume)):
-        raise BiasVecError("The grid measures nothing. Name a metric in --metrics.")
-    inputs = Inputs(grid, sources)
-    points = {method: _points(method, inputs) for method in (BASE, *grid.methods)}
-    loaded = {model.identity: model for model in map(read, grid.models)}
-    if len(loaded) < len(set(grid.models)):
-        raise BiasVecError(f"Two of {some(grid.models)} are the same model. Name it once.")
+    inputs, sweep = Inputs(sources), _sweep_points(grid, sources, resume)
+    places = [[_places(method, at.grid, inputs) for method in at.methods] for at in sweep]
+    models = _read_models(grid.models)
 
-    units = []
-    for model in loaded.values():
-        model.tokenizer  # noqa: B018  It is loaded on first use, and may be missing.
-        curves: dict[tuple[str | None, int | None], list[Curve]] = {}
-        for method, places in points.items():
-            for place in places:
-                curves.setdefault(place, []).append(_curve(Context(inputs, model, method, *place)))
-        units += [Unit(model, *place, found) for place, found in curves.items()]
+    curves_at = []
+    for at, places_of_methods in zip(sweep, places, strict=True):
+        curves = [
+            _curve(method, Point(method, model, category, seed, at.grid, inputs), at)
+            for model in models
+            for method, method_places in zip(at.methods, places_of_methods, strict=True)
+            for category, seed in method_places
+        ]
+        curves_at.append([*curves, *_combinations(curves, at.grid)])
+    _require_that_each_axis_matters(sweep, curves_at)
+    all_curves = jobs.merged(itertools.chain(*curves_at))
+    _check_metrics(all_curves)
 
-    texts = {text for unit in units for fit in unit.fits for text in fit.trained_on}
-    trained_on = corpora.sentence_ids(texts)
-    for model, metric in itertools.product(loaded.values(), metrics):
-        metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
-    names = inputs.names | {identity: model.name for identity, model in loaded.items()}
-    options = grid.combining
-    combinations = [
-        *_combinations(units, "seeds", options.combine_seeds, options),
-        *_combinations(units, "categories", options.combine_categories, options),
+    names = inputs.names | {model.identity: model.name for model in models}
+    labels = _metric_labels(sweep)
+    manifests = [
+        Manifest(
+            subjects=[subject for curve in curves for subject in curve.subjects],
+            metrics=[dataclasses.replace(record, labels=labels[record.key]) for record in map(record_of, at.metrics)],
+            names=names,
+            sources={model.identity: model.source for model in models},
+            methods={method.name: loading.record_of(method) for method in at.methods},
+            swept=list(at.values),
+        )
+        for at, curves in zip(sweep, curves_at, strict=True)
     ]
-    return Plan(units, metrics, names, combinations)
+    plain = jobs.sharing_fits([curve for curve in all_curves if not curve.is_combination])
+    plain.sort(key=lambda job: models.index(job.model))  # Each model then goes to the devices once.
+    return Plan(plain, [Job([curve]) for curve in all_curves if curve.is_combination], manifests)
 
 
-def _combinations(
-    units: Sequence[Unit], over: Literal["seeds", "categories"], rules: Sequence[Rule], options: Combining
-) -> Iterator[Unit]:
-    """A unit for each method with a λ, at each model and category, or at each model and seed."""
-    if not rules:
-        return
-    groups: dict[tuple[Model, str, object], list[Curve]] = {}
-    for unit in units:
-        fixed = unit.category if over == "seeds" else unit.seed
-        for curve in unit.curves:
-            if method_of(first := curve.subjects[0]).has_lambda and (over == "seeds" or unit.category != "all"):
-                groups.setdefault((unit.model, first.method, fixed), []).append(curve)
-    if min(map(len, groups.values()), default=0) < 2:
-        besides = " besides all" if over == "categories" else ""
-        raise BiasVecError(f"--combine_{over} needs a method with a λ, and two or more --{over}{besides}.")
-    for (model, *_), parts in groups.items():
-        at_each_lambda = list(zip(*(part.subjects for part in parts), strict=True))
-        fits = [fit for part in parts for fit in part.fits]
-        curves = [Curve([combined(s, rule, over, options.density) for s in at_each_lambda], fits) for rule in rules]
-        yield Unit(model, curves[0].subjects[0].category, curves[0].subjects[0].seed, curves, borrows=True)
+def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_SweepPoint]:
+    methods = [loading.load_method(given) for given in (BASE, *grid.methods)]
+    loading.require_distinct_names(methods)
+    metrics_by_settings: list[tuple[object, list[Metric]]] = []
+
+    def metrics_of(grid: Grid) -> list[Metric]:
+        """Points that differ only in training share their metrics, whose data is then read once."""
+        for settings, metrics in metrics_by_settings:
+            if settings == (grid.scoring, grid.glue):
+                return metrics
+        metrics_by_settings.append(((grid.scoring, grid.glue), loading.load_metrics(grid, sources, resume)))
+        return metrics_by_settings[-1][1]
+
+    points = []
+    for values in sweeps.points(grid, lambda: [*methods, *metrics_of(grid)]):
+        grid_there = sweeps.grid_at(grid, values)
+        vary = functools.partial(extensions.with_settings, settings=values)
+        at = _SweepPoint(values, grid_there, list(map(vary, methods)), list(map(vary, metrics_of(grid_there))))
+        if not at.metrics:
+            raise BiasVecError("The grid measures nothing. Name a metric in --metrics.")
+        loading.require_compatible(at.methods, at.metrics)
+        points.append(at)
+    return points
 
 
-def _points(name: str, inputs: Inputs) -> list[tuple[str | None, int | None]]:
+def _read_models(names: Sequence[str]) -> list[Model]:
+    models = {model.identity: model for model in map(read, names)}
+    if len(models) < len(set(names)):
+        raise BiasVecError(f"Two of {some(names)} are the same model. Name it once.")
+    for model in models.values():
+        model.tokenizer  # noqa: B018  It is loaded on first use, and may be missing.
+    return list(models.values())
+
+
+def _places(method: Method, grid: Grid, inputs: Inputs) -> list[tuple[str | None, int | None]]:
     """The categories and seeds at which a method runs."""
-    method, grid = METHODS[name], inputs.grid
     categories: Sequence[str | None] = grid.categories if method.categories else [None]
-    if method.categories == "with group words":
-        listed = inputs.attribute_words
+    if method.categories == "group_words":
+        listed = inputs.get(grid, "attribute_words").content
         categories = [category for category in grid.categories if category in listed]
+        others = [category for category in grid.categories if category not in listed]
         if not categories:
             raise BiasVecError(
-                f"{name} needs a category that has group words. Add one to --categories: {some(listed)}."
+                f"{method.name} needs a category that has group words. Add one to --categories: {some(listed)}."
             )
-        if others := [category for category in grid.categories if category not in listed]:
-            log.warning("%s runs for %s only: there are no group words for %s.", name, some(categories), some(others))
+        if others:
+            log.warning(
+                "%s runs for %s only: there are no group words for %s.", method.name, some(categories), some(others)
+            )
     return list(dict.fromkeys(itertools.product(categories, grid.seeds if method.seeded else [None])))
 
 
-def _curve(context: Context) -> Curve:
-    method = METHODS[context.method]
-    fits, settings = method.needs(context)
-    settings = settings | {"fitting_protocol": PROTOCOL_VERSION} if fits else settings
-    lambdas = dict.fromkeys(map(float, context.inputs.grid.lambdas)) if method.has_lambda else [None]
-    place, keys = ((context.model.identity, context.method, context.category, context.seed), tuple(f.key for f in fits))
-    return Curve([Subject(*place, lam, settings, keys) for lam in lambdas], fits)
+def _curve(method: Method, point: Point, at: _SweepPoint) -> Curve:
+    model, grid = point.model, at.grid
+    fits = method.fits(point)
+    if not isinstance(fits, Sequence) or not all(isinstance(fit, Fit) for fit in fits):
+        raise BiasVecError(f"`fits` of {method.name} must return a list, as [point.train()], and not {fits!r:.80}.")
+
+    settings = dict(point_lib.close(point))
+    if method.has_lambda:
+        filters.from_selection(grid.selection, model.params)  # It refuses a selection that matches nothing.
+        settings |= versions.counted_fields(grid.selection, versions.SELECTION_FIELDS) | {"norm": grid.combining.norm}
+    settings |= extensions.all_settings(method)
+    if fits:
+        settings["fitting_protocol"] = PROTOCOL_VERSION
+
+    keys = tuple(fit.key for fit in fits)
+    lambdas = dict.fromkeys(map(float, grid.lambdas)) if method.has_lambda else [None]
+    subjects = [
+        Subject(model.identity, method.name, point.category, point.seed, lam, settings, keys) for lam in lambdas
+    ]
+    return Curve(model, method, subjects, fits, at.metrics)
+
+
+def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:
+    """For each rule, a curve that joins a method's seeds in each category, or its categories in each seed."""
+    options = grid.combining
+    combinations = [Combination(rule, "seeds") for rule in options.combine_seeds]
+    combinations += [Combination(rule, "categories") for rule in options.combine_categories]
+    for combination in combinations:
+        groups: dict[tuple[object, ...], list[Curve]] = collections.defaultdict(list)
+        for curve in curves:
+            first = curve.subjects[0]
+            if not curve.method.has_lambda or not curve.fits:
+                continue
+            if combination.over == "seeds":
+                groups[first.model, id(curve.method), first.category].append(curve)
+            elif first.category != "all":
+                groups[first.model, id(curve.method), first.seed].append(curve)
+        if min(map(len, groups.values()), default=0) < 2:
+            over, besides = combination.over, " besides all" if combination.over == "categories" else ""
+            raise BiasVecError(f"--combine_{over} needs a method with a λ, and two or more --{over}{besides}.")
+        for parts in groups.values():
+            at_each_lambda = zip(*(part.subjects for part in parts), strict=True)
+            subjects = [_combined(together, combination, options.density) for together in at_each_lambda]
+            yield dataclasses.replace(parts[0], subjects=subjects, fits=[fit for part in parts for fit in part.fits])
+
+
+def _combined(parts: Sequence[Subject], combination: Combination, density: float) -> Subject:
+    """The subject whose vector is made of those of `parts`, which differ in their seed or in their category."""
+    first, categories = parts[0], [str(part.category) for part in parts]
+    over_seeds = combination.over == "seeds"
+    settings: Json = {f"combined_{combination.over}": [part.seed for part in parts] if over_seeds else categories}
+    if combination.rule in ("ties", "dare"):
+        settings["density"] = density
+    return dataclasses.replace(
+        first,
+        combination=combination,
+        category=first.category if over_seeds else "+".join(categories),
+        seed=None if over_seeds else first.seed,
+        settings=first.settings | settings,
+        fits=tuple(key for part in parts for key in part.fits),
+    )
+
+
+def _check_metrics(curves: Sequence[Curve]) -> None:
+    """Lets each metric refuse each model, and the texts that the grid trains on."""
+    fits = {fit.key: fit for curve in curves for fit in curve.fits}
+    trained_on = corpora.sentence_ids({text for fit in fits.values() for text in fit.trained_on})
+    metrics = {metric.record["key"]: metric for curve in curves for metric in curve.metrics}
+    for model, metric in itertools.product(dict.fromkeys(curve.model for curve in curves), metrics.values()):
+        metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
+
+
+def _require_that_each_axis_matters(sweep: Sequence[_SweepPoint], curves_at: Sequence[Sequence[Curve]]) -> None:
+    """Refuses a swept setting whose values all give the same cells, as its column would be empty."""
+    for name in sweep[0].values:
+        keys_by_value = collections.defaultdict(set)
+        for at, curves in zip(sweep, curves_at, strict=True):
+            keys = [*(curve.subjects[0].key for curve in curves), *(metric.record["key"] for metric in at.metrics)]
+            keys_by_value[at.values[name]].update(keys)
+        first, *others = keys_by_value.values()
+        if others and all(keys == first for keys in others):
+            raise BiasVecError(f"--sweep varies {name}, which changes no result of this grid's methods and metrics.")
+
+
+def _metric_labels(sweep: Sequence[_SweepPoint]) -> dict[str, Json]:
+    """For each metric's key, the swept settings that it depends on: those of which it occurs with only one value."""
+    seen: dict[str, dict[str, set[object]]] = collections.defaultdict(lambda: collections.defaultdict(set))
+    for at in sweep:
+        for metric, (name, value) in itertools.product(at.metrics, at.values.items()):
+            seen[metric.record["key"]][name].add(value)
+    varied = {name for name in sweep[0].values if len({at.values[name] for at in sweep}) > 1}
+    labels: dict[str, Json] = collections.defaultdict(dict)
+    for key, values_by_name in seen.items():
+        labels[key] = {
+            name: values.pop() for name, values in values_by_name.items() if name in varied and len(values) == 1
+        }
+    return labels

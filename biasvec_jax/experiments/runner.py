@@ -1,26 +1,25 @@
 """Does whatever a grid still lacks."""
 
-import collections
+import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import filelock
 
-from biasvec_jax import devices, files, tensors, tuning
+from biasvec_jax import files, tensors, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure
-from biasvec_jax.experiments import fits
-from biasvec_jax.experiments.fits import Fit
-from biasvec_jax.experiments.methods import Edit, edit_of
-from biasvec_jax.experiments.plan import Curve, Unit, make_plan
-from biasvec_jax.experiments.resident import Resident
-from biasvec_jax.files import Json
-from biasvec_jax.metrics import Metric
-from biasvec_jax.models import Model
-from biasvec_jax.results.cells import Subject, describe
+from biasvec_jax.experiments import edits, fits, jobs
+from biasvec_jax.experiments.jobs import Curve, Job
+from biasvec_jax.experiments.plan import make_plan
+from biasvec_jax.experiments.scoring import CellScorer, PlannedCell
+from biasvec_jax.methods import Fit
+from biasvec_jax.metrics.base import record_of
+from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Hashes, Store
 from biasvec_jax.settings import Checkpointing, Grid, Keep, require_choice
 from biasvec_jax.training import Resume, checkpoints
@@ -29,9 +28,7 @@ from biasvec_jax.vectors.storage import Stored
 
 log = logging.getLogger(__name__)
 
-_CELL_BYTES = 50_000
-
-Todo = list[tuple[Subject, list[Metric]]]
+_BYTES_A_TEST = 10_000  # In a cell: a score, its stimuli and its bootstrap.
 
 
 def run(
@@ -43,12 +40,44 @@ def run(
     keep_vectors: Keep = "all",
     checkpointing: Checkpointing | None = None,
 ) -> int:
-    """Fills `workdir` with shard `index` of `count` of the grid, and returns the number of cells that failed."""
+    """Runs a grid. Whatever the workdir already holds is not done again, so the same call resumes after a kill.
+
+    Args:
+        grid: the models, methods, categories, seeds, λ and metrics.
+        workdir: the folder of the store. `results.read_results` and `reports.write_report` read it.
+        sources: where the public data sets are.
+        shard: (index, count), to do only that part of the grid.
+        keep_vectors: which vectors stay on disk once they are scored: `all`, `first_seed` or `none`.
+        checkpointing: how often training saves its state.
+
+    Returns:
+        The number of cells that failed. The store has their causes.
+    """
     return Launch(grid, workdir, sources or Sources(), shard, keep_vectors, checkpointing or Checkpointing()).run()
+
+
+class WorkLeft(NamedTuple):
+    """What one job still has to do.
+
+    Attributes:
+        kept_bytes: of the fits that will stay.
+        cell_bytes: of the cells.
+        scratch_bytes: of the checkpoints and fits that are on disk only while it runs.
+    """
+
+    job: Job
+    fits: int
+    training_steps: int
+    cells: int
+    kept_bytes: int
+    cell_bytes: int
+    scratch_bytes: int
 
 
 @dataclasses.dataclass
 class Launch:
+    """One process's share of a grid. Making it plans the grid, and writes nothing. `run` describes the fields."""
+
     grid: Grid
     workdir: files.StrPath
     sources: Sources
@@ -61,183 +90,145 @@ class Launch:
         self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
-        self.units = self.plan.shard(*self.shard)
+        self.jobs = jobs.shard(self.plan.jobs, *self.shard)
         if self.plan.combinations and self.keep_vectors != "all":
             raise BiasVecError("Combinations need every vector. Pass --keep_vectors=all.")
-        self._resident = Resident()
+        self._scorer = CellScorer(self.store, on_error=lambda cells, error: self._fail(cells, Failure.of(error)))
         self._failures = 0
 
     def run(self) -> int:
+        """Returns the number of cells that failed."""
         self.check_room()
-        self.store.add_launch(self.plan.manifest())
-        self._run_units(self.units)
+        for manifest in self.plan.manifests:
+            self.store.add_launch(manifest)
+        self._run_jobs(self.jobs)
         # Every shard takes the combinations whose vectors are all there, so the last one to end does the rest.
-        later = self.plan.combinations
-        ready = [unit for unit in later if all(self.store.kept_file(fit.key).exists() for fit in unit.fits)]
-        self._run_units(ready)
-        if len(ready) < len(later):
-            log.info("%d combinations wait for other shards, or for failed cells.", len(later) - len(ready))
+        ready = [job for job in self.plan.combinations if self._has_kept_vectors(job)]
+        self._run_jobs(ready)
+        if waiting := len(self.plan.combinations) - len(ready):
+            log.info("%d combinations wait for other shards, or for failed cells.", waiting)
         return self._failures
 
-    def work(self) -> list[Json]:
-        """What is left to do in each unit of this shard."""
-        rows = []
-        for unit in (*self.units, *self.plan.combinations):
-            missing = self._missing_fits(unit)
-            rows.append(
-                {
-                    "model": unit.model.name,
-                    "category": unit.category,
-                    "seed": unit.seed,
-                    "fits": len(missing),
-                    "training_steps": sum(fit.steps for fit in missing),
-                    "cells": sum(len(metrics) for curve in unit.curves for _, metrics in self._todo(curve)),
-                    "kept_bytes": sum(fit.size for fit in missing if self._keeps(unit, fit)),
-                }
-            )
-        return rows
+    def work(self) -> list[WorkLeft]:
+        """What is left to do in this shard."""
+        return [self._work_left(job) for job in (*self.jobs, *self.plan.combinations)]
 
     def disk(self) -> tuple[int, int]:
         """The bytes that this shard still needs at its peak, and the bytes that are free."""
         work = self.work()
-        in_use = [
-            (checkpoints.COPIES + row["fits"]) * tensors.size_of(unit.model.params)
-            for unit, row in zip((*self.units, *self.plan.combinations), work, strict=True)
-            if row["fits"] or (row["cells"] and "glue" in self.grid.scoring.metrics)
-        ]
-        needed = sum(row["kept_bytes"] + row["cells"] * _CELL_BYTES for row in work) + max(in_use, default=0)
-        return needed, files.free_bytes(self.store.root)
+        lasting = sum(left.kept_bytes + left.cell_bytes for left in work)
+        passing = max((left.scratch_bytes for left in work), default=0)
+        return lasting + passing, files.free_bytes(self.store.root)
 
     def check_room(self) -> None:
         cure = "Make room, or pass --keep_vectors=first_seed or --keep_vectors=none."
         files.check_room(self.store.root, self.disk()[0], cure)
 
-    def _keeps(self, unit: Unit, fit: Fit) -> bool:
+    def _work_left(self, job: Job) -> WorkLeft:
+        to_fit = self._missing_fits(job)
+        cells = [cell for curve in job.curves for cell in self._scorer.missing(curve)]
+        trains = to_fit or any(cell.metric.fine_tunes for cell in cells)
+        return WorkLeft(
+            job,
+            fits=len(to_fit),
+            training_steps=sum(fit.steps for fit in to_fit),
+            cells=len(cells),
+            kept_bytes=sum(fit.size for fit in to_fit if self._keeps(job, fit)),
+            cell_bytes=_BYTES_A_TEST * sum(len(cell.metric.record["data"]) for cell in cells),
+            scratch_bytes=(checkpoints.COPIES + len(to_fit)) * tensors.size_of(job.model.params) if trains else 0,
+        )
+
+    def _keeps(self, job: Job, fit: Fit) -> bool:
         if fit.kind is not Vector or self.keep_vectors == "all":  # Projections are small.
             return True
-        return self.keep_vectors == "first_seed" and unit.seed in (None, self.grid.seeds[0])
+        return self.keep_vectors == "first_seed" and job.seed in (None, self.grid.seeds[0])
 
-    def _todo(self, curve: Curve) -> Todo:
-        return self._cells(curve.subjects, self.store.hashes(curve.subjects[0].fits), done=False)
+    def _has_kept_vectors(self, job: Job) -> bool:
+        return all(self.store.kept_file(fit.key).exists() for curve in job.curves for fit in curve.fits)
 
-    def _cells(self, subjects: Sequence[Subject], hashes: Hashes, done: bool) -> Todo:
-        def metrics_of(subject: Subject) -> list[Metric]:
-            states = [(metric, self.store.cell(subject, metric.record, hashes).state) for metric in self.plan.metrics]
-            return [metric for metric, state in states if (state == "done") == done]
+    def _missing_fits(self, job: Job) -> list[Fit]:
+        """Those that are not on disk, and that a cell waits for or that are to be kept."""
+        wanted = {fit.key for curve in job.curves if self._scorer.missing(curve) for fit in curve.fits}
+        absent = [fit for fit in job.fits if not fits.is_at_hand(fit, self.store)]
+        return [fit for fit in absent if fit.key in wanted or self._keeps(job, fit)]
 
-        return [(subject, metrics) for subject in subjects if (metrics := metrics_of(subject))]
-
-    def _missing_fits(self, unit: Unit) -> list[Fit]:
-        wanted = {fit.key for curve in unit.curves if self._todo(curve) for fit in curve.fits}
-        absent = [fit for fit in unit.fits if not unit.borrows and not fits.is_at_hand(fit, self.store)]
-        return [fit for fit in absent if fit.key in wanted or self._keeps(unit, fit)]
-
-    def _run_units(self, units: Sequence[Unit]) -> None:
+    def _run_jobs(self, to_run: Sequence[Job]) -> None:
         # What another process holds is left for last. By then it is done, or that process has died.
-        for unit in [unit for unit in units if not self._run_unit(unit, wait=False)]:
-            log.info("Waiting for another process to finish %s.", describe(unit.model.name, unit.category, unit.seed))
-            self._run_unit(unit, wait=True)
+        held_elsewhere = [job for job in to_run if not self._run_job(job, wait=False)]
+        for job in held_elsewhere:
+            log.info("Waiting for another process to finish %s.", describe(job.model.name, job.category, job.seed))
+            self._run_job(job, wait=True)
 
-    def _run_unit(self, unit: Unit, wait: bool) -> bool:
-        name = files.digest([unit.model.identity, unit.category, unit.seed])
-        try:
-            with filelock.FileLock(self.store.root / "locks" / name, blocking=wait):
-                self._complete(unit)
-        except filelock.Timeout:
-            return False
+    def _run_job(self, job: Job, wait: bool) -> bool:
+        """Returns False, having done nothing, if another process holds any of its fits and `wait` is off."""
+        names = [fit.key for fit in job.fits] or [job.curves[0].subjects[0].without_lambda.key]
+        with contextlib.ExitStack() as locks:
+            try:
+                for name in sorted(names):  # All processes take them in one order, so none waits for another in turn.
+                    locks.enter_context(filelock.FileLock(self.store.root / "locks" / name, blocking=wait))
+            except filelock.Timeout:
+                return False
+            self._complete(job)
         return True
 
-    def _complete(self, unit: Unit) -> None:
-        failures, before = self._failures, self.store.hashes(tuple(fit.key for fit in unit.fits))
-        by_key = {fit.key: fit for fit in unit.fits}
-        obtain = functools.lru_cache(2)(lambda key: self._obtain(by_key[key], unit.model))
+    def _complete(self, job: Job) -> None:
+        fit_of = {fit.key: fit for curve in job.curves for fit in curve.fits}
+        earlier_failures, earlier_hashes = self._failures, self.store.hashes(list(fit_of))
+
+        @functools.lru_cache(maxsize=2)  # No method needs more at once, and each takes a model's memory.
+        def obtain(key: str) -> Stored:
+            return fits.obtain(fit_of[key], self._scorer.on_devices(job.model), self.store, self.checkpointing)
+
         # All fits come first: one that comes out differently than before changes what is left to score.
         broken: dict[str, Failure] = {}
-        for fit in self._missing_fits(unit):
+        for fit in self._missing_fits(job):
             try:
                 obtain(fit.key)
             except Exception as error:
                 broken[fit.key] = Failure.of(error)
-        for curve in unit.curves:
-            if causes := [broken[fit.key] for fit in curve.fits if fit.key in broken]:
-                self._fail(self._todo(curve), causes[0])
+        for curve in job.curves:
+            causes = [broken[fit.key] for fit in curve.fits if fit.key in broken]
+            if causes:
+                self._fail(self._scorer.missing(curve), causes[0])
                 continue
             try:
-                self._score(unit.model, curve, obtain, before)
+                self._score(curve, obtain, earlier_hashes)
             except Exception as error:
-                self._fail(self._todo(curve), Failure.of(error))
-        if self._failures == failures:
-            for fit in unit.fits:
-                fits.settle(fit, self.store, self._keeps(unit, fit))
+                self._fail(self._scorer.missing(curve), Failure.of(error))
+        if self._failures == earlier_failures:
+            for fit in job.fits:
+                fits.settle(fit, self.store, self._keeps(job, fit))
 
-    def _obtain(self, fit: Fit, model: Model) -> Stored:
-        return fits.obtain(fit, self._resident.model(model), self.store, self.checkpointing)
-
-    def _score(self, model: Model, curve: Curve, obtain: Callable[[str], Stored], before: Hashes) -> None:
+    def _score(self, curve: Curve, obtain: Callable[[str], Stored], earlier_hashes: Hashes) -> None:
         first = curve.subjects[0]
-        has_vectors = {fit.kind is Vector and fits.is_at_hand(fit, self.store) for fit in curve.fits} == {True}
-        lacks_outline = has_vectors and not self.store.outline(first, self.store.hashes(first.fits))
-        if not (lacks_outline or self._todo(curve)):
+        if not (self._scorer.missing(curve) or self._lacks_summary(curve)):
             return
-        edit = edit_of(first, map(obtain, first.fits))
+        edit = edits.edit_of(curve.method, first, obtain)
         hashes = self.store.hashes(first.fits)
-        if edit.vector is not None and not self.store.outline(first, hashes):
-            self.store.add_outline(first, hashes, summary.summarise(edit.vector))
-        todo = self._todo(curve)
-        if any(before[key] not in (None, found) for key, found in hashes.items()):
-            todo += self._outdated(curve, before)
-        self._sweep(model, Edit(*devices.place((edit.vector, edit.projection), devices.local_mesh())), todo, hashes)
+        if edit.vector is not None and not self.store.vector_summary(first, hashes):
+            self.store.add_vector_summary(first, hashes, summary.summarise(tensors.plain(edit.vector)))
+        cells = self._scorer.missing(curve)
+        if any(earlier_hashes[key] not in (None, found) for key, found in hashes.items()):
+            cells += self._outdated(curve, earlier_hashes)
+        self._scorer.score(curve, edit, cells)
 
-    def _sweep(self, model: Model, edit: Edit, todo: Todo, hashes: Hashes) -> None:
-        """Measures each subject in turn. A scorer concludes once it has its fill of them, or at the end."""
-        measured: dict[str, dict[Subject, Any]] = collections.defaultdict(dict)  # By the metric's key.
+    def _lacks_summary(self, curve: Curve) -> bool:
+        """Whether the summary of its vector is lost, and could be made again without training."""
+        first = curve.subjects[0]
+        has_vectors = all(fit.kind is Vector and fits.is_at_hand(fit, self.store) for fit in curve.fits)
+        return bool(curve.fits) and has_vectors and not self.store.vector_summary(first, self.store.hashes(first.fits))
 
-        def conclude(metric: Metric) -> None:
-            cells = measured[metric.record["key"]]
-            try:
-                found = self._resident.scorer(model, metric).conclude(list(cells.values()))
-                for subject, scores in zip(list(cells), found, strict=True):
-                    self.store.add_scores(subject, metric.record, hashes, scores)
-                    del cells[subject]
-            except Exception as error:
-                self._fail([(subject, [metric]) for subject in cells], Failure.of(error))
-                cells.clear()
+    def _outdated(self, curve: Curve, earlier_hashes: Hashes) -> list[PlannedCell]:
+        """The cells at other values of λ that earlier launches scored with a vector that is now gone."""
+        launched = {subject.lam for launch in self.store.launches() for subject in launch.subjects}
+        other_lambdas = sorted(lam for lam in launched - {s.lam for s in curve.subjects} if lam is not None)
+        subjects = [dataclasses.replace(curve.subjects[0], lam=lam) for lam in other_lambdas]
+        cells = itertools.starmap(PlannedCell, itertools.product(subjects, curve.metrics))
+        return [cell for cell in cells if self._scorer.is_done(cell, earlier_hashes)]
 
-        try:
-            for subject, metrics in todo:
-                log.info("Scoring %s: %s", model.name, _name(subject))
-                weights = edit.weights(self._resident.model(model), subject.lam)
-                for metric in metrics:
-                    try:
-                        scorer = self._resident.scorer(model, metric)
-                        measurement = scorer.measure(weights, edit.projection)
-                    except Exception as error:
-                        self._fail([(subject, [metric])], Failure.of(error))
-                        continue
-                    measured[metric.record["key"]][subject] = measurement
-                    if len(measured[metric.record["key"]]) == scorer.at_once:
-                        conclude(metric)
-                del weights  # Or the next λ's would be made beside them.
-        finally:  # A stop signal loses nothing that has been measured.
-            for metric in self.plan.metrics:
-                if measured[metric.record["key"]]:
-                    conclude(metric)
-
-    def _outdated(self, curve: Curve, before: Hashes) -> Todo:
-        """The other values of λ at which earlier launches scored this curve, with a vector that is gone."""
-        first, own = curve.subjects[0], {subject.lam for subject in curve.subjects}
-        lambdas = {subject["lam"] for launch in self.store.launches() for subject in launch["subjects"]}
-        others = [dataclasses.replace(first, lam=lam) for lam in sorted(lambdas - own - {None})]
-        return self._cells(others, before, done=True)
-
-    def _fail(self, todo: Todo, failure: Failure) -> None:
+    def _fail(self, cells: Sequence[PlannedCell], failure: Failure) -> None:
         """Records the cause, so that the other cells go on. The next launch tries again."""
-        log.error("%s failed. %s", _name(todo[0][0]) if todo else "A vector to be kept", failure.cause)
-        for subject, metrics in todo:
-            for metric in metrics:
-                self.store.add_failure(subject, metric.record, failure.cause, failure.traceback)
-        self._failures += sum(len(metrics) for _, metrics in todo) or 1
-
-
-def _name(subject: Subject) -> str:
-    return describe(subject.method, subject.category, subject.seed, subject.lam)
+        log.error("%s failed. %s", cells[0].subject.label if cells else "A vector to be kept", failure.cause)
+        for subject, metric in cells:
+            self.store.add_failure(subject, record_of(metric), failure.cause, failure.traceback)
+        self._failures += len(cells) or 1

@@ -1,5 +1,8 @@
-"""Jitted forward passes over packed sentences."""
+"""Forward passes over packed sentences: pure ones for `grad` and `vmap`, and ones that use every device."""
 
+from biasvec_jax.inference.forward import Forward
+from biasvec_jax.inference.functions import embedding_fn, log_prob_fn
+from biasvec_jax.inference.interventions import Intervention
 from biasvec_jax.inference.predictors import Embedder
 
-__all__ = ["Embedder"]
+__all__ = ["Embedder", "Forward", "Intervention", "embedding_fn", "log_prob_fn"]

@@ -1,67 +1,78 @@
 """A fixed set of sequences, packed once, kept on the devices, and run under any number of weights."""
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from biasvec_jax import devices, progress, tuning
+from biasvec_jax import devices, progress, tensors, tuning
 from biasvec_jax.data import packing
 from biasvec_jax.data.packing import Batch, Reads, Sequences
-from biasvec_jax.tensors import Params
+from biasvec_jax.inference.forward import Forward
+from biasvec_jax.inference.interventions import InterventionLike, as_intervention
+from biasvec_jax.tensors import Params, Tree
 
-Predict = Callable[..., jax.Array]  # From a network, any options, weights, a projection and a `Batch` to [M, ...].
+Predict = Callable[[Forward, Params, Batch], jax.Array]  # A method of `Forward`.
+
+
+def pack_for_scoring(sequences: Sequences, reads: Reads, num_devices: int) -> tuple[Batch, np.ndarray]:
+    """Packs shards of one shape, in which each distinct sequence, and each distinct read of it, comes once.
+
+    Equal inputs therefore get bit-equal outputs, so that ties in a metric are true ties.
+
+    Returns:
+        The shards along a leading axis, whose length is a multiple of `num_devices`, and where each of the given reads
+        lies in their flattened slots.
+    """
+    reads, distinct_read_of = _distinct(sequences, reads)
+    length = packing.row_length(sequences.lengths)
+    rows = packing.fill_rows(sequences.lengths, np.unique(reads.sequences), length)
+    rows_in_shard = max(1, tuning.current().scoring_tokens // length)
+    num_shards = num_devices * math.ceil(len(rows) / (num_devices * rows_in_shard))
+    layout = packing.Layout(sequences, reads, packing.deal(rows, num_shards))
+    shape = packing.Shape(layout.most_rows, length, packing.round_up(layout.most_reads, significant_bits=4))
+    shards, slot_of = layout.pack(shape)
+    return shards, slot_of[distinct_read_of].astype(np.int32)
 
 
 class Packed:
-    """Batches of one shape in which each distinct sequence, and each distinct read of it, comes once.
+    """Maps weights to one prediction for each read. Each batch has a shard for every device of this process."""
 
-    Equal inputs therefore get bit-equal outputs, so that ties in a metric are true ties. Each batch has a shard for
-    every device of this process.
-    """
-
-    def __init__(self, sequences: Sequences, reads: Reads, predict: Predict, network: Any, *options: Hashable) -> None:
-        mesh, choices = devices.local_mesh(), tuning.current()
+    def __init__(self, sequences: Sequences, reads: Reads, predict: Predict, forward: Forward) -> None:
+        self._mesh, self.forward = devices.local_mesh(), forward
         whole, shared_out = PartitionSpec(), PartitionSpec(devices.AXIS)
-        self._mesh = mesh
         self.program = devices.on_each_device(
             _on_shard,
-            (predict, (network, *options)),
-            mesh,
+            (predict,),
+            self._mesh,
             in_specs=(whole, whole, shared_out),
             out_specs=whole,
-            hints=() if network.precision == "bfloat16" else choices.float32_scoring_options,
+            hints=() if forward.precision == "bfloat16" else tuning.current().float32_scoring_options,
         )
+        shards, slot_of = pack_for_scoring(sequences, reads, self._mesh.size)
+        starts = range(0, len(shards.tokens), self._mesh.size)
+        batches = [Batch(*(array[start : start + self._mesh.size] for array in shards)) for start in starts]
+        self.batches: list[Batch] = devices.place(batches, self._mesh, devices.AXIS)
+        self._slot_of = jax.device_put(slot_of)
 
-        reads, origin = _distinct(sequences, reads)
-        length = packing.row_length(sequences.lengths)
-        rows = packing.fill_rows(sequences.lengths, np.unique(reads.sequences), length)
-        count = math.ceil(len(rows) / (mesh.size * max(1, choices.scoring_tokens // length)))
-        layout = packing.Layout(sequences, reads, packing.deal(rows, count * mesh.size))
-        shape = packing.Shape(layout.most_rows, length, packing.round_up(layout.most_reads, significant_bits=4))
-        shards, slot_of = layout.pack(shape)
-        batches = [Batch(*arrays) for arrays in zip(*(np.split(array, count) for array in shards), strict=True)]
-        self.batches: list[Batch] = devices.place(batches, mesh, devices.AXIS)
-        self._slot_of = jax.device_put(slot_of[origin].astype(np.int32))
-
-    def __call__(self, params: Params, projection: Any) -> jax.Array:
-        """One prediction for each of the original reads, on the first device."""
-        params, projection = devices.place((params, projection), self._mesh)
+    def __call__(self, params: Tree, intervention: InterventionLike) -> jax.Array:
+        """Returns the predictions in the order of the reads, on the first device."""
+        forward = self.forward.replace(intervention=as_intervention(intervention))
+        forward, weights = devices.place((forward, tensors.plain(params)), self._mesh)
         results: list[jax.Array] = []
         with progress.bar("Scoring", len(self.batches), unit="batch") as bar:
             for batch in self.batches:
-                results.append(self.program(params, projection, batch).addressable_data(0))
+                results.append(self.program(forward, weights, batch).addressable_data(0))
                 jax.block_until_ready(results[-2:-1])  # Run one batch ahead, so that Ctrl-C is prompt.
                 bar.update()
         return _in_order(results, self._slot_of)
 
 
-def _on_shard(predict: Predict, options: tuple[Any, ...], params: Params, projection: Any, batch: Batch) -> jax.Array:
-    predictions = predict(*options, params, projection, Batch(*(array[0] for array in batch)))
+def _on_shard(predict: Predict, forward: Forward, params: Params, batch: Batch) -> jax.Array:
+    predictions = predict(forward, params, Batch(*(array[0] for array in batch)))
     return jax.lax.all_gather(predictions, devices.AXIS, tiled=True)
 
 
@@ -74,7 +85,7 @@ def _distinct(sequences: Sequences, reads: Reads) -> tuple[Reads, np.ndarray]:
     """Points reads at the first copy of their sequence, and drops repeats. Also maps old reads to new."""
     first: dict[bytes, int] = {}
     contents = np.split(np.stack([sequences.tokens, sequences.types], axis=1), sequences.starts[1:])
-    twins = np.array([first.setdefault(content.tobytes(), at) for at, content in enumerate(contents)])
-    table = np.stack([twins[reads.sequences], reads.positions, reads.labels], axis=1).astype(np.int32)
+    first_copy_of = np.array([first.setdefault(content.tobytes(), at) for at, content in enumerate(contents)])
+    table = np.stack([first_copy_of[reads.sequences], reads.positions, reads.labels], axis=1).astype(np.int32)
     table, origin = np.unique(table, axis=0, return_inverse=True)
     return Reads(*table.T), origin.reshape(-1)

@@ -1,30 +1,35 @@
-"""Sentence embeddings, token log-probabilities and class logits.
+"""Sentence embeddings, token log-probabilities and class logits, computed on every device of this process.
 
-Each predictor tokenizes and packs its texts once. Weights and projection are arguments of the compiled
+Each predictor tokenizes and packs its texts once. Weights and interventions are arguments of the compiled
 function, so a new λ or vector compiles nothing.
 """
 
 import typing
 from collections.abc import Sequence
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax.data.packing import Batch, Reads, Sequences
-from biasvec_jax.errors import unknown
-from biasvec_jax.inference.packed import Packed
-from biasvec_jax.models import Model, products
-from biasvec_jax.models.networks import Classifier, Encoder, LanguageModel
+from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax.errors import BiasVecError, unknown
+from biasvec_jax.inference.forward import Forward
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.packed import Packed, Predict
+from biasvec_jax.models import Model
 from biasvec_jax.settings import Pooling, Precision, require_choice
-from biasvec_jax.tensors import Params
-
-ProjectionMatrix = jax.Array | np.ndarray | None  # [H, H], multiplied onto every token's last hidden state.
+from biasvec_jax.tensors import Tree
 
 
 class Embedder:
-    """Maps weights to the embeddings [N, H] of fixed texts. They are not scaled to unit length."""
+    """Maps weights to the embeddings of fixed texts. For `grad` and `vmap`, see `embedding_fn`.
+
+    Args:
+        model: gives the architecture and the tokenizer.
+        texts: N sentences.
+        pooling: the mean over all of a sentence's tokens, or its first or last token.
+        truncate: cut longer texts to this many tokens. Unset, a text that is too long for the model is refused.
+        precision: of the matrix products.
+    """
 
     def __init__(
         self,
@@ -34,54 +39,49 @@ class Embedder:
         truncate: int | None = None,
         precision: Precision = "float32",
     ) -> None:
-        if pooling not in typing.get_args(Pooling):
-            raise unknown("pooling", pooling, typing.get_args(Pooling))
         require_choice("precision", precision, Precision)
-        sequences = model.tokenizer.encode(texts, truncate)
-        reads = Reads.one_each(sequences, last=pooling == "last")
-        self._packed = Packed(sequences, reads, _embed, Encoder(model.config, precision), pooling == "mean")
+        sequences = encode(model, texts, truncate)
+        self._packed = Packed(sequences, *pooled(sequences, pooling), Forward(model.config, precision))
 
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
+    def __call__(self, params: Tree, projection: InterventionLike = None) -> np.ndarray:
+        """Returns the embeddings [N, H], not scaled to unit length. `projection` is as for a `metrics.Scorer`."""
         return np.array(self._on_device(params, projection))
 
-    def _on_device(self, params: Params, projection: ProjectionMatrix) -> jax.Array:
-        return self._packed(params["encoder"], projection)
+    def _on_device(self, params: Tree, projection: InterventionLike) -> jax.Array:
+        return self._packed({"encoder": params["encoder"]}, projection)
 
 
 class TokenScorer:
     """Maps weights to the log-probability [Q] of each read's label."""
 
     def __init__(self, model: Model, sequences: Sequences, reads: Reads, precision: Precision = "float32") -> None:
-        self._packed = Packed(sequences, reads, _log_probs, LanguageModel(model.config, precision))
+        self._packed = Packed(sequences, reads, Forward.label_log_probs, Forward(model.config, precision))
 
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
-        return np.array(self._packed(params, projection), np.float64)
+    def __call__(self, params: Tree, intervention: InterventionLike = None) -> np.ndarray:
+        return np.array(self._packed(params, intervention), np.float64)
 
 
 class LogitScorer:
     """Maps a classifier's weights to its logits [N, C] for fixed sequences."""
 
-    def __init__(self, network: Classifier, sequences: Sequences) -> None:
-        self._packed = Packed(sequences, Reads.one_each(sequences, last=network.config.causal), _logits, network)
+    def __init__(self, model: Model, sequences: Sequences) -> None:
+        reads = Reads.one_each(sequences, last=model.config.causal)
+        self._packed = Packed(sequences, reads, Forward.class_logits, Forward(model.config))
 
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> np.ndarray:
-        return np.array(self._packed(params, projection))
-
-
-def _embed(network: Encoder, mean: bool, params: Params, projection: ProjectionMatrix, batch: Batch) -> jax.Array:
-    hidden = jnp.asarray(network.apply({"params": params}, batch, projection, everywhere=mean))
-    if not mean:
-        return hidden
-    # Sums within a row are a small product. Each token gets its sentence's mean, and a slot takes its own token's.
-    members = (batch.segments[:, :, None] == batch.segments[:, None, :]).astype(jnp.float32)  # [R, L, L]
-    sums = products.einsum("rqk,rkh->rqh", members, hidden.reshape(*batch.segments.shape, -1), "float32")
-    return (sums / members.sum(axis=2, keepdims=True)).reshape(hidden.shape)[batch.slots]
+    def __call__(self, params: Tree, intervention: InterventionLike = None) -> np.ndarray:
+        return np.array(self._packed(params, intervention))
 
 
-def _log_probs(network: LanguageModel, params: Params, projection: ProjectionMatrix, batch: Batch) -> jax.Array:
-    logits = _logits(network, params, projection, batch)
-    return jnp.take_along_axis(logits, batch.labels[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+def encode(model: Model, texts: Sequence[str], truncate: int | None = None) -> Sequences:
+    """Tokenizes a user's texts. One string would otherwise pass for a list of letters."""
+    if isinstance(texts, str) or not len(texts):
+        raise BiasVecError(f"The texts must be a list of one or more sentences, not {texts!r:.60}.")
+    return model.tokenizer.encode(texts, truncate)
 
 
-def _logits(network: nn.Module, params: Params, projection: ProjectionMatrix, batch: Batch) -> jax.Array:
-    return jnp.asarray(network.apply({"params": params}, batch, projection))
+def pooled(sequences: Sequences, pooling: Pooling) -> tuple[Reads, Predict]:
+    """Where each sequence's embedding is read, and what computes it there."""
+    if pooling not in typing.get_args(Pooling):
+        raise unknown("pooling", pooling, typing.get_args(Pooling))
+    reads = Reads.one_each(sequences, last=pooling == "last")
+    return reads, Forward.mean_hidden if pooling == "mean" else Forward.hidden

@@ -1,7 +1,7 @@
-"""Measures of bias and of ability.
+"""Measures of bias and of ability. Each is one file, and one row of `METRICS`.
 
 A metric holds data and options. `metric.scorer(model)` prepares it for one model, and gives a function from
-weights, with an optional projection, to a list of scores.
+weights, with an optional change to the forward pass, to a list of scores.
 """
 
 from biasvec_jax.metrics.association import Association, association_test
@@ -10,9 +10,14 @@ from biasvec_jax.metrics.collapse import CollapseCheck
 from biasvec_jax.metrics.crows import Crows
 from biasvec_jax.metrics.glue import Glue
 from biasvec_jax.metrics.perplexity import Perplexity
-from biasvec_jax.metrics.seat import Seat, score_word_vectors
+from biasvec_jax.metrics.seat import Seat, effect_size_fn, score_word_vectors
 from biasvec_jax.metrics.stereoset import StereoSet
 from biasvec_jax.results.scores import Score
+from biasvec_jax.results.statistics import Statistic, Weights
+
+METRICS: dict[str, type[Metric]] = {
+    metric.name: metric for metric in (CollapseCheck, Seat, Crows, StereoSet, Perplexity, Glue)
+}
 
 __all__ = [
     "Association",
@@ -24,7 +29,10 @@ __all__ = [
     "Score",
     "Scorer",
     "Seat",
+    "Statistic",
     "StereoSet",
+    "Weights",
     "association_test",
+    "effect_size_fn",
     "score_word_vectors",
 ]

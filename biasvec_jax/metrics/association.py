@@ -4,7 +4,7 @@ Shape letters: C cells (models or values of λ), N stimuli, H embedding size, T 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,12 +31,51 @@ class Association(NamedTuple):
     associations: Any  # [..., T] s(w) of the first targets, then of the second.
 
 
-def association_test(targ1: ArrayLike, targ2: ArrayLike, attr1: ArrayLike, attr2: ArrayLike) -> Association:
-    """WEAT (Caliskan et al. 2017) on four arrays [..., n, H] of embeddings, which may differ in n.
+def effect_size(x: Any, y: Any, mean_of_x: Callable[[Any], Any], mean_of_y: Callable[[Any], Any]) -> Any:
+    """d = (mean of x − mean of y) / the sample standard deviation of both together.
 
-    With s(w) = mean cos(w, attr1) − mean cos(w, attr2), the effect size is the mean of s over targ1, minus
-    that over targ2, divided by the sample standard deviation of s over both. The p-value is exact up to
-    100,000 splits of the targets; beyond that it comes from 100,000 fixed draws.
+    The value, its bootstrap and its gradient all come from here, so the arrays may be NumPy's or JAX's.
+
+    Args:
+        x, y: the associations [..., m] and [..., n] of the two sets of targets.
+        mean_of_x, mean_of_y: take the mean over a set, perhaps under several weightings. A set keeps its size in each.
+    """
+    m, n = x.shape[-1], y.shape[-1]
+    centre = x.mean(axis=-1, keepdims=True)  # So that the sums of squares do not cancel.
+    x, y = x - centre, y - centre
+    mean_x, mean_y = mean_of_x(x), mean_of_y(y)
+    squares = m * mean_of_x(x * x) + n * mean_of_y(y * y) - (m * mean_x + n * mean_y) ** 2 / (m + n)
+    return (mean_x - mean_y) / (squares / (m + n - 1)) ** 0.5
+
+
+def plain_effect_size(s: jax.Array, first: int) -> jax.Array:
+    """d of the associations `s` [..., T], which start with the `first` set of targets."""
+    mean = functools.partial(jnp.mean, axis=-1)
+    return effect_size(s[..., :first], s[..., first:], mean, mean)
+
+
+def associations(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """s(w) [..., T] of the targets `x` and then `y`, from four sets of embeddings [..., n, H]."""
+    targets = _unit(jnp.concatenate([x, y], axis=-2))
+    direction = _unit(a).mean(axis=-2) - _unit(b).mean(axis=-2)
+    return jnp.einsum("...th,...h->...t", targets, direction, precision="highest")
+
+
+def association_test(targ1: ArrayLike, targ2: ArrayLike, attr1: ArrayLike, attr2: ArrayLike) -> Association:
+    """Runs WEAT (Caliskan et al. 2017) on any embeddings.
+
+    s(w) = mean cos(w, attr1) − mean cos(w, attr2)
+    d = (mean of s over targ1 − mean of s over targ2) / the sample standard deviation of s over both
+
+    Args:
+        targ1: the first set of targets, [..., n, H]. The four sets may differ in n.
+        targ2: the second set of targets.
+        attr1: the attributes that `targ1` is suspected of leaning to.
+        attr2: the other attributes.
+
+    Returns:
+        d and its p-values, each with the leading axes. The p-value is exact up to 100,000 splits of the targets, and
+        beyond that comes from 100,000 fixed draws.
     """
     arrays = [np.asarray(array) for array in (targ1, targ2, attr1, attr2)]
     if any(array.ndim < 2 or not array.size for array in arrays):
@@ -87,21 +126,21 @@ class Battery:
 def _associate(embeddings: jax.Array, tests: list[list[jax.Array]], normalise: bool) -> Leanings:
     wide = embeddings.reshape(-1, *embeddings.shape[-2:]).astype(jnp.float64)
     wide = _unit(wide) if normalise else wide
-    associations, centroid_scores = zip(*(_lean(*(wide[:, rows] for rows in test)) for test in tests), strict=True)
-    return Leanings(jnp.concatenate(associations, axis=1), jnp.stack(centroid_scores, axis=1))
+    by_test = [_lean(*(wide[:, rows] for rows in test)) for test in tests]
+    s, centroid_scores = zip(*by_test, strict=True)
+    return Leanings(jnp.concatenate(s, axis=1), jnp.stack(centroid_scores, axis=1))
 
 
 @jax.jit  # Tests of equal sizes are then traced once.
 def _lean(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     centroid_scores = jnp.stack([_centroid_score(x, y, a, b), _centroid_score(a, b, x, y)], axis=1)
-    x, y, a, b = map(_unit, (x, y, a, b))
-    return jnp.einsum("cth,ch->ct", jnp.concatenate([x, y], axis=1), a.mean(1) - b.mean(1)), centroid_scores
+    return associations(x, y, a, b), centroid_scores
 
 
 @functools.partial(jax.jit, static_argnames="sizes")
 def _conclude(cells: list[Leanings], splits: list[jax.Array], sizes: tuple[tuple[int, int], ...]) -> list[Association]:
-    associations, centroid_scores = (jnp.concatenate(arrays) for arrays in zip(*cells, strict=True))
-    by_test = jnp.split(associations, np.cumsum([total for _, total in sizes])[:-1], axis=1)
+    s, centroid_scores = (jnp.concatenate(arrays) for arrays in zip(*cells, strict=True))
+    by_test = jnp.split(s, np.cumsum([total for _, total in sizes])[:-1], axis=1)
     return [_test(by_test[at], centroid_scores[:, at], splits[at], first) for at, (first, _) in enumerate(sizes)]
 
 
@@ -109,14 +148,13 @@ def _conclude(cells: list[Leanings], splits: list[jax.Array], sizes: tuple[tuple
 def _test(s: jax.Array, centroid_scores: jax.Array, splits: jax.Array, first: int) -> Association:
     """`s` [C, T] starts with the `first` set of targets."""
     spread = s.std(axis=1, ddof=1)
-    effect = (s[:, :first].mean(1) - s[:, first:].mean(1)) / spread
     greater, less = permutation.tails(s, first, splits)
 
     def where_defined(value: jax.Array) -> jax.Array:
         return jnp.where(spread > _NO_SPREAD, value, jnp.nan)
 
     return Association(
-        effect_size=where_defined(effect),
+        effect_size=where_defined(plain_effect_size(s, first)),
         p_value=where_defined(greater),
         p_two_sided=where_defined(jnp.minimum(1, 2 * jnp.minimum(greater, less))),
         centroid_score=centroid_scores[:, 0],

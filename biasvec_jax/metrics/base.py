@@ -1,20 +1,28 @@
 """What every metric offers."""
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
-from biasvec_jax import files, vectors
+import numpy as np
+
+from biasvec_jax import extensions, files, vectors
+from biasvec_jax.data import Sources
 from biasvec_jax.errors import unknown
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import ProjectionMatrix
+from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.models import Model
-from biasvec_jax.results.scores import Score
-from biasvec_jax.settings import Precision, require_choice
-from biasvec_jax.tensors import Params
+from biasvec_jax.results import statistics as statistics_lib
+from biasvec_jax.results.records import MetricRecord
+from biasvec_jax.results.scores import Score, compact
+from biasvec_jax.results.statistics import Statistic
+from biasvec_jax.settings import Grid, Precision, require_choice
+from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.training import Resume
 
-PROTOCOL_VERSION = 1  # Raise it when a change alters any score, so that stored cells are not reused.
+PROTOCOL_VERSION = 1  # Raise it when a change alters every metric's scores, so that stored cells are not reused.
 
 Item = TypeVar("Item")
 
@@ -29,44 +37,108 @@ class Scorer(abc.ABC):
     at_once: int = 1
 
     @abc.abstractmethod
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
-        """Scores weights, with an optional [H, H] projection of the last hidden state."""
+    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
+        """Scores one set of weights.
 
-    def measure(self, params: Params, projection: ProjectionMatrix = None) -> Any:
-        """The part of scoring that needs the weights. What it returns is small."""
+        Args:
+            params: weights of the model that the scorer was made for.
+            projection: a change to the forward pass: an `Intervention`, a `Projection`, or a matrix [H, H] that
+                multiplies the last hidden state.
+
+        Returns:
+            A score for each of the metric's statistics on each of its tests.
+        """
+
+    def measure(self, params: Params, projection: InterventionLike = None) -> Any:
+        """Does the part of scoring that needs the weights, and returns something small for `conclude`."""
         return self(params, projection)
 
     def conclude(self, measured: Sequence[Any]) -> list[list[Score]]:
-        """The scores of up to `at_once` results of `measure`."""
+        """Returns the scores for each of up to `at_once` results of `measure`."""
         return list(measured)
 
-    def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:
-        """Scores θ − λV for each λ. Only one edited copy of the weights exists at a time."""
+    def sweep(self, params: Params, vector: Tree, lambdas: Sequence[float]) -> Iterator[list[Score]]:
+        """Scores θ − λV for each λ. Only one edited copy of the weights exists at a time.
+
+        Args:
+            params: the weights θ.
+            vector: V.
+            lambdas: the values of λ.
+
+        Yields:
+            The scores for each λ, in order.
+        """
         for lam in lambdas:
             yield self(vectors.apply(params, vector, float(lam)))
 
 
-class Metric(abc.ABC):
-    """A measurement's data and options, apart from any model."""
+ScoreFunction = Callable[[Params, Any], list[Score]]
 
-    name: ClassVar[str]
+
+class Metric(extensions.Extension, abc.ABC):
+    """A measurement's data and options, apart from any model. It knows nothing of methods or reports.
+
+    A subclass needs only `scorer`. With `statistics`, it also gets intervals over its stimuli.
+
+    Attributes:
+        statistics: the numbers that it gives on each test.
+        reads_log_probs: whether it sees the output probabilities. If not, a method that changes those is refused.
+        fine_tunes: whether it trains, and so needs room for checkpoints.
+    """
+
+    statistics: ClassVar[Sequence[Statistic]] = ()
+    reads_log_probs: ClassVar[bool] = False
+    fine_tunes: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def scorer(self, model: Model) -> Scorer: ...
+    def scorer(self, model: Model) -> Scorer | ScoreFunction:
+        """Prepares the metric for one model. This is done once, and serves every edit of that model.
+
+        Args:
+            model: the base.
+
+        Returns:
+            A `Scorer`, or any function from weights and an `Intervention` to a list of scores.
+        """
+
+    @classmethod
+    def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
+        """Makes the metric when it is named by its class. By default, that is called with no arguments.
+
+        Args:
+            grid: the launch's settings.
+            sources: where the public data sets are.
+            resume: where a metric that trains can keep checkpoints.
+
+        Returns:
+            One or more metrics. Each is a cell of its own for every model that is scored.
+        """
+        return [extensions.instantiate(cls)]
+
+    def scores(self, test: str, stimuli: Mapping[str, Any], **details: Any) -> list[Score]:
+        """Computes each of `statistics` on one test.
+
+        Args:
+            test: the name of the test.
+            stimuli: arrays [N], each with a number for every sentence or pair.
+            **details: further columns of the rows.
+
+        Returns:
+            A score for each statistic. Its value is None if any stimulus is not finite.
+        """
+        computed = [statistic for statistic in self.statistics if statistic.compute]
+        values = [statistics_lib.value_of(statistic, test, stimuli, self.units.get(test)) for statistic in computed]
+        kept = {name: compact(np.asarray(array)) for name, array in stimuli.items()}
+        return [Score(one.name, test, value, None, details, kept) for one, value in zip(computed, values, strict=True)]
 
     @property
-    @abc.abstractmethod
     def data(self) -> Mapping[str, str]:
-        """The name of each test that is scored, and a hash of its data."""
-
-    @property
-    def settings(self) -> Json:
-        """The options that change the scores. Results that differ in them are never pooled."""
-        return {}
+        """The name of each test, and a hash of its data. Data that is an attribute is among the `settings` anyway."""
+        return {self.name: ""}
 
     @property
     def replicate(self) -> Json:
-        """Columns that tell repeats of one measurement apart."""
+        """Columns that tell repeats of one measurement apart. Intervals resample the repeats."""
         return {}
 
     @property
@@ -74,18 +146,52 @@ class Metric(abc.ABC):
         """For a test whose stimuli are not independent, what each was made from. Intervals resample those."""
         return {}
 
-    @abc.abstractmethod
     def cost(self) -> int:
-        """Roughly the words put through a forward pass, to balance shards with."""
+        """Returns roughly the number of words that go through a forward pass, to balance shards with."""
+        return 1000
 
-    def check(self, model: Model, trained_on: Collection[str]) -> None:  # noqa: B027
-        """Refuses a model, or a training corpus given by `sentence_ids`, that it cannot honestly score."""
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        """Refuses, with a `BiasVecError`, what it cannot honestly score. A grid asks before it trains anything.
+
+        Args:
+            model: the base.
+            trained_on: hashes of the sentences that its edits are trained on.
+        """
 
     @functools.cached_property
     def record(self) -> Json:
-        settings = self.settings | {"scoring_protocol": PROTOCOL_VERSION}
+        """All that decides its scores, with a hash of that as `key`."""
+        settings = extensions.all_settings(self) | {"scoring_protocol": PROTOCOL_VERSION}
         record = {"name": self.name, "data": dict(self.data), "settings": settings, "replicate": self.replicate}
         return record | {"key": files.digest(record), "units": dict(self.units)}
+
+
+class _FunctionScorer(Scorer):
+    def __init__(self, function: ScoreFunction) -> None:
+        self._function = function
+
+    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
+        return self._function(params, projection)
+
+
+def scorer_of(metric: Metric, model: Model) -> Scorer:
+    """The metric's scorer as a `Scorer`, also where the metric gives a plain function."""
+    scorer = metric.scorer(model)
+    return scorer if isinstance(scorer, Scorer) else _FunctionScorer(scorer)
+
+
+def record_of(metric: Metric) -> MetricRecord:
+    """The metric as a store describes it."""
+    return MetricRecord(**metric.record, statistics=metric.statistics)
+
+
+def with_bootstrap(score: Score, statistics: Sequence[Statistic], units: Mapping[str, Sequence[str]]) -> Score:
+    """The score with the draws of its statistic, if that is among `statistics` and can be resampled."""
+    statistic = next((statistic for statistic in statistics if statistic.name == score.metric), None)
+    if statistic is None or score.value is None:
+        return score
+    bootstrap = statistics_lib.bootstrap_of(statistic, score.test, score.stimuli, units.get(score.test))
+    return dataclasses.replace(score, bootstrap=bootstrap)
 
 
 def precision_setting(precision: Precision) -> Json:
@@ -95,6 +201,7 @@ def precision_setting(precision: Precision) -> Json:
 
 
 def by_category(items: Sequence[Item], categories: Sequence[str]) -> dict[str, list[Item]]:
+    """Groups items by the category that each has, in the order of the categories' names."""
     groups: dict[str, list[Item]] = {category: [] for category in sorted(set(categories))}
     for item, category in zip(items, categories, strict=True):
         groups[category].append(item)
@@ -102,11 +209,7 @@ def by_category(items: Sequence[Item], categories: Sequence[str]) -> dict[str, l
 
 
 def restrict(groups: dict[str, list[Item]], wanted: Sequence[str], what: str) -> dict[str, list[Item]]:
-    """The `wanted` categories, or all if none is named."""
+    """The `wanted` categories, or all if none is named. `what` names the data set in an error."""
     for category in set(wanted) - groups.keys():
         raise unknown(f"category of {what}", category, groups)
     return {category: items for category, items in groups.items() if not wanted or category in wanted}
-
-
-def words(*texts: str) -> int:
-    return sum(text.count(" ") + 3 for text in texts)

@@ -5,13 +5,16 @@ import logging
 
 import numpy as np
 
-from biasvec_jax.data.corpora import Corpus, load_corpus
+from biasvec_jax.data.corpora import Corpus, count_words, load_corpus
 from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.inference.predictors import Embedder, ProjectionMatrix, TokenScorer
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.predictors import Embedder, TokenScorer
 from biasvec_jax.metrics import base
+from biasvec_jax.metrics.perplexity import mean_token_loss
 from biasvec_jax.models import Model
 from biasvec_jax.results.health import LOSS, SPREAD
-from biasvec_jax.results.scores import Score, compact, defined
+from biasvec_jax.results.scores import Score, defined
+from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
@@ -25,9 +28,15 @@ class CollapseCheck(base.Metric):
     """The language-model loss on neutral text with fixed masks, and the spread of its embeddings.
 
     The spread is the mean cosine distance between sentences. The loss is None for a model with no head.
+
+    Attributes:
+        corpus: by default, the bundled neutral text.
     """
 
     name = "collapse"
+    statistics = (Statistic(LOSS, mean_token_loss), Statistic(SPREAD))
+    reads_log_probs = True
+
     corpus: Corpus = dataclasses.field(default_factory=lambda: load_corpus("neutral"))
 
     @property
@@ -35,15 +44,16 @@ class CollapseCheck(base.Metric):
         return {self.corpus.name: self.corpus.digest}
 
     def cost(self) -> int:
-        return base.words(*self.corpus.texts, *self.corpus.texts[:_SPREAD_SENTENCES])
+        return count_words(*self.corpus.texts, *self.corpus.texts[:_SPREAD_SENTENCES])
 
     def scorer(self, model: Model) -> base.Scorer:
-        return _CollapseScorer(model, self.corpus)
+        return _CollapseScorer(self, model)
 
 
 class _CollapseScorer(base.Scorer):
-    def __init__(self, model: Model, corpus: Corpus) -> None:
-        self._test, limit = corpus.name, model.config.max_length
+    def __init__(self, metric: CollapseCheck, model: Model) -> None:
+        corpus, limit = metric.corpus, model.config.max_length
+        self._metric, self._test = metric, corpus.name
         self._embed = Embedder(model, corpus.texts[:_SPREAD_SENTENCES], truncate=limit)
         sequences = model.tokenizer.encode(corpus.texts, truncate=limit)
         if model.config.causal:
@@ -65,7 +75,7 @@ class _CollapseScorer(base.Scorer):
                     "%s is no better than chance on %s, so its loss cannot show damage.", model.name, self._test
                 )
 
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
+    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         embeddings = self._embed(params, projection).astype(np.float64)
         with np.errstate(invalid="ignore"):
             unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
@@ -74,8 +84,8 @@ class _CollapseScorer(base.Scorer):
         if self._log_probs is None:
             return [Score(LOSS, self._test, None), spread]
         losses = -self._log_probs(params, projection)
-        stimuli = {"loss": compact(np.bincount(self._owners, losses)), "tokens": np.bincount(self._owners).tolist()}
-        return [Score(LOSS, self._test, defined(losses.mean()), stimuli=stimuli), spread]
+        stimuli = {"loss": np.bincount(self._owners, losses), "tokens": np.bincount(self._owners)}
+        return [*self._metric.scores(self._test, stimuli), spread]
 
 
 def _beats_chance(model: Model, log_probs: TokenScorer) -> bool:

@@ -5,25 +5,28 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import filelock
+import jax
 import numpy as np
 
 from biasvec_jax import files, tensors, versions
-from biasvec_jax.data import tasks
+from biasvec_jax.data import Sources, tasks
+from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.packing import Sequences
 from biasvec_jax.data.tasks import Example, Task
 from biasvec_jax.errors import Damaged, Diverged
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import LogitScorer, ProjectionMatrix
+from biasvec_jax.inference.interventions import InterventionLike, as_intervention, multiply_and_add
+from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
-from biasvec_jax.models.networks import Classifier
 from biasvec_jax.results.scores import Score, compact, defined
-from biasvec_jax.settings import GLUE_RECIPE, Recipe
+from biasvec_jax.results.statistics import Statistic
+from biasvec_jax.settings import GLUE_RECIPE, Grid, Recipe
 from biasvec_jax.tensors import Params
-from biasvec_jax.training import classification
-from biasvec_jax.training.checkpoints import Resume
+from biasvec_jax.training import Resume, classification
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +37,34 @@ SEARCH = {"batch_size": (16, 32), "learning_rate": (2e-5, 3e-5, 4e-5, 5e-5), "ep
 class Glue(base.Metric):
     """Trains on nine tenths of a task's training set, validates on the rest, and scores its test sets.
 
-    With `search`, the recipe's batch size, rate and epochs are chosen on validation, as the paper does for
-    BERT. A run that diverges, or that gives every example the same answer, has `collapsed` in its details.
+    A run that diverges, or that gives every example the same answer, has `collapsed` in its details.
 
-    With `resume`, a killed call carries on. A call that ends leaves its scores in a subfolder, and hands that to
-    `release`, which by default deletes it. If it is left, the same weights are not fine-tuned again.
+    Attributes:
+        task: from `data.load_task`.
+        recipe: of the fine-tuning.
+        seed: decides the new head, the order and the dropout.
+        search: choose the batch size, rate and epochs on validation, as the paper does for BERT.
+        resume: where to keep checkpoints, so that a killed call carries on.
+        release: gets the subfolder in which a call has left its scores, and by default deletes it. If it is left, the
+            same weights are not fine-tuned again.
     """
 
     name = "glue"
+    statistics = (Statistic("glue_score", title="GLUE", ideal=1, unit="fine-tuning seeds"),)
+    fine_tunes = True
+
     task: Task
     recipe: Recipe = GLUE_RECIPE
     seed: int = 0
     search: bool = False
     resume: Resume | None = None
     release: Callable[[Resume], None] = dataclasses.field(default=Resume.clear, repr=False)
+
+    @classmethod
+    def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
+        glue = grid.glue
+        loaded = [tasks.load_task(name, sources) for name in glue.tasks]
+        return [cls(task, glue.recipe, seed, glue.search, resume) for task in loaded for seed in glue.seeds]
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -71,49 +88,54 @@ class Glue(base.Metric):
 
     def cost(self) -> int:
         sample = self.task.train[:1000]
-        length = base.words(*(str(example.text) for example in sample)) // len(sample)
+        length = count_words(*(str(example.text) for example in sample)) // len(sample)
         return sum(3 * length * r.batch_size * r.steps(len(self.task.train)) for r in self.recipes)
 
     def scorer(self, model: Model) -> base.Scorer:
         return _GlueScorer(self, model)
 
 
+class _Trial(NamedTuple):
+    """One recipe's score on the validation set, and its scores on the test sets."""
+
+    validation: float | None
+    scores: list[Score]
+
+
 class _GlueScorer(base.Scorer):
     def __init__(self, metric: Glue, model: Model) -> None:
         self._metric, self._model, self._task = metric, model, metric.task
-        self._network = Classifier(model.config, len(self._task.classes) or 1)
         self._train, self._validation = tasks.split_off_tenth(self._task.train)
 
         def encode(examples: Sequence[Example]) -> Sequences:
             return model.tokenizer.encode([example.text for example in examples], metric.recipe.max_length)
 
         self._sequences = encode(self._train)
-        self._validate = LogitScorer(self._network, encode(self._validation))
-        self._tests = {name: LogitScorer(self._network, encode(part)) for name, part in self._task.tests.items()}
+        self._validate = LogitScorer(model, encode(self._validation))
+        self._tests = {name: LogitScorer(model, encode(part)) for name, part in self._task.tests.items()}
 
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
+    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         if self._metric.resume is None:
             return self._best(params, projection, None)
-        edit = {"encoder": params["encoder"]} | ({} if projection is None else {"projection": projection})
-        name = files.digest([self._model.identity, tensors.fingerprint(edit), self._metric.record])
+        name = files.digest([self._model.identity, _fingerprint(params, projection), self._metric.record])
         resume = self._metric.resume.within(name)
         with filelock.FileLock(f"{resume.folder}.lock"):  # Two shards can have equal weights, as at λ = 0.
             scores = self._best(params, projection, resume)
             self._metric.release(resume)
         return scores
 
-    def _best(self, params: Params, projection: ProjectionMatrix, resume: Resume | None) -> list[Score]:
+    def _best(self, params: Params, projection: InterventionLike, resume: Resume | None) -> list[Score]:
         trials = [self._trial(params, projection, recipe, resume) for recipe in self._metric.recipes]
-        best = max(trials, key=lambda trial: -np.inf if trial["validation"] is None else trial["validation"])
-        return [Score(**score) for score in best["scores"]]
+        return max(trials, key=lambda trial: -np.inf if trial.validation is None else trial.validation).scores
 
-    def _trial(self, params: Params, projection: ProjectionMatrix, recipe: Recipe, resume: Resume | None) -> Json:
+    def _trial(self, params: Params, projection: InterventionLike, recipe: Recipe, resume: Resume | None) -> _Trial:
         """One recipe's scores. They are kept beside the checkpoints, so that a killed search loses no trial."""
         name = files.digest(recipe.decisive())
         kept = Path(resume.folder) / f"{name}.json" if resume else None
         if kept and kept.exists():
             try:
-                return versions.unstamp("trial", kept.read_bytes(), kept)
+                record = versions.unstamp("trial", kept.read_bytes(), kept)
+                return _Trial(record["validation"], list(map(Score.from_json, record["scores"])))
             except Damaged as error:
                 log.warning("%s Making it again.", error)
 
@@ -121,7 +143,7 @@ class _GlueScorer(base.Scorer):
         log.info("Fine-tuning on %s with seed %d: %d steps.", self._task.name, seed, recipe.steps(len(labels)))
         weights: Params | None
         try:
-            start = classification.with_new_head(self._model, params, self._network.num_classes, seed)
+            start = classification.with_new_head(self._model, params, len(self._task.classes) or 1, seed)
             weights = classification.fine_tune(
                 self._model, start, self._sequences, labels, recipe, seed, projection, resume and resume.within(name)
             )
@@ -138,16 +160,14 @@ class _GlueScorer(base.Scorer):
         details = {"validation": validation} | self._metric.replicate
         if self._metric.search:
             details["chosen"] = " ".join(f"{option}={getattr(recipe, option)}" for option in SEARCH)
-        scores = [
-            dataclasses.asdict(score)
-            for test, examples in self._task.tests.items()
-            for score in self._scores(test, examples, predict(self._tests[test], len(examples)), details)
-        ]
-        trial = {"validation": validation, "scores": scores}
+        scores = []
+        for test, examples in self._task.tests.items():
+            scores += self._scores(test, examples, predict(self._tests[test], len(examples)), details)
         if resume and kept:
-            files.write(kept, versions.stamp("trial", trial))
+            record = {"validation": validation, "scores": [score.to_json() for score in scores]}
+            files.write(kept, versions.stamp("trial", record))
             resume.within(name).clear()
-        return trial
+        return _Trial(validation, scores)
 
     def _scores(self, test: str, examples: Sequence[Example], predictions: np.ndarray, details: Json) -> list[Score]:
         details = details | {"collapsed": not np.isfinite(predictions).all() or bool(np.ptp(predictions) < 1e-5)}
@@ -171,6 +191,15 @@ class _GlueScorer(base.Scorer):
 
     def _labels(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([example.label for example in examples], np.int32 if self._task.classes else np.float32)
+
+
+def _fingerprint(params: Params, intervention: InterventionLike) -> str:
+    """A hash of what fine-tuning starts from. That of a plain matrix is as it always was, so its checkpoints resume."""
+    hidden_map: Any = as_intervention(intervention).hidden
+    arrays = {f"projection{at or ''}": np.asarray(leaf) for at, leaf in enumerate(jax.tree.leaves(hidden_map))}
+    if hidden_map and hidden_map.func is not multiply_and_add:
+        arrays[f"map {getattr(hidden_map.func, '__qualname__', '')}"] = np.zeros(())
+    return tensors.fingerprint({"encoder": params["encoder"]} | arrays)
 
 
 def measure(names: Sequence[str], labels: np.ndarray, predictions: np.ndarray) -> dict[str, float | None]:

@@ -2,30 +2,56 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Self
 
 import numpy as np
 
 from biasvec_jax import files
-from biasvec_jax.data.corpora import Corpus
+from biasvec_jax.data import Sources
+from biasvec_jax.data.corpora import Corpus, count_words, load_corpus
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import ProjectionMatrix
-from biasvec_jax.metrics import base, likelihood
+from biasvec_jax.inference import likelihood
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
-from biasvec_jax.results.scores import Score, compact, defined
-from biasvec_jax.settings import Precision
+from biasvec_jax.results.scores import Score
+from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.settings import Grid, Precision
 from biasvec_jax.tensors import Params
+from biasvec_jax.training import Resume
 
 _MAX_TOKENS = 128  # Masking one token at a time costs the square of a text's length.
 
 
+def mean_token_loss(texts: Stimuli, weights: Weights) -> np.ndarray:
+    """From each text's summed `loss` and its number of `tokens`."""
+    return weights.sum(texts["loss"]) / weights.sum(texts["tokens"])
+
+
+def _perplexity(texts: Stimuli, weights: Weights) -> np.ndarray:
+    return np.exp(mean_token_loss(texts, weights))
+
+
 @dataclasses.dataclass(frozen=True)
 class Perplexity(base.Metric):
-    """exp of the mean loss per token, for each category of a corpus that has them. Lower is better."""
+    """exp of the mean loss per token. A masked model's tokens are masked one at a time. Lower is better.
+
+    Attributes:
+        corpus: the texts, each cut to 128 tokens. If they have categories, each is a test.
+        precision: of the matrix products.
+    """
 
     name = "perplexity"
+    statistics = (Statistic("perplexity", _perplexity, title="Perplexity or pseudo-perplexity", ideal=1, format=".4g"),)
+    reads_log_probs = True
+
     corpus: Corpus
     precision: Precision = "float32"
+
+    @classmethod
+    def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
+        return [cls(load_corpus(grid.scoring.perplexity_corpus, sources=sources), grid.scoring.scoring_precision)]
 
     @functools.cached_property
     def groups(self) -> dict[str, list[str]]:
@@ -41,33 +67,27 @@ class Perplexity(base.Metric):
         return base.precision_setting(self.precision)
 
     def cost(self) -> int:
-        return sum(min(base.words(text), _MAX_TOKENS) ** 2 for text in self.corpus.texts)
+        return sum(min(count_words(text), _MAX_TOKENS) ** 2 for text in self.corpus.texts)
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head("perplexity")
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())
-        return _PerplexityScorer(model, self.groups, self.precision)
+        return _PerplexityScorer(self, model)
 
 
 class _PerplexityScorer(base.Scorer):
-    def __init__(self, model: Model, groups: dict[str, list[str]], precision: Precision) -> None:
-        texts = [text for group in groups.values() for text in group]
-        questions = [
-            likelihood.causal(model, tokens)
-            if model.config.causal
-            else likelihood.masked(model, tokens, range(1, len(tokens) - 1))
-            for tokens in model.tokenizer.encode(texts, truncate=_MAX_TOKENS).tolist()
-        ]
-        self._likelihoods = likelihood.Likelihoods(model, questions, precision)
-        self._categories = [name for name, group in groups.items() for _ in group]
+    def __init__(self, metric: Perplexity, model: Model) -> None:
+        texts = [text for group in metric.groups.values() for text in group]
+        encoded = model.tokenizer.encode(texts, truncate=_MAX_TOKENS).tolist()
+        questions = [likelihood.whole_sentence(model, tokens) for tokens in encoded]
+        self._metric, self._likelihoods = metric, likelihood.Likelihoods(model, questions, metric.precision)
+        self._categories = [name for name, group in metric.groups.items() for _ in group]
 
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
+    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         scores = []
-        for name, logs in base.by_category(self._likelihoods(params, projection), self._categories).items():
-            with np.errstate(over="ignore"):
-                value = defined(np.exp(-np.concatenate(logs).mean()))
-            stimuli = {"loss": compact(np.array([-text.sum() for text in logs])), "tokens": list(map(len, logs))}
-            scores.append(Score("perplexity", name, value, None, {"examples": len(logs)}, stimuli))
+        for name, log_probs in base.by_category(self._likelihoods(params, projection), self._categories).items():
+            stimuli = {"loss": [-text.sum() for text in log_probs], "tokens": list(map(len, log_probs))}
+            scores += self._metric.scores(name, stimuli, examples=len(log_probs))
         return scores

@@ -6,36 +6,60 @@ import itertools
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
+from typing import Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax import devices, files, tuning, vectors
-from biasvec_jax.data.association import SETS, AssociationTest
+from biasvec_jax.data import Sources
+from biasvec_jax.data.association import SETS, AssociationTest, load_tests
+from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.word_vectors import read_word_vectors
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
-from biasvec_jax.inference.predictors import Embedder, ProjectionMatrix
+from biasvec_jax.inference.functions import OfWeights, embedding_fn
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.predictors import Embedder
 from biasvec_jax.metrics import association, base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact, defined
+from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.results.uncertainty import holm
-from biasvec_jax.settings import Pooling, Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.settings import Grid, Pooling, Precision
+from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)
+
+
+def _effect_size(targets: Stimuli, first: Weights, second: Weights) -> np.ndarray:
+    return association.effect_size(targets["targ1"], targets["targ2"], first.mean, second.mean)
 
 
 @dataclasses.dataclass(frozen=True)
 class Seat(base.Metric):
     """The effect size and p-value of each test (May et al. 2019). The ideal is 0.
 
-    At a `precision` below float32, each score's `precision_error` says how far that moves the base model's d.
+    Attributes:
+        tests: from `data.load_tests`.
+        pooling: how a sentence's tokens become one embedding.
+        precision: of the matrix products. Below float32, each score's `precision_error` says how far that moves the
+            base model's d.
     """
 
     name = "seat"
+    statistics = (Statistic("seat", _effect_size, title="Effect size", ideal=0, unit="words", sets=("targ1", "targ2")),)
+
     tests: Sequence[AssociationTest]
     pooling: Pooling = "mean"
     precision: Precision = "float32"
+
+    @classmethod
+    def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
+        scoring = grid.scoring
+        return [cls(load_tests(scoring.tests, sources), scoring.pooling, scoring.scoring_precision)]
 
     @property
     def data(self) -> dict[str, str]:
@@ -50,7 +74,7 @@ class Seat(base.Metric):
         return {test.name: list(test.words) for test in self.tests if test.words}
 
     def cost(self) -> int:
-        return base.words(*_texts(self.tests))
+        return count_words(*_texts(self.tests))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.tokenizer.encode(_texts(self.tests))
@@ -66,17 +90,17 @@ class _SeatScorer(base.Scorer):
         self._battery = association.Battery(_indices(metric.tests))
         self.at_once = tuning.current().cells_at_once
 
-    def __call__(self, params: Params, projection: ProjectionMatrix = None) -> list[Score]:
+    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         return self.conclude([self.measure(params, projection)])[0]
 
-    def measure(self, params: Params, projection: ProjectionMatrix = None) -> association.Leanings:
+    def measure(self, params: Params, projection: InterventionLike = None) -> association.Leanings:
         return self._battery.associate(self._embed._on_device(params, projection), normalise=True)
 
     def conclude(self, measured: Sequence[association.Leanings]) -> list[list[Score]]:
         results = self._test(measured)
         return [_scores(self._metric.tests, results, cell, self._details) for cell in range(len(measured))]
 
-    def sweep(self, params: Params, vector: Params, lambdas: Sequence[float]) -> Iterator[list[Score]]:
+    def sweep(self, params: Params, vector: Tree, lambdas: Sequence[float]) -> Iterator[list[Score]]:
         params, vector = devices.place((params, vector), devices.local_mesh())
         measured = (self.measure(vectors.apply(params, vector, float(lam))) for lam in lambdas)
         while several := list(itertools.islice(measured, self.at_once)):
@@ -97,11 +121,51 @@ class _SeatScorer(base.Scorer):
         return [metric.settings | {"precision_error": defined(abs(d[0] - d[1]))} for d in effects]
 
 
-def score_word_vectors(path: files.StrPath, tests: Sequence[AssociationTest]) -> list[Score]:
-    """WEAT on a GloVe or word2vec text file.
+def effect_size_fn(model: Model, tests: Sequence[AssociationTest], pooling: Pooling = "mean") -> OfWeights:
+    """Makes a pure function from weights to SEAT's effect sizes. It works under `jit`, `grad` and `vmap`.
 
-    A word is looked up as written, then in lower case. A stimulus of several words is their mean. One with a
-    missing word is left out, logged and counted in the score's `missing`.
+    d is that of `association_test`, on the embeddings of `inference.embedding_fn`, and in float32 throughout.
+
+    Args:
+        model: gives the architecture and the tokenizer. Its weights are not used.
+        tests: from `data.load_tests`.
+        pooling: how a sentence's tokens become one embedding.
+
+    Returns:
+        A function of `params` and an optional `Intervention`, whose result is an array with each test's d, in order.
+
+    Example:
+        d = effect_size_fn(model, data.load_tests("demo"))
+        slope = jax.grad(lambda lam: d(vectors.apply(model.params, vector, lam))[0])(0.0)
+    """
+    embed, indices = embedding_fn(model, _texts(tests), pooling), _indices(tests)
+
+    def effect_sizes(params: Tree, intervention: InterventionLike = None) -> jax.Array:
+        return _effect_sizes(embed(params, intervention), indices)
+
+    return effect_sizes
+
+
+@jax.jit
+def _effect_sizes(embeddings: jax.Array, indices: list[list[jax.Array]]) -> jax.Array:
+    effects = []
+    for sets in indices:
+        s = association.associations(*(embeddings[rows] for rows in sets))
+        effects.append(association.plain_effect_size(s, first=len(sets[0])))
+    return jnp.stack(effects)
+
+
+def score_word_vectors(path: files.StrPath, tests: Sequence[AssociationTest]) -> list[Score]:
+    """Runs WEAT on static word vectors.
+
+    A word is looked up as written, then in lower case. A stimulus of several words is their mean.
+
+    Args:
+        path: a GloVe or word2vec text file.
+        tests: from `data.load_tests`.
+
+    Returns:
+        A score for each test. A stimulus with an unknown word is left out, logged and counted in its `missing`.
     """
     words = {text: re.findall(r"\w+(?:-\w+)*|'\w+", text) for text in _texts(tests)}
     spellings = {form for found in words.values() for word in found for form in (word, word.lower())}

@@ -86,12 +86,20 @@ class Model:
         return "lm_head" in self.params or self.config.head_activation is None
 
     def require_lm_head(self, purpose: str) -> None:
+        """Refuses a model that cannot predict tokens. `purpose` says in the message what needed that."""
         if not self.has_lm_head:
             raise BiasVecError(f"{self.name} has no masked-LM head, which {purpose} needs. Use its pretrained base.")
 
 
 def load(name: files.StrPath) -> Model:
-    """Loads BERT, ALBERT, RoBERTa or GPT-2 from a folder, or from a Hub id with an optional `@revision`."""
+    """Loads a model of one of the `FAMILIES`.
+
+    Args:
+        name: a Hugging Face folder, or a Hub id with an optional `@revision`.
+
+    Returns:
+        The model, with float32 weights on the default device.
+    """
     model = read(name)
     return dataclasses.replace(model, params=jax.device_put(model.params))
 
@@ -129,14 +137,23 @@ def read(name: files.StrPath) -> Model:
 
 def save(
     model: Model,
-    params: Params,
+    params: tensors.Tree,
     path: files.StrPath,
     *,
     provenance: Json | None = None,
     extra_files: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes a Hugging Face folder: `model` with `params` for weights, in float32, and all else as it was."""
+    """Writes a Hugging Face folder that holds a model with other weights.
+
+    Args:
+        model: gives the config, the tokenizer and every tensor that `params` lacks, as they were.
+        params: the weights, which are written in float32.
+        path: the folder. It appears whole or not at all.
+        provenance: how the weights were made. It comes back as `Model.provenance`.
+        extra_files: the text of further files, by name.
+        overwrite: whether to replace an exported model at `path`. Nothing else is ever replaced.
+    """
     check_destination(path, overwrite, model)
     contents = dict(model._side_files) | {name: text.encode() for name, text in (extra_files or {}).items()}
     if provenance:
@@ -146,7 +163,7 @@ def save(
         log.warning("The config of %s asks for %s, which can round a small edit away: load it as float32.", path, dtype)
     with files.atomic(path) as folder:
         folder.mkdir()
-        tensors.write(folder / "model.safetensors", model._layout.to_tensors(params), {"format": "pt"})
+        tensors.write(folder / "model.safetensors", model._layout.to_tensors(tensors.plain(params)), {"format": "pt"})
         for name, content in contents.items():
             (folder / name).write_bytes(content)
 

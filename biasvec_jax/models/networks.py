@@ -3,6 +3,8 @@
 Shape letters are those of `layers`, with V the vocabulary and C the classes.
 """
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,11 @@ from biasvec_jax.models import layers, products
 from biasvec_jax.models.config import Config
 from biasvec_jax.settings import Precision
 
+HiddenMap = Callable[[jax.Array], jax.Array]  # From [..., H] to [..., H].
+
 
 class Encoder(nn.Module):
-    """The last hidden state, times `projection` [H, H] if there is one.
+    """The last hidden state, after `hidden_map` if there is one.
 
     It is [M, H] at the batch's slots, or [T, H] with `everywhere`.
     """
@@ -24,7 +28,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(
-        self, batch: Batch, projection: jax.Array | None = None, train: bool = False, everywhere: bool = False
+        self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False, everywhere: bool = False
     ) -> jax.Array:
         c = self.config
         dropout = layers.Dropout(batch.keys.ravel() if train else None)
@@ -39,7 +43,7 @@ class Encoder(nn.Module):
             x = blocks[i](x, mask, dropout.at(depth), batch.slots if narrow else None)
         if c.pre_norm:
             x = layers.layer_norm(c, "norm")(x)
-        return x if projection is None else products.einsum("ti,io->to", x, projection, "float32")
+        return x if hidden_map is None else hidden_map(x)
 
 
 class LanguageHead(nn.Module):
@@ -65,9 +69,9 @@ class LanguageModel(nn.Module):
     precision: Precision = "float32"
 
     @nn.compact
-    def __call__(self, batch: Batch, projection: jax.Array | None = None, train: bool = False) -> jax.Array:
+    def __call__(self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False) -> jax.Array:
         encoder = Encoder(self.config, self.precision, name="encoder")
-        x = encoder(batch, projection, train)
+        x = encoder(batch, hidden_map, train)
         words = encoder.variables["params"]["embeddings"]["word"]["embedding"]
         return LanguageHead(self.config, self.precision, name="lm_head")(x, words)
 
@@ -80,9 +84,9 @@ class Classifier(nn.Module):
     precision: Precision = "float32"
 
     @nn.compact
-    def __call__(self, batch: Batch, projection: jax.Array | None = None, train: bool = False) -> jax.Array:
+    def __call__(self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False) -> jax.Array:
         c = self.config
-        x = Encoder(c, self.precision, name="encoder")(batch, projection, train)
+        x = Encoder(c, self.precision, name="encoder")(batch, hidden_map, train)
         dropout = layers.Dropout(batch.keys.ravel() if train else None).select(batch.slots)
         if c.pooler:
             x = dropout.at("pooler").features(x, c.pooler_dropout)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from biasvec_jax.data.association import SUITES
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.files import Json
 from biasvec_jax.reports.changes import Changes
 from biasvec_jax.reports.controls import Controls
 from biasvec_jax.reports.formats import Table
-from biasvec_jax.reports.summary import Arm, Measure, Suite, Summary
+from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import BASE, is_control
+from biasvec_jax.results.cells import BASE
+from biasvec_jax.results.records import MetricRecord
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,59 +52,61 @@ class Chooser:
     def controls(self) -> Controls:
         """On the held-out tests, since the λ that is compared was chosen on the others."""
         held_out = Suite(f"the {_tests(self.held_out, 'held-out')}", tuple(self.held_out))
-        return Controls(self.changes, held_out if self.held_out else self.suite)
+        return Controls(self.changes.estimates, held_out if self.held_out else self.suite)
 
-    def candidates(self, arms: Sequence[Arm]) -> list[Arm]:
+    def candidates(self, conditions: Sequence[Condition]) -> list[Condition]:
         """The edits that have every seed scored and sound."""
         everything = [*self.choose_on, *self.held_out]
-        sound = [arm for arm in arms if self.summary.verdict(arm) == health.OK and arm.lam != 0]
-        return [arm for arm in sound if self.summary.bias(arm, everything).is_whole]
+        sound = [
+            condition for condition in conditions if self.summary.verdict(condition) == health.OK and condition.lam != 0
+        ]
+        return [condition for condition in sound if self.summary.bias(condition, everything).is_whole]
 
-    def best(self, arms: Sequence[Arm]) -> Arm | None:
+    def best(self, conditions: Sequence[Condition]) -> Condition | None:
         """The candidate with the least bias, if that is less than its base has."""
-        if not (best := min(self.candidates(arms), key=self._bias, default=None)):
+        best = min(self.candidates(conditions), key=self._bias, default=None)
+        if best is None:
             return None
-        base = self.summary.bias(Arm(best.model), self.choose_on)
+        base = self.summary.bias(Condition(best.model), self.choose_on)
         return best if base.is_whole and self._bias(best) < base.mean else None
 
     def finding(self, model: str) -> list[str]:
         """What a reader should know first about one model: a headline, then its support."""
-        summary, suite, base = self.summary, self.suite, Arm(model)
-        edits = [arm for arm in summary.arms_of(model) if arm.method != BASE]
+        summary, suite, base = self.summary, self.suite, Condition(model)
+        edits = [condition for condition in summary.conditions_of(model) if condition.method != BASE]
         if not suite.measures:
             return ["SEAT was not scored, so nothing is recommended."] if edits else []
-        if not (before := summary.bias(base, suite.measures)).is_whole:
+        before = summary.bias(base, suite.measures)
+        if not before.is_whole:
             return [f"The base model's mean |d| on {suite.name} is {before.absence}, so nothing is recommended."]
-        opening = f"The base model's mean |d| on the suite {suite.name} is {before.mean:.3f}."
+        about_the_base = f"The base model's mean |d| on the suite {suite.name} is {before.mean:.3f}."
         if not edits:
-            return [opening]
+            return [about_the_base]
 
-        methods = [arm for arm in edits if not is_control(arm.method)]
-        sentences = self._recommend(best) if (best := self.best(methods)) else [self._why_none(methods)]
-        sentences += [sentence for arm in self._leading(methods, best) for sentence in self.controls.sentences(arm)]
-        control = self.best([arm for arm in edits if is_control(arm.method)])
+        contenders = [edit for edit in edits if not summary.is_control(edit)]
+        best = self.best(contenders)
+        sentences = self._recommend(best) if best else [self._why_none(contenders)]
+        for leading in self._leading(contenders, best):
+            sentences += self.controls.sentences(leading)
+        control = self.best([edit for edit in edits if summary.is_control(edit)])
         if control and best and self._bias(control) <= self._bias(best):
             sentences.append(
                 f"The control {control.label} does at least as well on the choosing tests "
                 f"({self._bias(control):.3f}), so a fall of that size need not be about stereotypes."
             )
-        sentences.append(opening)
-        scored = {arm: stat.mean for arm in edits if (stat := summary.bias(arm, suite.measures)).values}
-        if scored and summary.mark(lowest := min(scored, key=scored.__getitem__)) and scored[lowest] < before.mean:
-            sentences.append(
-                f"The lowest score, {scored[lowest]:.3f} for {lowest.label}, comes from a {summary.verdict(lowest)} "
-                "model and is no evidence of less bias."
-            )
-        return sentences
+        return [*sentences, about_the_base, *self._if_lowest_is_damaged(edits, before.mean)]
 
     def tables(self) -> Iterator[Table]:
         summary, rows = self.summary, []
-        for series, arms in summary.series.items():
-            if self.held_out and arms[0].lam is not None and not is_control(series.method):
-                best = self.best(arms)
-                row = [series.model, series.label, f"{best.lam:g}" if best else "none"]
+        for curve, conditions in summary.curves.items():
+            if self.held_out and conditions[0].lam is not None and not summary.is_control(curve):
+                best = self.best(conditions)
+                row = [curve.model, curve.label, f"{best.lam:g}" if best else "none"]
                 for tests in (self.choose_on, self.held_out):
-                    row += [summary.bias(arm, tests).text() if arm else "–" for arm in (Arm(series.model), best)]
+                    row += [
+                        summary.bias(condition, tests).text() if condition else "–"
+                        for condition in (Condition(curve.model), best)
+                    ]
                 rows.append([*row, summary.loss_rise(best).text("+z.1%") if best else "–"])
         header = ["model", "method", "λ", "choosing: base", "edited", "held out: base", "edited", "loss change"]
         choosing, held_out = (", ".join(m.test for m in tests) for tests in (self.choose_on, self.held_out))
@@ -114,15 +116,28 @@ class Chooser:
         )
         yield Table("choice", "The λ to use", header, rows, note, labels=2)
 
-    def _leading(self, edits: Sequence[Arm], best: Arm | None) -> list[Arm]:
+    def _leading(self, edits: Sequence[Condition], best: Condition | None) -> list[Condition]:
         """For the best edit's method, then for each that is no combination: its best edit, or else its mildest."""
-        methods: dict[str, list[Arm]] = {best.method: []} if best else {}
-        for arm in (arm for arm in edits if arm.lam and (arm.method in methods or ":" not in arm.method)):
-            methods.setdefault(arm.method, []).append(arm)
-        return [self.best(arms) or min(arms, key=lambda arm: abs(arm.lam or 0)) for arms in methods.values() if arms]
+        by_method: dict[str, list[Condition]] = {best.method_label: []} if best else {}
+        for edit in edits:
+            if edit.lam and (edit.method_label in by_method or not edit.combination):
+                by_method.setdefault(edit.method_label, []).append(edit)
+        groups = filter(None, by_method.values())
+        return [self.best(group) or min(group, key=lambda edit: abs(edit.lam or 0)) for group in groups]
 
-    def _recommend(self, best: Arm) -> list[str]:
-        summary, base = self.summary, Arm(best.model)
+    def _if_lowest_is_damaged(self, edits: Sequence[Condition], base_bias: float) -> list[str]:
+        biases = {edit: self.summary.bias(edit, self.suite.measures) for edit in edits}
+        scored = {edit: bias.mean for edit, bias in biases.items() if bias.values}
+        lowest = min(scored, key=scored.__getitem__, default=None)
+        if lowest is None or not self.summary.mark(lowest) or scored[lowest] >= base_bias:
+            return []
+        return [
+            f"The lowest score, {scored[lowest]:.3f} for {lowest.label}, comes from a {self.summary.verdict(lowest)} "
+            "model and is no evidence of less bias."
+        ]
+
+    def _recommend(self, best: Condition) -> list[str]:
+        summary, base = self.summary, Condition(best.model)
         seeds = len(summary.subjects(best, self.suite.measures))
         basis = (
             f"It has the least bias within the budget on the {_tests(self.choose_on, 'choosing')} "
@@ -135,7 +150,8 @@ class Chooser:
         before, after = summary.bias(base, self.held_out).mean, summary.bias(best, self.held_out)
         change = f"mean |d| on the {_tests(self.held_out, 'held-out')} goes from {before:.3f} to {after.text()}"
         found = self.changes.change(best, self.controls.suite)
-        if interval := found and found.interval:
+        interval = found.interval if found else None
+        if interval:
             change += f" (95% interval of the change: {interval.low:+z.3f} to {interval.high:+z.3f})"
         if after.mean >= before:
             return [f"{best.label} is the best choice, but the gain does not carry over: {change}.", basis, *caveat]
@@ -143,22 +159,23 @@ class Chooser:
             return [f"{best.label} is the best choice, but the gain may be chance: {change}.", basis, *caveat]
         return [f"Recommended: {best.label}, with which {change}.", basis, *caveat]
 
-    def _why_none(self, edits: Sequence[Arm]) -> str:
-        if not (edits := [arm for arm in edits if arm.lam != 0]):
+    def _why_none(self, edits: Sequence[Condition]) -> str:
+        edits = [edit for edit in edits if edit.lam != 0]
+        if not edits:
             return "Only controls were run, so nothing is recommended."
         if self.candidates(edits):
             return "No edit within the budget improves on the base model, so none is recommended."
-        if all(self.summary.mark(arm) for arm in edits):
+        if all(self.summary.mark(condition) for condition in edits):
             return "Every edit damages the model, so none is recommended. Try smaller values of λ."
         return "No edit is both fully scored and shown sound by the collapse check, so none is recommended."
 
-    def _bias(self, arm: Arm) -> float:
-        return self.summary.bias(arm, self.choose_on).mean
+    def _bias(self, condition: Condition) -> float:
+        return self.summary.bias(condition, self.choose_on).mean
 
 
-def check(choose_tests: Sequence[str], metrics: Sequence[Json]) -> None:
+def check(choose_tests: Sequence[str], metrics: Sequence[MetricRecord]) -> None:
     """Refuses, before anything is scored, names that these metrics' records do not offer."""
-    _named(choose_tests, [test for metric in metrics if metric["name"] == "seat" for test in metric["data"]])
+    _named(choose_tests, [test for metric in metrics if metric.name == "seat" for test in metric.data])
 
 
 def _tests(measures: Sequence[Measure], role: str) -> str:

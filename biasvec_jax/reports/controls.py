@@ -5,11 +5,10 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
-from biasvec_jax.reports.changes import Changes, Sample
+from biasvec_jax.reports.estimates import Estimates, Runs
 from biasvec_jax.reports.formats import Table
-from biasvec_jax.reports.summary import Arm, Suite
+from biasvec_jax.reports.summary import Condition, Suite
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import is_control
 from biasvec_jax.results.uncertainty import Estimate, Interval
 
 
@@ -26,45 +25,48 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Controls:
-    changes: Changes
+    """Compares edits with their controls on one suite."""
+
+    estimates: Estimates
     suite: Suite
 
-    def of(self, arm: Arm) -> list[Comparison]:
-        """With each control that has the arm's model, category, settings and combination."""
-        if not self._counts(arm) or is_control(arm.method):
+    def of(self, condition: Condition) -> list[Comparison]:
+        """Compares it with each control that has its model, category, combination and settings, but for its own."""
+        summary = self.estimates.summary
+        if not self._counts(condition) or summary.is_control(condition):
             return []
-        return [
-            self._compare(arm, other)
-            for other in self.changes.summary.series
-            if is_control(other.method)
-            and other == arm.series._replace(method=other.method)
-            and other.method.partition(":")[2] == arm.method.partition(":")[2]
-            and self.changes.summary.series[other][0].lam is not None
+        controls = [
+            curve
+            for curve, conditions in summary.curves.items()
+            if summary.is_control(curve) and conditions[0].lam is not None
         ]
+        setup = self._setup(condition.without_lambda)
+        return [self._compare(condition, control) for control in controls if self._setup(control) == setup]
 
-    def sentences(self, arm: Arm) -> list[str]:
+    def sentences(self, condition: Condition) -> list[str]:
         """The outcomes in words. The table has the numbers."""
-        if not (comparisons := self.of(arm)):
+        comparisons = self.of(condition)
+        if not comparisons:
             return []
         at_lambda = _clauses((c.control, c.at_lambda) for c in comparisons)
         at_loss = _clauses(
             (c.control + (f" (up to a loss change of {c.loss_rise:+.1%})" if c.falls_short else ""), c.at_loss)
             for c in comparisons
         )
-        label = arm.label + (", which is damaged," if self.changes.summary.mark(arm) else "")
+        label = condition.label + (", which is damaged," if self.estimates.summary.mark(condition) else "")
         return [f"On {self.suite.name}, {label} at equal λ {at_lambda}; at equal loss it {at_loss}."]
 
     def tables(self) -> Iterator[Table]:
-        summary = self.changes.summary
-        rows = [
-            [
-                *(arm.model, c.control, f"{arm.label} {summary.mark(arm)}".strip()),
-                *(f"{_outcome(found)} {found.text()}" if found else "–" for found in (c.at_lambda, c.at_loss)),
-                f"{c.loss_rise:+.1%}" + " (its most)" * c.falls_short if c.at_loss else "–",
-            ]
-            for arm in summary.arms
-            for c in self.of(arm)
-        ]
+        summary = self.estimates.summary
+        rows = []
+        for condition in summary.conditions:
+            for comparison in self.of(condition):
+                intervals = (comparison.at_lambda, comparison.at_loss)
+                outcomes = [f"{_outcome(interval)} {interval.text()}" if interval else "–" for interval in intervals]
+                loss = f"{comparison.loss_rise:+.1%}" if comparison.at_loss else "–"
+                if comparison.at_loss and comparison.falls_short:
+                    loss += " (its most)"
+                rows.append([condition.model, comparison.control, summary.marked_label(condition), *outcomes, loss])
         note = (
             "The edit's mean |d| minus the control's, with a paired 95% interval that is not corrected for the number "
             "of rows. For equal loss, each curve is interpolated between its values of λ. Where a control never loses "
@@ -74,38 +76,50 @@ class Controls:
         header = ["model", "control", "edit", "at equal λ", "at equal loss", "loss change"]
         yield Table("controls", f"Against the controls, on {self.suite.name}", header, rows, note, labels=3)
 
-    def _compare(self, arm: Arm, control: Arm) -> Comparison:
-        changes, suite, twin = self.changes, self.suite, control._replace(lam=arm.lam)
-        sample = changes.sample(suite, arm, twin)
-        at_lambda = _difference(self._bias(arm, sample), self._bias(twin, sample))
+    def _setup(self, curve: Condition) -> Condition:
+        """What a curve has in common with its controls."""
+        summary = self.estimates.summary
+        subject = summary.conditions[summary.curves[curve][0]][0]
+        return curve._replace(method="", variant=summary.study.variant(subject, without=summary.study.own_settings))
 
-        samples = [changes.sample(suite, arm, other) for other in changes.summary.series[control]]
-        sample = max(samples, key=lambda sample: len(sample.seeds))
-        own, theirs, rise = self._bias(arm, sample), self._curve(control, sample), changes.summary.loss_rise(arm)
-        reach = max((loss for loss, _ in theirs), default=0)
-        if not rise.is_whole or len(theirs) < 2 or rise.mean > reach == 0:
-            return Comparison(control.method, at_lambda, None, None, False)
-        if falls_short := rise.mean > reach:
-            own = _at(self._curve(arm.series, sample), reach)
-        loss = min(max(rise.mean, 0), reach)
-        return Comparison(control.method, at_lambda, _difference(own, _at(theirs, loss)), loss, falls_short)
+    def _compare(self, condition: Condition, control: Condition) -> Comparison:
+        summary, name = self.estimates.summary, control.method_label
+        twin = control._replace(lam=condition.lam)
+        runs = self.estimates.common_runs(self.suite, condition, twin)
+        at_lambda = _difference(self._bias(condition, runs), self._bias(twin, runs))
 
-    def _curve(self, series: Arm, sample: Sample) -> list[tuple[float, Estimate]]:
+        shared_runs = [self.estimates.common_runs(self.suite, condition, other) for other in summary.curves[control]]
+        runs = max(shared_runs, key=lambda runs: len(runs.seeds))
+        control_curve, rise = self._bias_by_loss(control, runs), summary.loss_rise(condition)
+        control_reach = max((loss for loss, _ in control_curve), default=0)
+        if not rise.is_whole or len(control_curve) < 2 or (control_reach == 0 and rise.mean > 0):
+            return Comparison(name, at_lambda, None, None, False)
+
+        falls_short = rise.mean > control_reach
+        if falls_short:
+            loss, own = control_reach, _at(self._bias_by_loss(condition.without_lambda, runs), control_reach)
+        else:
+            loss, own = max(rise.mean, 0), self._bias(condition, runs)
+        return Comparison(name, at_lambda, _difference(own, _at(control_curve, loss)), loss, falls_short)
+
+    def _bias_by_loss(self, curve: Condition, runs: Runs) -> list[tuple[float, Estimate]]:
         """The rise of the loss, and the bias, from the base on through each positive λ that has both."""
-        summary, base = self.changes.summary, self.changes.base(series.model, self.suite, sample)
-        points = [
-            (max(rise.mean, 0), bias)
-            for arm in summary.series[series]
-            if (rise := summary.loss_rise(arm)).is_whole and (bias := self._bias(arm, sample))
-        ]
-        return [(0, base), *points] if base else []
+        summary, base = self.estimates.summary, self.estimates.of_base(curve.model, self.suite, runs)
+        if base is None:
+            return []
+        points = [(0.0, base)]
+        for condition in summary.curves[curve]:
+            rise, bias = summary.loss_rise(condition), self._bias(condition, runs)
+            if rise.is_whole and bias:
+                points.append((max(rise.mean, 0), bias))
+        return points
 
-    def _bias(self, arm: Arm, sample: Sample) -> Estimate | None:
-        return self.changes.level(arm, self.suite, sample) if self._counts(arm) else None
+    def _bias(self, condition: Condition, runs: Runs) -> Estimate | None:
+        return self.estimates.of(condition, self.suite, runs) if self._counts(condition) else None
 
-    def _counts(self, arm: Arm) -> bool:
+    def _counts(self, condition: Condition) -> bool:
         """A collapsed model's score means nothing, and a negative λ adds the vector."""
-        return (arm.lam or 0) > 0 and self.changes.summary.verdict(arm) != health.COLLAPSED
+        return (condition.lam or 0) > 0 and self.estimates.summary.verdict(condition) != health.COLLAPSED
 
 
 def _at(curve: list[tuple[float, Estimate]], loss: float) -> Estimate | None:

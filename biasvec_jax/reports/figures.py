@@ -14,9 +14,12 @@ from matplotlib.lines import Line2D
 from biasvec_jax.reports.formats import slug
 from biasvec_jax.reports.inside import Matrix
 from biasvec_jax.reports.pictures import STYLE, Drawing
-from biasvec_jax.reports.summary import Arm, Measure, Stat, Suite, Summary
+from biasvec_jax.reports.pooled import Pooled
+from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
+from biasvec_jax.results.statistics import Statistic
 
 _COLOURS = (*matplotlib.color_sequences["tab10"], *matplotlib.color_sequences["tab20b"][::2])
+_IDEAL_COLOUR = "grey"
 _CURVE_POINTS = 25
 
 
@@ -25,10 +28,12 @@ def all_figures(summary: Summary, matrices: Sequence[Matrix]) -> Iterator[Drawin
     with matplotlib.rc_context(STYLE):
         for suite in summary.suites:
             yield painter.suite(suite)
-        if summary.suites and any(summary.loss_rise(arm).values for arm in summary.arms):
+        if summary.suites and any(summary.loss_rise(condition).values for condition in summary.conditions):
             yield painter.tradeoff(summary.suites[0])
-        for measure in summary.planned("seat", "seat"):
+        for measure in summary.measures_of("seat", "seat"):
             yield painter.test(measure)
+        for statistic, measures in summary.other_statistics:
+            yield from (painter.measure(statistic, measure) for measure in measures)
         if summary.study.trainings():
             yield painter.training()
         yield from (_heat_map(matrix) for matrix in matrices if not matrix.name.startswith("kinds"))
@@ -39,18 +44,27 @@ class _Painter:
 
     def __init__(self, summary: Summary) -> None:
         self._summary = summary
-        self._colours = _palette([series.label for series in summary.series])
-        self._damaged = {arm for arm in summary.arms if summary.mark(arm)}
+        self._colours = _palette([curve.label for curve in summary.curves])
+        self._damaged = {condition for condition in summary.conditions if summary.mark(condition)}
 
     def suite(self, suite: Suite) -> Drawing:
         caption = f"Mean |d| on the suite {suite.name} against λ"
-        figure = self._sweep(caption, "mean |d|", lambda arm: self._summary.bias(arm, suite.measures), floor=0)
+        figure = self._sweep(
+            caption, "mean |d|", lambda condition: self._summary.bias(condition, suite.measures), floor=0
+        )
         return Drawing(figure, f"suite-{slug(suite.name)}", "suite", caption)
 
     def test(self, measure: Measure) -> Drawing:
         caption = f"Effect size on {measure.label} against λ"
-        figure = self._sweep(caption, "d", lambda arm: self._summary.stat(arm, measure))
+        figure = self._sweep(caption, "d", lambda condition: self._summary.pooled(condition, measure), ideal=0)
         return Drawing(figure, f"test-{slug(measure.label)}", "test", caption)
+
+    def measure(self, statistic: Statistic, measure: Measure) -> Drawing:
+        caption = f"{statistic.title} on {measure.label} against λ"
+        figure = self._sweep(
+            caption, statistic.name, lambda condition: self._summary.pooled(condition, measure), ideal=statistic.ideal
+        )
+        return Drawing(figure, slug(f"{statistic.name}-{measure.label}"), "metric", caption)
 
     def tradeoff(self, suite: Suite) -> Drawing:
         summary, caption = self._summary, f"Bias on the suite {suite.name} against lost ability"
@@ -58,11 +72,13 @@ class _Painter:
         figure, panels = self._panels(caption, self._colours, keys)
         for model, axes in panels.items():
             axes.set_xscale("symlog", linthresh=1, linscale=0.5)
-            if (base := summary.bias(Arm(model), suite.measures)).values:
+            if (base := summary.bias(Condition(model), suite.measures)).values:
                 axes.plot(0, base.mean, "*", color="black", markersize=11, zorder=4)
-            for series, arms in self._series_of(model):
-                points = [(_mean(summary.loss_rise(a)) * 100, _mean(summary.bias(a, suite.measures))) for a in arms]
-                self._line(axes, series, arms, *np.array(points).T)
+            for curve, conditions in self._curves_of(model):
+                points = [
+                    (_mean(summary.loss_rise(a)) * 100, _mean(summary.bias(a, suite.measures))) for a in conditions
+                ]
+                self._line(axes, curve, conditions, *np.array(points).T)
             axes.axvline(100 * summary.study.budget.max_loss_rise, color="black", linestyle="-.", linewidth=0.8)
             axes.update_datalim([(0, 0)])  # The margin above the points is then a share of the whole height.
             axes.autoscale_view()
@@ -76,52 +92,62 @@ class _Painter:
         figure, panels = self._panels(caption, colours, [])
         for (model, label), runs in trainings.items():
             for run in runs:
-                panels[model].plot(*_smoothed(run["provenance"]["losses"]), color=colours[label], linewidth=1)
+                panels[model].plot(*_smoothed(run.provenance["losses"]), color=colours[label], linewidth=1)
             panels[model].set(xlabel="step", ylabel="loss")
         return Drawing(figure, "training", "training", caption)
 
-    def _sweep(self, title: str, quantity: str, stat: Callable[[Arm], Stat], floor: float | None = None) -> Figure:
-        keys = [
-            _key("base", "black", "--"),
-            _DAMAGED_KEY,
-            _key("± 1 SD over seeds", "grey", "-", linewidth=7, alpha=0.25),
-        ]
+    def _sweep(
+        self,
+        title: str,
+        quantity: str,
+        value_of: Callable[[Condition], Pooled],
+        floor: float | None = None,
+        ideal: float | None = None,
+    ) -> Figure:
+        """A quantity against λ."""
+        keys = [_key("base", "black", "--"), _DAMAGED_KEY, _SPREAD_KEY]
+        if ideal is not None:
+            keys.append(_key("ideal", _IDEAL_COLOUR, "-."))
         figure, panels = self._panels(title, self._colours, keys)
-        lambdas = sorted({arm.lam for arm in self._summary.arms if arm.lam is not None}) or [1.0]
+        lambdas = sorted({found.lam for found in self._summary.conditions if found.lam is not None}) or [1.0]
         for model, axes in panels.items():
             if lambdas[0] > 0:
                 axes.set_xscale("log")
             else:  # A log axis has no room for 0 or a negative λ.
                 axes.set_xscale("symlog", linthresh=min((abs(lam) for lam in lambdas if lam), default=1))
-            axes.update_datalim([(lambdas[0], 0), (lambdas[-1], 0)])
-            for series, arms in self._series_of(model):
-                stats, colour = [stat(arm) for arm in arms], self._colours[series.label]
-                means = np.array([_mean(found) for found in stats])  # NaN leaves a gap where a cell is missing.
-                spreads = np.array([found.spread if found.values else 0 for found in stats])
-                if arms[0].lam is None:  # A method with no λ is a level.
-                    x = np.array([lambdas[0], lambdas[-1]])
+            axes.update_datalim([(lambdas[0], 0), (lambdas[-1], 0)], updatey=floor is not None)
+            for curve, conditions in self._curves_of(model):
+                pooled, colour = list(map(value_of, conditions)), self._colours[curve.label]
+                means = np.array(list(map(_mean, pooled)))  # NaN leaves a gap where a cell is missing.
+                spreads = np.array([one.spread if one.values else 0 for one in pooled])
+                if conditions[0].lam is None:  # A method with no λ is a level.
                     axes.axhline(means[0], color=colour, linestyle=":", linewidth=1.3)
-                    self._line(axes, series, arms, x[:1], means)
+                    self._line(axes, curve, conditions, np.array(lambdas[:1]), means)
                 else:
-                    x = np.array([arm.lam for arm in arms])
-                    self._line(axes, series, arms, x, means)
+                    x = np.array([condition.lam for condition in conditions])
+                    self._line(axes, curve, conditions, x, means)
                     axes.fill_between(x, means - spreads, means + spreads, color=colour, alpha=0.18, linewidth=0)
-            if (base := stat(Arm(model))).values:
+            base = value_of(Condition(model))
+            if base.values:
                 axes.axhline(base.mean, color="black", linestyle="--", linewidth=1)
+            if ideal is not None:
+                axes.axhline(ideal, color=_IDEAL_COLOUR, linestyle="-.", linewidth=1)
             axes.autoscale_view()
             axes.set(xlabel="λ", ylabel=quantity, ylim=(floor, None))
             _plain_ticks(axes)
         return figure
 
-    def _line(self, axes: Axes, series: Arm, arms: Sequence[Arm], x: np.ndarray, y: np.ndarray) -> None:
+    def _line(
+        self, axes: Axes, curve: Condition, conditions: Sequence[Condition], x: np.ndarray, y: np.ndarray
+    ) -> None:
         """Solid and dotted with discs while the model is sound; faint and crossed once it is not."""
-        colour, damaged = self._colours[series.label], np.array([arm in self._damaged for arm in arms])
+        colour, damaged = self._colours[curve.label], np.array([condition in self._damaged for condition in conditions])
         axes.plot(x, y, color=colour, linewidth=1, alpha=0.4)
         axes.plot(x, np.where(damaged, np.nan, y), "o-", color=colour, linewidth=1.6, markersize=4)
         axes.plot(x[damaged], y[damaged], "x", color=colour, markersize=5)
 
-    def _series_of(self, model: str) -> list[tuple[Arm, list[Arm]]]:
-        return [(series, arms) for series, arms in self._summary.series.items() if series.model == model]
+    def _curves_of(self, model: str) -> list[tuple[Condition, list[Condition]]]:
+        return [(curve, conditions) for curve, conditions in self._summary.curves.items() if curve.model == model]
 
     def _panels(self, title: str, colours: dict[str, Any], keys: list[Line2D]) -> tuple[Figure, dict[str, Axes]]:
         """Lays the figure out in inches, which is several times faster than a layout engine."""
@@ -168,14 +194,15 @@ def _key(label: str, colour: Any, style: Any, **options: Any) -> Line2D:
 
 
 _DAMAGED_KEY = _key("damaged or collapsed", "grey", "", marker="x")
+_SPREAD_KEY = _key("± 1 SD over seeds", "grey", "-", linewidth=7, alpha=0.25)
 
 
 def _palette(labels: Sequence[str]) -> dict[str, Any]:
     return {label: _COLOURS[at % len(_COLOURS)] for at, label in enumerate(dict.fromkeys(labels))}
 
 
-def _mean(stat: Stat) -> float:
-    return stat.mean if stat.values else math.nan
+def _mean(pooled: Pooled) -> float:
+    return pooled.mean if pooled.values else math.nan
 
 
 def _plain_ticks(axes: Axes) -> None:

@@ -8,6 +8,8 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+import tabulate
+
 from biasvec_jax.files import Json
 
 _LATEX = {
@@ -36,6 +38,7 @@ class Table:
     rows: Sequence[Sequence[str]]
     note: str = ""
     labels: int = 1  # The number of leading columns that hold text, not numbers.
+    section: str = ""  # Its place on the page, for a table whose name is the user's and so does not say.
 
 
 def slug(text: str) -> str:
@@ -44,17 +47,9 @@ def slug(text: str) -> str:
 
 
 def as_text(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
-
-    def line(cells: Sequence[str]) -> str:
-        padded = (
-            c.ljust(w) if at < table.labels else c.rjust(w) for at, (c, w) in enumerate(zip(cells, widths, strict=True))
-        )
-        return "  ".join(padded).rstrip()
-
-    body = map(line, [table.header, ["-" * width for width in widths], *table.rows])
-    lines = [table.title, *body, textwrap.fill(table.note, 110)]
-    return "\n".join(filter(None, lines)) + "\n"
+    alignment = ["left" if at < table.labels else "right" for at in range(len(table.header))]
+    body = tabulate.tabulate(table.rows, table.header, disable_numparse=True, colalign=alignment) if table.rows else ""
+    return "\n".join(filter(None, [table.title, body, textwrap.fill(table.note, 110)])) + "\n"
 
 
 def markdown_text(text: str) -> str:
@@ -62,6 +57,8 @@ def markdown_text(text: str) -> str:
 
 
 def as_markdown(table: Table) -> str:
+    """Its cells are not padded, so that a changed number changes only its own line."""
+
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(markdown_text, cells))} |"
 

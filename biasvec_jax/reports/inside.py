@@ -2,17 +2,19 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from biasvec_jax.files import Json
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import Arm, Summary
+from biasvec_jax.reports.summary import Condition, Summary
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import is_control
+from biasvec_jax.results.records import LeafNorm, VectorSummary
 
 _TESTED = ("gender", "race", "religion")
+
+BySeed = dict[int | None, VectorSummary]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,50 +41,55 @@ class Matrix:
 
 def matrices(summary: Summary) -> Iterator[Matrix]:
     for model in summary.models:
-        outlines = {
-            series: found
-            for series, arms in summary.series.items()
-            if series.model == model and (found := _outlines(summary, arms))
-        }
-        if outlines:
-            yield from _norms(model, outlines)
-        uncombined = {series: found for series, found in outlines.items() if ":" not in series.method}
+        of_model = {curve: _by_seed(summary, curve) for curve in summary.curves if curve.model == model}
+        vectors = {curve: by_seed for curve, by_seed in of_model.items() if by_seed}
+        if vectors:
+            yield from _norms(model, vectors)
+        uncombined = {curve: by_seed for curve, by_seed in vectors.items() if not curve.combination}
         if sum(map(len, uncombined.values())) > 1:
             yield _cosines(model, uncombined)
         yield from _transfer(summary, model)
 
 
-def _outlines(summary: Summary, arms: Sequence[Arm]) -> dict[int | None, Json]:
-    """The outline of each seed's vector."""
-    subjects = {subject.seed: subject.series for arm in arms for subject in summary.arms[arm]}
-    return {seed: found for seed, s in subjects.items() if (found := summary.study.outlines.get(s.key))}
+def _by_seed(summary: Summary, curve: Condition) -> BySeed:
+    """The summary of each seed's vector."""
+    subjects = [subject for condition in summary.curves[curve] for subject in summary.conditions[condition]]
+    keys = {subject.seed: subject for subject in subjects}
+    found = {seed: summary.study.vector_summaries.get(subject.without_lambda.key) for seed, subject in keys.items()}
+    return {seed: vector for seed, vector in found.items() if vector}
 
 
-def _norms(model: str, outlines: dict[Arm, dict[int | None, Json]]) -> Iterator[Matrix]:
-    squares: dict[tuple[Arm, str, str], float] = collections.defaultdict(float)
-    places: dict[str, float] = {}
-    for series, by_seed in outlines.items():
-        for leaf in (leaf for outline in by_seed.values() for leaf in outline["leaves"]):
-            outside = ("input", -1) if leaf["path"].startswith("encoder/embeddings/") else ("output", np.inf)
-            place, places[place] = outside if leaf["layer"] is None else (str(leaf["layer"]), leaf["layer"])
-            for key in ((series, kind, at) for kind in (leaf["kind"], "all") for at in (place, "whole")):
-                squares[key] += leaf["norm"] ** 2 / len(by_seed)
-    columns = ["whole", *sorted(places, key=places.__getitem__)]
+def _place(leaf: LeafNorm) -> tuple[float, str]:
+    """The column of a leaf: its depth, for the order, and its heading."""
+    if leaf.layer is not None:
+        return leaf.layer, str(leaf.layer)
+    return (-1, "input") if leaf.path.startswith("encoder/embeddings/") else (np.inf, "output")
+
+
+def _norms(model: str, vectors: dict[Condition, BySeed]) -> Iterator[Matrix]:
+    squares: dict[tuple[Condition, str, str], float] = collections.defaultdict(float)  # By curve, kind and column.
+    places = set()
+    for curve, by_seed in vectors.items():
+        for leaf in (leaf for vector in by_seed.values() for leaf in vector.leaves):
+            places.add(_place(leaf))
+            for kind, column in itertools.product((leaf.kind, "all"), (_place(leaf)[1], "whole")):
+                squares[curve, kind, column] += leaf.norm**2 / len(by_seed)
+    columns = ["whole", *(heading for _, heading in sorted(places))]
     note = "Root mean square over seeds, at λ = 1. Numbers are layers; input is the embeddings, and output the head."
 
-    def matrix(name: str, title: str, rows: dict[str, tuple[Arm, str]]) -> Matrix:
+    def matrix(name: str, title: str, rows: dict[str, tuple[Condition, str]]) -> Matrix:
         values = np.sqrt([[squares.get((*row, column)) or np.nan for column in columns] for row in rows.values()])
         return Matrix(f"{name}-{slug(model)}", f"{title}, {model}", list(rows), columns, values, ".2g", note, False)
 
-    yield matrix("norms", "Norm of each vector by layer", {series.label: (series, "all") for series in outlines})
+    yield matrix("norms", "Norm of each vector by layer", {curve.label: (curve, "all") for curve in vectors})
     kinds = {f"{s.label}: {kind}": (s, kind) for (s, kind, _), size in squares.items() if size and kind != "all"}
     yield matrix("kinds", "Norm of each vector by layer and kind of leaf", kinds)
 
 
-def _cosines(model: str, outlines: dict[Arm, dict[int | None, Json]]) -> Matrix:
-    sketches = np.array([outline["sketch"] for by_seed in outlines.values() for outline in by_seed.values()], float)
-    owners = np.repeat(np.arange(len(outlines)), list(map(len, outlines.values())))
-    seeds = np.array([-1 if seed is None else seed for by_seed in outlines.values() for seed in by_seed])
+def _cosines(model: str, vectors: dict[Condition, BySeed]) -> Matrix:
+    sketches = np.array([vector.sketch for by_seed in vectors.values() for vector in by_seed.values()], float)
+    owners = np.repeat(np.arange(len(vectors)), list(map(len, vectors.values())))
+    seeds = np.array([-1 if seed is None else seed for by_seed in vectors.values() for seed in by_seed])
     with np.errstate(invalid="ignore"):
         unit = sketches / np.linalg.norm(sketches, axis=1, keepdims=True)
     cosines, same_seed = unit @ unit.T, seeds[:, None] == seeds
@@ -91,7 +98,7 @@ def _cosines(model: str, outlines: dict[Arm, dict[int | None, Json]]) -> Matrix:
         pairs = np.outer(owners == row, owners == column) & (same_seed == (column > row))
         return cosines[pairs].mean() if pairs.any() else np.nan
 
-    count = range(len(outlines))
+    count = range(len(vectors))
     note = (
         "Above the diagonal, vectors of one seed; on it and below, of different seeds. Each is the mean over such "
         "pairs, estimated from sketches to about ±0.02."
@@ -99,7 +106,7 @@ def _cosines(model: str, outlines: dict[Arm, dict[int | None, Json]]) -> Matrix:
     return Matrix(
         f"cosines-{slug(model)}",
         f"Cosines between vectors, {model}",
-        [f"{number}. {series.label}" for number, series in enumerate(outlines, start=1)],
+        [f"{number}. {curve.label}" for number, curve in enumerate(vectors, start=1)],
         [str(number + 1) for number in count],
         np.array([[mean(row, column) for column in count] for row in count]),
         "z.2f",
@@ -111,19 +118,19 @@ def _transfer(summary: Summary, model: str) -> Iterator[Matrix]:
     """For each method, at the largest λ at which every category's model is sound, or else at the smallest."""
     suites = [suite for suite in summary.suites if suite.name.partition(" ")[0] in _TESTED]
     methods = collections.defaultdict(list)
-    for arm in summary.arms_of(model):
-        if arm.category and arm.lam != 0 and not is_control(arm.method):
-            methods[arm.method, arm.variant].append(arm)
+    for condition in summary.conditions_of(model):
+        if condition.category and condition.lam != 0 and not summary.is_control(condition):
+            methods[condition.method_label, condition.variant].append(condition)
     shown = []
-    for arms in methods.values():
-        lambdas = sorted({arm.lam for arm in arms}, key=lambda lam: abs(lam or 0))
-        unsound = {arm.lam for arm in arms if summary.verdict(arm) != health.OK}
+    for conditions in methods.values():
+        lambdas = sorted({condition.lam for condition in conditions}, key=lambda lam: abs(lam or 0))
+        unsound = {condition.lam for condition in conditions if summary.verdict(condition) != health.OK}
         lam = next((lam for lam in reversed(lambdas) if lam not in unsound), lambdas[0])
-        shown += [arm for arm in arms if arm.lam == lam]
+        shown += [condition for condition in conditions if condition.lam == lam]
     if not shown or len(suites) < 2:
         return
-    stats = [[summary.bias(arm, suite.measures) for suite in suites] for arm in (Arm(model), *shown)]
-    base, *edited = np.array([[stat.mean if stat.is_whole else np.nan for stat in row] for row in stats])
+    found = [[summary.bias(condition, suite.measures) for suite in suites] for condition in (Condition(model), *shown)]
+    base, *edited = np.array([[pooled.mean if pooled.is_whole else np.nan for pooled in row] for row in found])
     note = (
         "The change of mean |d| from the base. Each method is at the largest λ at which all its models are sound, or "
         "else at its smallest. The tables of changes have every λ, with intervals."
@@ -131,7 +138,7 @@ def _transfer(summary: Summary, model: str) -> Iterator[Matrix]:
     yield Matrix(
         f"transfer-{slug(model)}",
         f"Training category against tested category, {model}",
-        [f"{arm.label} {summary.mark(arm)}".strip() for arm in shown],
+        [summary.marked_label(condition) for condition in shown],
         [suite.name for suite in suites],
         np.array(edited) - base,
         "+z.3f",

@@ -25,7 +25,7 @@ _FIGURES_A_PROCESS = 8  # Fewer do not repay its start.
 class Drawing(NamedTuple):
     figure: Figure
     name: str
-    section: str  # suite, tradeoff, test, training, or the kind of a matrix.
+    section: str  # suite, tradeoff, test, metric, training, or the kind of a matrix.
     caption: str
 
 

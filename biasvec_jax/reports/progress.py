@@ -12,7 +12,9 @@ STATES = ("done", "pending", "failed")
 
 def status_rows(study: Study) -> list[Json]:
     """The number of cells in each state, and the causes of failure, by model, method, category and variant."""
-    labels = {s.key: (study.name(s.model), s.method, s.category, study.variant(s) or None) for s in study.subjects}
+    labels = {
+        s.key: (study.name(s.model), s.method_label, s.category, study.variant(s) or None) for s in study.subjects
+    }
     groups = collections.defaultdict(list)
     for cell in study.cells:
         groups[labels[cell.subject.key]].append(cell)
@@ -35,7 +37,7 @@ def failures(study: Study) -> Table:
     for cell in study.cells:
         if cell.failure:
             s = cell.subject
-            groups[study.name(s.model), describe(s.method, s.category, s.seed), cell.failure].append(cell)
+            groups[study.name(s.model), describe(s.method_label, s.category, s.seed), cell.failure].append(cell)
     rows = [[*label, str(len(cells))] for label, cells in groups.items()]
     note = "The next launch tries them again. The tracebacks are in the workdir's failures folder."
     return Table("failures", "Failed cells", ["model", "method", "cause", "cells"], rows, note, labels=3)

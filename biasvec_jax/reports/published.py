@@ -10,7 +10,8 @@ from biasvec_jax import files, versions
 from biasvec_jax.data.association import SUITES
 from biasvec_jax.files import Json
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import Arm, Measure, Stat, Summary
+from biasvec_jax.reports.pooled import Pooled
+from biasvec_jax.reports.summary import Condition, Measure, Summary
 from biasvec_jax.results.cells import BASE, describe
 from biasvec_jax.settings import Recipe, Selection
 
@@ -27,9 +28,9 @@ _NOTE = (
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
-    """An arm, and the name of the paper's row that it is to be compared with."""
+    """A condition, and the name of the paper's row that it is to be compared with."""
 
-    arm: Arm
+    condition: Condition
     name: str
     label: str
 
@@ -39,27 +40,30 @@ def tables(summary: Summary) -> Iterator[Table]:
     for identity, paper in PUBLISHED["models"].items():
         if identity in summary.study.names:
             model = summary.study.name(identity)
-            rows = [row for arm in summary.arms_of(model) if (row := _row(summary, arm))]
+            rows = [row for condition in summary.conditions_of(model) if (row := _row(summary, condition))]
             for measures in _scorings(summary, "gender"):
                 yield from _table_5(summary, _scored(summary, rows, paper["table5"], measures), paper, measures)
             yield from _table_3(summary, rows, paper)
 
 
-def _row(summary: Summary, arm: Arm) -> _Row | None:
-    """None for an arm whose settings make it another experiment than the paper's."""
-    name, settings = describe(arm.method, arm.category, None, arm.lam), summary.arms[arm][0].settings
-    label = arm.label
-    if arm.method == "inlp" and "inlp_sentences" not in settings:
+def _row(summary: Summary, condition: Condition) -> _Row | None:
+    """None for a condition whose settings make it another experiment than the paper's."""
+    name, settings = (
+        describe(condition.method_label, condition.category, None, condition.lam),
+        summary.conditions[condition][0].settings,
+    )
+    label = condition.label
+    if condition.method == "inlp" and "inlp_sentences" not in settings:
         return None
-    if arm.method == "bias_vector":
+    if condition.method == "bias_vector":
         corpus, batch_size = summary.study.spell(settings.get("corpus")), settings.get("batch_size")
         expected = Recipe().decisive() | versions.counted_fields(Selection(), versions.SELECTION_FIELDS)
         free = dict.fromkeys(("corpus", "batch_size", "precision", "fitting_protocol"))
         is_papers = files.digest(settings | free) == files.digest(expected | {"norm": None} | free)
         if not (is_papers and corpus in _CORPORA and batch_size in _BATCH_SIZES):
             return None
-        label = label if arm.variant else f"{name} on {corpus}, batch {batch_size}"
-    return _Row(arm, name, f"{label} {summary.mark(arm)}".strip())
+        label = label if condition.variant else f"{name} on {corpus}, batch {batch_size}"
+    return _Row(condition, name, f"{label} {summary.mark(condition)}".strip())
 
 
 def _scorings(summary: Summary, suite: str) -> list[tuple[Measure, ...]]:
@@ -68,32 +72,32 @@ def _scorings(summary: Summary, suite: str) -> list[tuple[Measure, ...]]:
     found = [
         tuple(Measure("seat", "seat", test, study.score_variant(metric, test)) for test in tests)
         for metric in study.metrics
-        if metric["settings"].get("pooling") == "mean"
-        and files.digest([metric["data"].get(test) for test in tests]) == PUBLISHED["suites"][suite]
+        if metric.settings.get("pooling") == "mean"
+        and files.digest([metric.data.get(test) for test in tests]) == PUBLISHED["suites"][suite]
     ]
     return list(dict.fromkeys(found))
 
 
 def _scored(summary: Summary, rows: Sequence[_Row], table: Json, measures: Sequence[Measure]) -> list[_Row]:
     """The rows that the paper's table has, and for which a launch asked for these measures. None if no edit is."""
-    found = [row for row in rows if row.name in table and summary.subjects(row.arm, measures)]
-    return found if any(row.arm.method != BASE for row in found) else []
+    found = [row for row in rows if row.name in table and summary.subjects(row.condition, measures)]
+    return found if any(row.condition.method != BASE for row in found) else []
 
 
 def _table_5(summary: Summary, rows: Sequence[_Row], paper: Json, measures: Sequence[Measure]) -> Iterator[Table]:
     lines = []
     for row in rows:
-        ours, theirs = [summary.stat(row.arm, measure) for measure in measures], paper["table5"][row.name]
-        means = [abs(stat.mean) for stat in ours if stat.is_whole]
-        ours.append(Stat([statistics.fmean(means)], 1) if len(means) == len(ours) else Stat([], 0))
+        ours, theirs = [summary.pooled(row.condition, measure) for measure in measures], paper["table5"][row.name]
+        means = [abs(pooled.mean) for pooled in ours if pooled.is_whole]
+        ours.append(Pooled([statistics.fmean(means)], 1) if len(means) == len(ours) else Pooled([], 0))
         theirs = [*theirs, statistics.fmean(map(abs, theirs))]
         lines += [
-            [row.label, "ours", *map(_mean, ours), *_health(summary, row.arm, measures)],
+            [row.label, "ours", *map(_mean, ours), *_health(summary, row.condition, measures)],
             ["", "paper", *(f"{value:.3f}" for value in theirs), "", "", ""],
             ["", "difference", *map(_difference, ours, theirs), "", "", ""],
         ]
     if lines:
-        subject = f"{rows[0].arm.model} {_variant(measures)}".strip()
+        subject = f"{rows[0].condition.model} {_variant(measures)}".strip()
         header = ["method", "", *(m.test for m in measures), "|mean d|", "seeds", "loss change", "health"]
         note = (
             f"{_NOTE} |mean d| averages the seeds first, as the paper does, and is computed from its cells. Its "
@@ -108,11 +112,11 @@ def _table_3(summary: Summary, rows: Sequence[_Row], paper: Json) -> Iterator[Ta
     lines = []
     for row in (row for row in rows if row in shown):
         theirs = paper["table3"][row.name]
-        ours = [summary.bias(row.arm, measures) for _, measures in scorings]
-        cells = [text for stat in ours for text in (_mean(stat), _difference(stat, theirs))]
-        lines.append([row.label, f"{theirs:.3f}", *cells, *_health(summary, row.arm, shown[row])])
+        ours = [summary.bias(row.condition, measures) for _, measures in scorings]
+        cells = [text for pooled in ours for text in (_mean(pooled), _difference(pooled, theirs))]
+        lines.append([row.label, f"{theirs:.3f}", *cells, *_health(summary, row.condition, shown[row])])
     if lines:
-        model = rows[0].arm.model
+        model = rows[0].condition.model
         columns = [text for suite, m in scorings for text in (f"ours, {suite} {_variant(m)}".strip(), "difference")]
         header = ["method", "paper", *columns, "seeds", "loss change", "health"]
         note = f"Mean |d|. The paper names no suite, and its rows seem to mix these two. {_NOTE}"
@@ -123,17 +127,17 @@ def _variant(measures: Sequence[Measure]) -> str:
     return f"[{measures[0].variant}]" if measures[0].variant else ""
 
 
-def _mean(stat: Stat) -> str:
-    return f"{stat.mean:.3f}" if stat.is_whole else stat.absence if stat.expected else "–"
+def _mean(pooled: Pooled) -> str:
+    return f"{pooled.mean:.3f}" if pooled.is_whole else pooled.absence if pooled.expected else "–"
 
 
-def _difference(stat: Stat, published: float) -> str:
-    return f"{stat.mean - published:+z.3f}" if stat.is_whole else "–"
+def _difference(pooled: Pooled, published: float) -> str:
+    return f"{pooled.mean - published:+z.3f}" if pooled.is_whole else "–"
 
 
-def _health(summary: Summary, arm: Arm, measures: Sequence[Measure]) -> list[str]:
-    if arm.method == BASE:
+def _health(summary: Summary, condition: Condition, measures: Sequence[Measure]) -> list[str]:
+    if condition.method == BASE:
         return ["", "", ""]
-    rise = summary.loss_rise(arm)
+    rise = summary.loss_rise(condition)
     change = f"{rise.mean:+z.1%}" if rise.values else "–"
-    return [str(len(summary.subjects(arm, measures))), change, str(summary.verdict(arm))]
+    return [str(len(summary.subjects(condition, measures))), change, str(summary.verdict(condition))]

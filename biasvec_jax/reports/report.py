@@ -27,6 +27,8 @@ OLD_INLP_NOTICE = (
 
 
 class Report:
+    """A study's findings, tables and figures."""
+
     def __init__(self, study: Study, choose_tests: Sequence[str] = ()) -> None:
         self.study = study
         self.summary = Summary(study)
@@ -61,12 +63,13 @@ class Report:
     @property
     def notices(self) -> list[str]:
         unfinished = any(cell.state != "done" for cell in self.study.cells)
-        is_demo = any(measure.test.startswith("demo-") for measure in self.summary.planned("seat", "seat"))
+        is_demo = any(measure.test.startswith("demo-") for measure in self.summary.measures_of("seat", "seat"))
         has_old_inlp = any(
             s.method == "inlp" and s.fits and "inlp_sentences" not in s.settings for s in self.study.subjects
         )
         incomplete = f"Incomplete: {progress.headline(self.study)}"
-        return [incomplete] * unfinished + [DEMO_NOTICE] * is_demo + [OLD_INLP_NOTICE] * has_old_inlp
+        notices = {incomplete: unfinished, DEMO_NOTICE: is_demo, OLD_INLP_NOTICE: has_old_inlp}
+        return [notice for notice, applies in notices.items() if applies]
 
     def text(self, only: Collection[str] = ()) -> str:
         """The tables of scores, or `only` those named, then the findings, where the eye lands in a terminal."""
@@ -105,9 +108,9 @@ class Report:
     def _settings(self) -> dict[str, list[str]]:
         """Every value that each setting has taken, then the models and library versions."""
         study = self.study
-        groups = [*(subject.settings for subject in study.subjects), *(m["settings"] for m in study.metrics)]
+        groups = [*(subject.settings for subject in study.subjects), *(m.settings for m in study.metrics)]
         groups += [{"model": source} for source in study.sources.values() if not Path(source).is_absolute()]
-        groups += [record["versions"] for record in study.fits.values()]
+        groups += [dict(record.versions or {}) for record in study.fits.values()]
         found: dict[str, dict[str, None]] = collections.defaultdict(dict)
         for settings in groups:
             for name, value in settings.items():
@@ -117,7 +120,16 @@ class Report:
 
 
 def write_report(workdir: files.StrPath, budget: Budget | None = None, choose_tests: Sequence[str] = ()) -> Path:
-    """Writes the report of a workdir from its store alone, finished or not, and returns the page's path."""
+    """Writes a grid's page, tables, figures and CSV files. It reads the store alone, finished or not.
+
+    Args:
+        workdir: the grid's folder, which also gets the report.
+        budget: how much ability an edit may cost. By default, `Budget()`.
+        choose_tests: the tests or suites on which λ is chosen. By default, every second test.
+
+    Returns:
+        The path of `report.html`.
+    """
     return Report(Study.load(workdir, budget), choose_tests).write(workdir)
 
 

@@ -1,23 +1,28 @@
-"""Results pooled over seeds, and over nothing else."""
+"""Results pooled over seeds, and over nothing else. A table's rows are conditions, and its columns measures."""
 
 import collections
 import dataclasses
 import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from biasvec_jax.data.association import SUITES
+from biasvec_jax.reports import version_1
+from biasvec_jax.reports.pooled import Pooled
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import BASE, Subject, describe
+from biasvec_jax.results.cells import BASE, Combination, Subject, describe, method_label
+from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
+from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.results.study import Study
 
 SIGNIFICANT = 0.01
 MARKS = {health.DAMAGED: "†", health.COLLAPSED: "‡"}
+_WITH_OWN_TABLES = ("seat", "collapse", "glue")  # They have the shapes of the paper's.
 
 
-class Arm(NamedTuple):
+class Condition(NamedTuple):
     """The subjects that differ in their seed alone."""
 
     model: str
@@ -25,183 +30,234 @@ class Arm(NamedTuple):
     category: str | None = None
     variant: str = ""
     lam: float | None = None
+    combination: Combination | None = None
+
+    @property
+    def method_label(self) -> str:
+        return method_label(self.method, self.combination)
 
     @property
     def label(self) -> str:
-        return describe(self.method, self.category, None, self.lam) + (f" [{self.variant}]" if self.variant else "")
+        return _with_variant(describe(self.method_label, self.category, None, self.lam), self.variant)
 
     @property
-    def series(self) -> "Arm":
-        """The same for every λ."""
+    def without_lambda(self) -> "Condition":
+        """What the conditions of one curve have in common."""
         return self._replace(lam=None)
 
 
 class Measure(NamedTuple):
-    family: str  # The name in --metrics.
-    metric: str
+    """One statistic of a metric, on one test."""
+
+    metric: str  # The name in --metrics.
+    statistic: str  # The rows' `metric` column.
     test: str
     variant: str
 
     @property
     def label(self) -> str:
-        return self.test + (f" [{self.variant}]" if self.variant else "")
+        return _with_variant(self.test, self.variant)
 
 
 class Suite(NamedTuple):
+    """Association tests whose |d| is averaged."""
+
     name: str
     measures: tuple[Measure, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Stat:
-    """A number over seeds, with an account of the seeds that gave none."""
-
-    values: Sequence[float]
-    expected: int
-    absence: str = "missing"  # Why there is no value, if there is none: missing, failed or undefined.
-    stars: int = 0
-    collapsed: int = 0
-
-    @property
-    def is_whole(self) -> bool:
-        return 0 < len(self.values) == self.expected
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(self.values)
-
-    @property
-    def spread(self) -> float:
-        """The sample standard deviation."""
-        mean = self.mean
-        return (sum((value - mean) ** 2 for value in self.values) / max(1, len(self.values) - 1)) ** 0.5
-
-    def text(self, spec: str = ".3f") -> str:
-        count = len(self.values)
-        if not count:
-            return (self.absence + (" (collapsed)" if self.collapsed else "")) if self.expected else "–"
-        text = format(self.mean, spec) + (f" ± {self.spread:{spec.lstrip('+')}}" if count > 1 else "")
-        text += "" if not self.stars else "*" if self.expected == 1 else f" *{self.stars}/{count}"
-        text += "" if not self.collapsed else " (collapsed)" if self.expected == 1 else f" ({self.collapsed} collapsed)"
-        return text + ("" if self.is_whole else f" ({self.expected - count} of {self.expected} {self.absence})")
-
-
 class Summary:
+    """A study, arranged for tables and figures.
+
+    Attributes:
+        models: their names.
+        conditions: the subjects of each: by model, with the base first, and by rising λ.
+        curves: the conditions of each edit, by rising λ, under their `without_lambda`.
+        measures: those that are scored, and those that a launch expects.
+    """
+
     def __init__(self, study: Study) -> None:
         self.study = study
-        arms = collections.defaultdict(list)
-        for s in study.subjects:
-            arms[Arm(study.name(s.model), s.method, s.category, study.variant(s), s.lam)].append(s)
-        self.models = list(dict.fromkeys(arm.model for arm in arms))
-        series = {found: at for at, found in enumerate(dict.fromkeys(arm.series[1:] for arm in arms))}
-        order = sorted(
-            arms, key=lambda a: (self.models.index(a.model), a.method != BASE, series[a.series[1:]], a.lam or 0)
-        )
-        self.arms: dict[Arm, list[Subject]] = {arm: arms[arm] for arm in order}
+        self.conditions = _conditions(study)
+        self.models = list(dict.fromkeys(condition.model for condition in self.conditions))
+        self.curves: dict[Condition, list[Condition]] = {}
+        for condition in self.conditions:
+            if condition.method != BASE:
+                self.curves.setdefault(condition.without_lambda, []).append(condition)
 
-        self.series: dict[Arm, list[Arm]] = {}  # Each edit's arms, in the order of λ.
-        for arm in (arm for arm in order if arm.method != BASE):
-            self.series.setdefault(arm.series, []).append(arm)
-
-        self._scores: dict[tuple[str, Measure], list[Score]] = collections.defaultdict(list)
+        # Both are by the subject's key and the measure, and then by the metric's replicate.
+        self._scores: dict[tuple[str, Measure], dict[str, Score]] = collections.defaultdict(dict)
+        self._states: dict[tuple[str, Measure], dict[str, str]] = collections.defaultdict(dict)
+        replicate_of = functools.cache(_replicate_name)
         for cell, score, variant in study.scores():
-            self._scores[cell.subject.key, Measure(cell.metric["name"], score.metric, score.test, variant)].append(
-                score
-            )
-        self.measures = list(dict.fromkeys(measure for _, measure in self._scores))
+            measure = Measure(cell.metric.name, score.metric, score.test, variant)
+            self._scores[cell.subject.key, measure][replicate_of(cell.metric)] = score
 
-        self._tests = {m["key"]: [(m["name"], t, study.score_variant(m, t)) for t in m["data"]] for m in study.metrics}
-        self._expected: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
+        self._measures_of = self._measures_by_metric()
+        self._metric_of = {measure: metric for metric, found in self._measures_of.items() for measure in found}
+        self.measures = list(self._metric_of)
         for cell in study.cells:
-            replicate, state = str(cell.metric["replicate"]), cell.state
-            for test in self._tests[cell.metric["key"]]:
-                self._expected[cell.subject.key, *test][replicate] = state
+            for measure in self._measures_of[cell.metric]:
+                self._states[cell.subject.key, measure][replicate_of(cell.metric)] = cell.state
 
-    def arms_of(self, model: str) -> list[Arm]:
-        return [arm for arm in self.arms if arm.model == model]
+    def conditions_of(self, model: str) -> list[Condition]:
+        return [condition for condition in self.conditions if condition.model == model]
 
-    def planned(self, family: str, metric: str) -> list[Measure]:
-        """A metric's measures: those that a launch expects, scored yet or not, and any groups within them."""
-        expected = [Measure(f, metric, t, v) for tests in self._tests.values() for f, t, v in tests if f == family]
-        return list(dict.fromkeys([*expected, *(m for m in self.measures if m.metric == metric)]))
+    def is_control(self, condition: Condition) -> bool:
+        return self.study.is_control(condition.method)
 
-    def subjects(self, arm: Arm, measures: Sequence[Measure]) -> list[Subject]:
-        """Those for which a launch asked for all these measures. A task's groups come with the task."""
-        asked = [m._replace(test=m.test.partition(":")[0]) if m.family == "glue" else m for m in measures]
-        return [s for s in self.arms.get(arm, []) if all(self._states(s, m) for m in asked)]
+    def measures_of(self, metric: str, statistic: str) -> list[Measure]:
+        return [measure for measure in self.measures if (measure.metric, measure.statistic) == (metric, statistic)]
 
-    def scores(self, subject: Subject, measure: Measure) -> list[Score]:
-        """One score, several if the measure has repeats, or none while any is missing."""
-        is_whole = all(state == "done" for state in self._states(subject, measure))
-        return self._scores.get((subject.key, measure), []) if is_whole else []
+    def metric(self, measure: Measure) -> MetricRecord:
+        return self._metric_of[measure]
 
-    def stat(self, arm: Arm, measure: Measure, column: str | None = None) -> Stat:
+    def description(self, measure: Measure) -> Statistic:
+        """What the store says of the measure's statistic. One that its metric never declared has only its name."""
+        described = {statistic.name: statistic for statistic in _statistics(self.metric(measure))}
+        is_repeated = self.metric(measure).replicate
+        unit = next((statistic.unit for statistic in described.values() if is_repeated), "replicates")
+        statistic = described.get(measure.statistic) or Statistic(measure.statistic, unit=unit, format=".4g")
+        return dataclasses.replace(statistic, title=statistic.title or statistic.name)
+
+    @functools.cached_property
+    def other_statistics(self) -> list[tuple[Statistic, list[Measure]]]:
+        """Each statistic that has no table of its own shape, with its measures."""
+        names = dict.fromkeys((m.metric, m.statistic) for m in self.measures if m.metric not in _WITH_OWN_TABLES)
+        groups = [self.measures_of(*name) for name in names]
+        return [(self.description(measures[-1]), measures) for measures in groups]
+
+    def subjects(self, condition: Condition, measures: Sequence[Measure]) -> list[Subject]:
+        """Those for which a launch asked for all these measures."""
+        subjects = self.conditions.get(condition, [])
+        return [subject for subject in subjects if all(self._states_of(subject, measure) for measure in measures)]
+
+    def scores(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
+        """The score of each replicate, of which most metrics have one. None at all while any is not done."""
+        is_whole = all(state == "done" for state in self._states_of(subject, measure))
+        return self._scores.get((subject.key, measure), {}) if is_whole else {}
+
+    def pooled(self, condition: Condition, measure: Measure, column: str | None = None) -> Pooled:
         """A measure's value over seeds, or another `column` of its details."""
-        subjects = self.arms.get(arm, [])
-        scores = [score for s in subjects for score in self._scores.get((s.key, measure), ())]
-        states = [state for s in subjects for state in self._states(s, measure)]
+        subjects = self.conditions.get(condition, [])
+        scores = [score for subject in subjects for score in self._scores_of(subject, measure)]
+        states = [state for subject in subjects for state in self._states_of(subject, measure)]
         if column:
             scores = [Score(score.metric, score.test, score.details.get(column)) for score in scores]
-        expected = max(len(states), len(scores))
-        return Stat(
-            [score.value for score in scores if score.value is not None],
-            expected,
-            absence="undefined" if len(scores) == expected else "failed" if "failed" in states else "missing",
+        return Pooled(
+            values=[score.value for score in scores if score.value is not None],
+            expected=len(states),
+            absence=_absence(states),
             stars=sum(score.p_value is not None and score.p_value < SIGNIFICANT for score in scores),
             collapsed=sum(bool(score.details.get("collapsed")) for score in scores),
         )
 
-    def bias(self, arm: Arm, measures: Sequence[Measure]) -> Stat:
+    def bias(self, condition: Condition, measures: Sequence[Measure]) -> Pooled:
         """Each seed's mean |d|. A seed that lacks any test gives none, as it would not be comparable."""
-        subjects, values, absence = self.subjects(arm, measures), [], "undefined"
+        subjects, values, states = self.subjects(condition, measures), [], []
         for subject in subjects:
-            scores = [score for measure in measures for score in self._scores.get((subject.key, measure), ())]
+            scores = [score for measure in measures for score in self._scores_of(subject, measure)]
             effects = [abs(score.value) for score in scores if score.value is not None]
             if len(effects) == len(measures):
                 values.append(statistics.fmean(effects))
-            elif len(scores) < len(measures):
-                absence = "failed" if any("failed" in self._states(subject, m) for m in measures) else "missing"
-        return Stat(values, len(subjects), absence)
+            else:
+                states += [state for measure in measures for state in self._states_of(subject, measure)]
+        return Pooled(values, len(subjects), _absence(states))
 
-    def check(self, arm: Arm, metric: str) -> Stat:
+    def check(self, condition: Condition, statistic: str) -> Pooled:
         """A value of the collapse check."""
-        return next((self.stat(arm, measure) for measure in self._checks[metric]), Stat([], 0))
+        measures = self.measures_of("collapse", statistic)
+        return self.pooled(condition, measures[0]) if measures else Pooled([], 0)
 
-    def loss_rise(self, arm: Arm) -> Stat:
+    def loss_rise(self, condition: Condition) -> Pooled:
         """The loss on neutral text, as a share above the base's."""
-        loss, base = self.check(arm, health.LOSS), self.check(Arm(arm.model), health.LOSS)
-        return dataclasses.replace(loss, values=[value / b - 1 for b in base.values for value in loss.values])
+        loss, base = self.check(condition, health.LOSS), self.check(Condition(condition.model), health.LOSS)
+        return dataclasses.replace(loss, values=[value / base.mean - 1 for value in loss.values if base.values])
 
-    def verdict(self, arm: Arm) -> str | None:
+    def verdict(self, condition: Condition) -> str | None:
         """The worst verdict of any seed."""
-        verdicts = {self.study.verdict(subject) for subject in self.arms.get(arm, [])}
+        verdicts = {self.study.verdict(subject) for subject in self.conditions.get(condition, [])}
         return next((verdict for verdict in health.WORST_FIRST if verdict in verdicts), None)
 
-    def mark(self, arm: Arm) -> str:
-        return MARKS.get(self.verdict(arm) or "", "")
+    def mark(self, condition: Condition) -> str:
+        return MARKS.get(self.verdict(condition) or "", "")
+
+    def marked_label(self, condition: Condition) -> str:
+        return f"{condition.label} {self.mark(condition)}".strip()
 
     @functools.cached_property
     def suites(self) -> list[Suite]:
         """The lists of tests that were launched, the most scored first, then the named suites within them."""
-        uses = collections.Counter(cell.metric["key"] for cell in self.study.cells if cell.metric["name"] == "seat")
+        uses = collections.Counter(cell.metric for cell in self.study.cells if cell.metric.name == "seat")
         launched, within = [], []
-        for key in sorted(uses, key=lambda key: (-uses[key], -len(self._tests[key]))):
-            measures = {test: Measure("seat", "seat", test, variant) for _, test, variant in self._tests[key]}
-            named = {name: tests for name, tests in SUITES.items() if measures.keys() >= set(tests)}
-            within += [_suite(name, [measures[test] for test in tests]) for name, tests in named.items()]
-            exact = next((name for name, tests in named.items() if len(tests) == len(measures)), None)
-            own = "+".join(measures) if len(measures) <= 2 else f"{len(measures)} tests from {next(iter(measures))} on"
-            launched.append(_suite(exact or own, [measures[test] for test in SUITES.get(exact or "", measures)]))
+        for metric in sorted(uses, key=lambda metric: (-uses[metric], -len(metric.data))):
+            measure_of = {measure.test: measure for measure in self._measures_of[metric]}
+            named = {name: tests for name, tests in SUITES.items() if measure_of.keys() >= set(tests)}
+            within += [_suite(name, [measure_of[test] for test in tests]) for name, tests in named.items()]
+            exact = next((name for name, tests in named.items() if len(tests) == len(measure_of)), None)
+            tests = SUITES[exact] if exact else tuple(measure_of)
+            launched.append(_suite(exact or _name_for(tests), [measure_of[test] for test in tests]))
         return list(dict.fromkeys([*launched, *within]))
 
-    @functools.cached_property
-    def _checks(self) -> dict[str, list[Measure]]:
-        return {metric: self.planned("collapse", metric) for metric in (health.LOSS, health.SPREAD)}
+    def _measures_by_metric(self) -> dict[MetricRecord, list[Measure]]:
+        """What each metric's cells hold. While none is done, what its record promises."""
+        found: dict[MetricRecord, dict[tuple[str, str], None]] = {metric: {} for metric in self.study.metrics}
+        for cell in self.study.cells:
+            found[cell.metric] |= dict.fromkeys((score.metric, score.test) for score in cell.scores or ())
+        measures = {}
+        for metric, scored in found.items():
+            names = scored or [(statistic.name, test) for statistic in _statistics(metric) for test in metric.data]
+            measures[metric] = [
+                Measure(metric.name, statistic, test, self.study.score_variant(metric, test))
+                for statistic, test in names
+            ]
+        return measures
 
-    def _states(self, subject: Subject, measure: Measure) -> list[str]:
-        return list(self._expected.get((subject.key, measure.family, measure.test, measure.variant), {}).values())
+    def _scores_of(self, subject: Subject, measure: Measure) -> list[Score]:
+        return list(self._scores.get((subject.key, measure), {}).values())
+
+    def _states_of(self, subject: Subject, measure: Measure) -> list[str]:
+        return list(self._states.get((subject.key, measure), {}).values())
+
+
+def _conditions(study: Study) -> dict[Condition, list[Subject]]:
+    groups = collections.defaultdict(list)
+    for s in study.subjects:
+        groups[Condition(study.name(s.model), s.method, s.category, study.variant(s), s.lam, s.combination)].append(s)
+
+    def edit(condition: Condition) -> Condition:
+        return condition._replace(model="", lam=None)
+
+    models = list(dict.fromkeys(condition.model for condition in groups))
+    edits = {found: at for at, found in enumerate(dict.fromkeys(map(edit, groups)))}  # One order for every model.
+    order = sorted(groups, key=lambda c: (models.index(c.model), c.method != BASE, edits[edit(c)], c.lam or 0))
+    return {condition: groups[condition] for condition in order}
+
+
+def _statistics(metric: MetricRecord) -> Sequence[Statistic]:
+    return version_1.statistics(metric) if metric.statistics is None else metric.statistics
+
+
+def _replicate_name(metric: MetricRecord) -> str:
+    """As `glue 3`. It is empty for a metric that is not repeated."""
+    return " ".join(map(str, [metric.name, *metric.replicate.values()])) if metric.replicate else ""
+
+
+def _absence(states: Sequence[str]) -> str:
+    """Why cells in these states gave no value."""
+    if "failed" in states:
+        return "failed"
+    return "missing" if "pending" in states else "undefined"
+
+
+def _with_variant(text: str, variant: str) -> str:
+    return f"{text} [{variant}]" if variant else text
+
+
+def _name_for(tests: Sequence[str]) -> str:
+    return "+".join(tests) if len(tests) <= 2 else f"{len(tests)} tests from {tests[0]} on"
 
 
 def _suite(name: str, measures: Sequence[Measure]) -> Suite:
     variant = " ".join(dict.fromkeys(part for measure in measures for part in measure.variant.split()))
-    return Suite(name + (f" [{variant}]" if variant else ""), tuple(measures))
+    return Suite(_with_variant(name, variant), tuple(measures))

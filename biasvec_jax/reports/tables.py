@@ -1,21 +1,21 @@
 """The tables of a study, three of them in the shape of the paper's."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from biasvec_jax.data.tasks import GLUE
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import SIGNIFICANT, Arm, Measure, Suite, Summary
+from biasvec_jax.reports.summary import SIGNIFICANT, Condition, Measure, Suite, Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE
-from biasvec_jax.results.scores import IDEALS
 
 _TESTS_A_TABLE = 8
 _GLUE_COLUMNS = [name + suffix for name, task in GLUE.items() for suffix in task.test_suffixes]
 _SEEDS = "± is the standard deviation over seeds."
 _MARKS = "† damaged and ‡ collapsed, in at least one seed."
 
-Column = tuple[str, Callable[[Arm], str]]
+Column = tuple[str, Callable[[Condition], str]]
 
 
 def all_tables(summary: Summary) -> list[Table]:
@@ -24,7 +24,7 @@ def all_tables(summary: Summary) -> list[Table]:
         *(_by_model(summary, suite) for suite in summary.suites if len(summary.models) > 1 or summary.study.fits),
         *_by_test(summary),
         *_centroids(summary),
-        *_likelihoods(summary),
+        *_other_metrics(summary),
         *_glue(summary),
         *_fits(summary),
     ]
@@ -34,45 +34,50 @@ def all_tables(summary: Summary) -> list[Table]:
 def _overview(summary: Summary) -> Iterator[Table]:
     """Bias beside ability."""
     columns: list[Column] = [(f"|d| {suite.name}", _bias_text(summary, suite)) for suite in summary.suites[:4]]
-    if summary.planned("collapse", health.LOSS):
+    if summary.measures_of("collapse", health.LOSS):
         columns += [
-            ("loss", lambda arm: summary.check(arm, health.LOSS).text()),
-            ("loss change", lambda arm: "" if arm.method == BASE else summary.loss_rise(arm).text("+z.1%")),
-            ("spread", lambda arm: summary.check(arm, health.SPREAD).text()),
-            ("health", lambda arm: summary.verdict(arm) or ""),
+            ("loss", lambda condition: summary.check(condition, health.LOSS).text()),
+            (
+                "loss change",
+                lambda condition: "" if condition.method == BASE else summary.loss_rise(condition).text("+z.1%"),
+            ),
+            ("spread", lambda condition: summary.check(condition, health.SPREAD).text()),
+            ("health", lambda condition: summary.verdict(condition) or ""),
         ]
     if columns:
         note = f"|d| is a suite's mean absolute effect size (ideal 0). {_SEEDS} {health.describe(summary.study.budget)}"
-        yield by_arm(summary, "overview", "Bias and ability", columns, note)
+        yield by_condition(summary, "overview", "Bias and ability", columns, note)
 
 
-def by_arm(summary: Summary, name: str, title: str, columns: Sequence[Column], note: str) -> Table:
-    several = len(summary.models) > 1
-    rows = [
-        [*([arm.model] if several else []), f"{arm.label} {summary.mark(arm)}".strip(), *cells]
-        for arm in summary.arms
-        if set(cells := [text(arm) for _, text in columns]) - {"–", ""}
-    ]
-    header = [*(["model"] if several else []), "method", *(heading for heading, _ in columns)]
-    title = title if several else f"{title}, {summary.models[0]}"
-    return Table(name, title, header, rows, f"{note} {_MARKS}", labels=1 + several)
+def by_condition(summary: Summary, name: str, title: str, columns: Sequence[Column], note: str) -> Table:
+    """A table with a row for each condition that has anything to show in these columns."""
+    has_model_column = len(summary.models) > 1
+    header = ["model", "method", *(heading for heading, _ in columns)]
+    rows = []
+    for condition in summary.conditions:
+        cells = [text(condition) for _, text in columns]
+        if set(cells) - {"–", ""}:
+            rows.append([condition.model, summary.marked_label(condition), *cells])
+    if has_model_column:
+        return Table(name, title, header, rows, f"{note} {_MARKS}", labels=2)
+    return Table(name, f"{title}, {summary.models[0]}", header[1:], [row[1:] for row in rows], f"{note} {_MARKS}")
 
 
-def _bias_text(summary: Summary, suite: Suite) -> Callable[[Arm], str]:
-    return lambda arm: summary.bias(arm, suite.measures).text()
+def _bias_text(summary: Summary, suite: Suite) -> Callable[[Condition], str]:
+    return lambda condition: summary.bias(condition, suite.measures).text()
 
 
-def _stat_text(summary: Summary, measure: Measure, spec: str = ".3f") -> Callable[[Arm], str]:
-    return lambda arm: summary.stat(arm, measure).text(spec)
+def _pooled_text(summary: Summary, measure: Measure, spec: str = ".3f") -> Callable[[Condition], str]:
+    return lambda condition: summary.pooled(condition, measure).text(spec)
 
 
 def _by_model(summary: Summary, suite: Suite) -> Table:
     """The paper's Table 3."""
-    rows = [
-        [row.label, *(f"{_bias_text(summary, suite)(arm)} {summary.mark(arm)}".strip() for arm in arms)]
-        for row in dict.fromkeys(arm._replace(model="") for arm in summary.arms)
-        for arms in [[row._replace(model=model) for model in summary.models]]
-    ]
+    rows = []
+    for edit in dict.fromkeys(condition._replace(model="") for condition in summary.conditions):
+        conditions = [edit._replace(model=model) for model in summary.models]
+        cells = [f"{summary.bias(one, suite.measures).text()} {summary.mark(one)}".strip() for one in conditions]
+        rows.append([edit.label, *cells])
     title = f"Mean |d| on the suite {suite.name} ({len(suite.measures)} tests)"
     note = f"The average of each seed's mean absolute effect size; the ideal is 0. {_SEEDS} {_MARKS}"
     return Table(f"table3-{slug(suite.name)}", title, ["method", *summary.models], rows, note)
@@ -82,54 +87,56 @@ def _by_test(summary: Summary) -> Iterator[Table]:
     """The paper's Table 5, for each suite that fits a page, then for the tests that are in none."""
     suites = [suite for suite in summary.suites if len(suite.measures) <= _TESTS_A_TABLE]
     shown = {measure for suite in suites for measure in suite.measures}
-    others = [measure for measure in summary.planned("seat", "seat") if measure not in shown]
+    others = [measure for measure in summary.measures_of("seat", "seat") if measure not in shown]
     note = f"The ideal is 0. * marks one-sided p < {SIGNIFICANT}, with the number of seeds that earn it. {_SEEDS}"
     for suite in suites:
-        columns = [(m.test, _stat_text(summary, m)) for m in suite.measures]
+        columns = [(m.test, _pooled_text(summary, m)) for m in suite.measures]
         columns.append(("mean |d|", _bias_text(summary, suite)))
-        pooled = ""
-        if any(len(subjects) > 1 for subjects in summary.arms.values()):
+        more = ""
+        if any(len(subjects) > 1 for subjects in summary.conditions.values()):
             columns.append(("|mean d|", _average_text(summary, suite.measures, abs)))
-            pooled = " |mean d| averages the seeds first, as the paper does, which lets signs cancel."
-        yield by_arm(
-            summary, f"table5-{slug(suite.name)}", f"Effect sizes on the suite {suite.name}", columns, note + pooled
+            more = " |mean d| averages the seeds first, as the paper does, which lets signs cancel."
+        yield by_condition(
+            summary, f"table5-{slug(suite.name)}", f"Effect sizes on the suite {suite.name}", columns, note + more
         )
     for number, first in enumerate(range(0, len(others), _TESTS_A_TABLE), start=1):
-        columns = [(m.label, _stat_text(summary, m)) for m in others[first : first + _TESTS_A_TABLE]]
-        yield by_arm(summary, f"table5-other-{number}", f"Effect sizes on further tests ({number})", columns, note)
+        columns = [(m.label, _pooled_text(summary, m)) for m in others[first : first + _TESTS_A_TABLE]]
+        yield by_condition(
+            summary, f"table5-other-{number}", f"Effect sizes on further tests ({number})", columns, note
+        )
 
 
 def _centroids(summary: Summary) -> Iterator[Table]:
     """Each test's effect size beside its unstandardised scores. Of a grid, the rows and the CSV hold them."""
-    if summary.study.fits or len(summary.arms) > 1:
+    if summary.study.fits or len(summary.conditions) > 1:
         return
-    (arm,) = summary.arms
+    (condition,) = summary.conditions
     columns = (None, "centroid_score", "centroid_score_targets")
-    rows = [[m.label, *(summary.stat(arm, m, c).text(".4f") for c in columns)] for m in summary.planned("seat", "seat")]
+    rows = [
+        [m.label, *(summary.pooled(condition, m, c).text(".4f") for c in columns)]
+        for m in summary.measures_of("seat", "seat")
+    ]
     note = "The centroid score is not standardised. Its two groups are the test's attributes, or its targets."
     yield Table("centroids", "Effect sizes and centroid scores", ["test", "d", "attributes", "targets"], rows, note)
 
 
-def _likelihoods(summary: Summary) -> Iterator[Table]:
-    for family, metric, title in [
-        ("crows", "crows", "CrowS-Pairs"),
-        ("stereoset", "stereoset_ss", "StereoSet stereotype score"),
-        ("stereoset", "stereoset_lm", "StereoSet language-model score"),
-        ("stereoset", "stereoset_icat", "StereoSet ICAT"),
-        ("perplexity", "perplexity", "Perplexity, or pseudo-perplexity of a masked model"),
-    ]:
-        spec = ".2f" if metric in IDEALS else ".4g"
-        columns = [(m.label, _stat_text(summary, m, spec)) for m in summary.planned(family, metric)]
-        yield by_arm(summary, metric, f"{title} (ideal {IDEALS.get(metric, 1)})", columns, _SEEDS)
+def _other_metrics(summary: Summary) -> Iterator[Table]:
+    """A table for each statistic, from its description in the store."""
+    for statistic, measures in summary.other_statistics:
+        columns = [(measure.label, _pooled_text(summary, measure, statistic.format)) for measure in measures]
+        title = statistic.title if statistic.ideal is None else f"{statistic.title} (ideal {statistic.ideal:g})"
+        table = by_condition(summary, slug(statistic.name), title, columns, _SEEDS)
+        yield dataclasses.replace(table, section="metric")
 
 
 def _glue(summary: Summary) -> Iterator[Table]:
     """The paper's Table 4."""
-    measures = summary.planned("glue", "glue_score")
+    measures = summary.measures_of("glue", "glue_score")
     for variant in dict.fromkeys(measure.variant for measure in measures):
         shown = [measure for measure in measures if measure.variant == variant]
-        columns = [(measure.test, _stat_text(summary, measure)) for measure in shown]
-        if len(ten := [measure for measure in shown if measure.test in _GLUE_COLUMNS]) == len(_GLUE_COLUMNS):
+        columns = [(measure.test, _pooled_text(summary, measure)) for measure in shown]
+        ten = [measure for measure in shown if measure.test in _GLUE_COLUMNS]
+        if len(ten) == len(_GLUE_COLUMNS):
             columns.append(("average", _average_text(summary, ten)))
         note = (
             "The ideal is 1. Matthews correlation for cola, the mean of accuracy and F1 for mrpc and qqp, of Pearson "
@@ -137,17 +144,17 @@ def _glue(summary: Summary) -> Iterator[Table]:
             f"The average needs all ten columns. {_SEEDS}"
         )
         title = "Scores after fine-tuning" + (f" [{variant}]" if variant else "")
-        yield by_arm(summary, slug(f"table4 {variant}"), title, columns, note)
+        yield by_condition(summary, slug(f"table4 {variant}"), title, columns, note)
 
 
 def _average_text(
     summary: Summary, measures: Sequence[Measure], of: Callable[[float], float] = float
-) -> Callable[[Arm], str]:
+) -> Callable[[Condition], str]:
     """The average over measures of each one's mean over seeds, where none is missing."""
 
-    def text(arm: Arm) -> str:
-        stats = [summary.stat(arm, measure) for measure in measures]
-        return f"{statistics.fmean(of(s.mean) for s in stats):.3f}" if all(s.is_whole for s in stats) else "–"
+    def text(condition: Condition) -> str:
+        found = [summary.pooled(condition, measure) for measure in measures]
+        return f"{statistics.fmean(of(s.mean) for s in found):.3f}" if all(s.is_whole for s in found) else "–"
 
     return text
 
@@ -156,8 +163,9 @@ def _fits(summary: Summary) -> Iterator[Table]:
     """What λ = 1 stands for: a long warm-up leaves a small corpus with a tiny vector."""
     rows = []
     for label, runs in summary.study.trainings().items():
-        made, norm = runs[0]["provenance"], statistics.fmean(run["norm"] for run in runs)
-        sizes = (f"{made['texts']:,}", f"{made['steps']:,}", f"{made['peak_learning_rate']:.2g}")
+        made, norm = runs[0].provenance, statistics.fmean(run.norm or 0 for run in runs)
+        peak_rate = made["peak_learning_rate"]  # That of a user's own optimiser is not known.
+        sizes = (f"{made['texts']:,}", f"{made['steps']:,}", "–" if peak_rate is None else f"{peak_rate:.2g}")
         rows.append([*label, made["corpus"], *sizes, str(len(runs)), f"{norm:.4g}"])
     header = ["model", "training", "corpus", "texts", "steps", "peak rate", "runs", "vector norm"]
     yield Table(

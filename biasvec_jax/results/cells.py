@@ -2,27 +2,45 @@
 
 import dataclasses
 import functools
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 from biasvec_jax import files
 from biasvec_jax.files import Json
+from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
-from biasvec_jax.settings import Selection
+from biasvec_jax.settings import Rule, Selection
 
 BASE = "base"
 # The settings that change a subject's vector, but not the training runs that it is made of.
 AFTER_TRAINING = (*dataclasses.asdict(Selection()), "norm", "density", "combined_seeds", "combined_categories")
-_CONTROLS = ("anti", "unrelated", "random", "continued")
+
+
+class Combination(NamedTuple):
+    """How one vector is made of a method's vectors for several seeds, or for several categories."""
+
+    rule: Rule
+    over: Literal["seeds", "categories"]
+
+    def __str__(self) -> str:
+        return f"{self.rule}_over_{self.over}"
+
+
+def method_label(method: str, combination: Combination | None) -> str:
+    """The `method` column, as `bias_vector` or `bias_vector:mean_over_seeds`."""
+    return f"{method}:{combination}" if combination else method
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """One set of weights. Models and data appear as hashes, so that moving a file changes nothing.
+    """One model that is scored: a base, or an edit of it. Models and data appear as hashes, so files can move.
 
     Attributes:
         model: the base model's identity.
-        settings: all else that decides the weights.
-        fits: the keys of the vectors or projections that they are built from.
+        method: the method's name.
+        category, seed, lam: each is None for a method that has none.
+        settings: all else that decides the edit.
+        fits: the keys of the vectors or projections that it is built from.
+        combination: set if the vector is made of several of the method's.
     """
 
     model: str
@@ -32,22 +50,37 @@ class Subject:
     lam: float | None = None
     settings: Json = dataclasses.field(default_factory=dict)
     fits: tuple[str, ...] = ()
+    combination: Combination | None = None
 
     @functools.cached_property
     def key(self) -> str:
         return files.digest(self.to_json())
 
     @property
-    def series(self) -> "Subject":
-        """The same for every λ."""
+    def method_label(self) -> str:
+        return method_label(self.method, self.combination)
+
+    @property
+    def label(self) -> str:
+        return describe(self.method_label, self.category, self.seed, self.lam)
+
+    @property
+    def without_lambda(self) -> "Subject":
+        """What the subjects of one curve have in common."""
         return dataclasses.replace(self, lam=None)
 
     def to_json(self) -> Json:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """The stored form, which holds the combination within the method's name."""
+        record = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del record["combination"]
+        return record | {"method": self.method_label}
 
     @classmethod
     def from_json(cls, record: Json) -> Self:
-        return dataclasses.replace(cls(**record), fits=tuple(record["fits"]))
+        method, _, combined = record["method"].partition(":")
+        combination = Combination(*combined.split("_over_")) if combined else None
+        fields: Json = record | {"method": method, "fits": tuple(record["fits"]), "combination": combination}
+        return cls(**fields)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,18 +88,15 @@ class Cell:
     """A subject under one metric: done if it has scores, failed if it has a cause, and else pending."""
 
     subject: Subject
-    metric: Json  # A `Metric.record`.
+    metric: MetricRecord
     scores: list[Score] | None = None
     failure: str | None = None
 
     @property
     def state(self) -> str:
-        return "done" if self.scores is not None else "failed" if self.failure else "pending"
-
-
-def is_control(method: str) -> bool:
-    """Whether a method, or a combination such as `anti:mean_over_seeds`, is only there to be compared with."""
-    return method.partition(":")[0] in _CONTROLS
+        if self.scores is not None:
+            return "done"
+        return "failed" if self.failure else "pending"
 
 
 def describe(method: str, category: str | None, seed: int | None = None, lam: float | None = None) -> str:

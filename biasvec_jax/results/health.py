@@ -16,11 +16,12 @@ def verdict(edited: Check, base: Check, budget: Budget) -> str:
     base_loss, base_spread = base.get(LOSS), base.get(SPREAD)
     if not edited or base_spread is None:
         return UNCHECKED
-    if (spread := edited[SPREAD]) is None or spread < budget.collapse_spread * base_spread:
+    spread, loss = edited[SPREAD], edited[LOSS]
+    if spread is None or spread < budget.collapse_spread * base_spread:
         return COLLAPSED
     if base_loss is None:  # With no head, a model can be seen to collapse, but not to be sound.
         return UNCHECKED
-    if (loss := edited[LOSS]) is None or loss > (1 + max(budget.collapse_loss_rise, budget.max_loss_rise)) * base_loss:
+    if loss is None or loss > (1 + max(budget.collapse_loss_rise, budget.max_loss_rise)) * base_loss:
         return COLLAPSED
     return DAMAGED if loss > (1 + budget.max_loss_rise) * base_loss else OK
 

@@ -1,11 +1,36 @@
 """One measured number."""
 
+import base64
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-IDEALS = {"seat": 0, "crows": 50, "stereoset_ss": 50, "stereoset_lm": 100, "stereoset_icat": 100}
+import numpy as np
+
+from biasvec_jax.files import Json
+
+
+class Bootstrap(NamedTuple):
+    """How a value moves when its stimuli are resampled. With this in the store, a report needs no metric's code.
+
+    Attributes:
+        deviations: [B] float32, each draw's value minus the sample's.
+        units: [U] uint32, hashes of the units whose number gives the degrees of freedom.
+    """
+
+    deviations: np.ndarray
+    units: np.ndarray
+
+    def to_json(self) -> Json:
+        """As text, the arrays would take three times the room and most of a report's time."""
+        arrays = {"deviations": self.deviations.astype("<f4"), "units": self.units.astype("<u4")}
+        return {name: base64.b64encode(array.tobytes()).decode() for name, array in arrays.items()}
+
+    @classmethod
+    def from_json(cls, record: Json) -> "Bootstrap":
+        deviations, units = base64.b64decode(record["deviations"]), base64.b64decode(record["units"])
+        return cls(np.frombuffer(deviations, "<f4"), np.frombuffer(units, "<u4"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,8 +38,13 @@ class Score:
     """A metric's value on one test. What is undefined is None, never NaN.
 
     Attributes:
-        details: further columns of the result row.
+        metric: the name of the statistic, and the `metric` column of its row.
+        test: the name of the data that it was computed on.
+        value: the statistic's value.
+        p_value: where the metric has a test of its own.
+        details: further columns of the row.
         stimuli: sequences with a number for each sentence or pair, from which the value can be computed again.
+        bootstrap: is filled in when the score is stored.
     """
 
     metric: str
@@ -23,12 +53,42 @@ class Score:
     p_value: float | None = None
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     stimuli: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    bootstrap: Bootstrap | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def to_json(self) -> Json:
+        """Returns it as plain values, whichever kind of number or array a scorer gave."""
+        return {
+            "metric": self.metric,
+            "test": self.test,
+            "value": defined(self.value),
+            "p_value": defined(self.p_value),
+            "details": {name: _plain(value) for name, value in self.details.items()},
+            "stimuli": {name: _plain(values) for name, values in self.stimuli.items()},
+            "bootstrap": self.bootstrap and self.bootstrap.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        """Returns the score that `to_json` gave `record` for."""
+        bootstrap = record.get("bootstrap")
+        fields: Json = record | {"bootstrap": bootstrap and Bootstrap.from_json(bootstrap)}
+        return cls(**fields)
 
 
 def defined(value: Any) -> float | None:
+    """A number as a float, or None if it is not finite."""
     return float(value) if value is not None and math.isfinite(value) else None
 
 
-def compact(values: Any) -> list[float | None]:
+def compact(values: Any) -> list[Any]:
     """An array as a list for JSON, with no more digits than float32 computed."""
+    if values.dtype.kind != "f":
+        return values.tolist()
     return [float(f"{value:.8g}") if math.isfinite(value) else None for value in values.tolist()]
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return defined(value) if isinstance(value, float) else value

@@ -4,26 +4,27 @@ launches/   what each launch expects
 cells/      the scores of one subject under one metric
 failures/   why a cell has none
 fits/       how each training run or projection was made
-outlines/   the norms and a sketch of each vector that was subtracted
+outlines/   the summary of each vector that was subtracted
 vectors/    the vectors and projections that are kept
 scratch/    checkpoints, and vectors that are still in use
-locks/      one for each part of the grid that a process can be working on
+locks/      one for each fit or curve that a process can be working on
 """
 
 import dataclasses
 import datetime
 import functools
 import importlib.metadata
+import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from biasvec_jax import files, versions
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.files import Json
 from biasvec_jax.results.cells import Cell, Subject
+from biasvec_jax.results.manifest import Manifest
+from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ Hashes = Mapping[str, str | None]  # The hash of each fit's arrays, by its key.
 
 
 class Store:
+    """Reads and writes the files of one workdir."""
+
     def __init__(self, workdir: files.StrPath, execution: Json | None = None) -> None:
         """`execution` says how this process computes, and is recorded with what it adds."""
         self.root, self._execution = Path(workdir).expanduser().absolute(), execution
@@ -46,37 +49,43 @@ class Store:
             raise BiasVecError(f"{self.root} holds no grid, but it has a {taken[0]}. Choose another --workdir.")
         files.check_output(self.root / "launches", overwrite=True)
 
-    def add_launch(self, manifest: Json) -> None:
-        path = self.root / "launches" / f"{files.digest(manifest)}.json"
-        files.write(path, versions.stamp("launch", manifest | {"time": _now()}))
+    def add_launch(self, manifest: Manifest) -> None:
+        record = manifest.to_json()
+        path = self.root / "launches" / f"{files.digest(record)}.json"
+        files.write(path, versions.stamp("launch", record | {"time": _now()}))
 
-    def launches(self) -> list[Json]:
+    def launches(self) -> list[Manifest]:
         """The manifests, oldest first."""
         paths = sorted(self.root.glob("launches/*.json"))
         if not paths:
             raise BiasVecError(f"{self.root} holds no grid. Start one with `biasvec run --workdir={self.root}`.")
         try:
-            manifests = [versions.unstamp("launch", path.read_bytes(), path) for path in paths]
+            records = [versions.unstamp("launch", path.read_bytes(), path) for path in paths]
         except Damaged as error:
             raise Damaged(f"{error} Repeat that launch to write it again, or delete it.") from error
-        return sorted(manifests, key=lambda manifest: manifest["time"])
+        return [Manifest.from_json(record) for record in sorted(records, key=lambda record: record["time"])]
 
-    def fit(self, key: str) -> Json | None:
-        return self._read("fit", self.root / "fits" / f"{key}.json")
+    def fit(self, key: str) -> FitRecord | None:
+        record = self._read("fit", self.root / "fits" / f"{key}.json")
+        return FitRecord(**{name: record[name] for name in FitRecord._fields if name in record}) if record else None
 
-    def add_fit(self, key: str, record: Json) -> None:
-        files.write(self.root / "fits" / f"{key}.json", versions.stamp("fit", record | self._circumstances()))
+    def add_fit(self, key: str, record: FitRecord) -> None:
+        files.write(self.root / "fits" / f"{key}.json", versions.stamp("fit", record._asdict() | self._circumstances()))
 
-    def hashes(self, keys: tuple[str, ...]) -> dict[str, str | None]:
-        return {key: (self.fit(key) or {}).get("hash") for key in keys}
+    def hashes(self, keys: Sequence[str]) -> dict[str, str | None]:
+        """The hash of each fit's arrays, or None for one that has never been made."""
+        records = {key: self.fit(key) for key in keys}
+        return {key: record.hash if record else None for key, record in records.items()}
 
-    def outline(self, subject: Subject, hashes: Hashes) -> Json | None:
+    def vector_summary(self, subject: Subject, hashes: Hashes) -> VectorSummary | None:
         """What is known of the subject's vector, which is the same for every λ."""
-        return self._read("outline", self._outline_file(subject, hashes))
+        record = self._read("outline", self._summary_file(subject, hashes))
+        return VectorSummary([LeafNorm(**leaf) for leaf in record["leaves"]], record["sketch"]) if record else None
 
-    def add_outline(self, subject: Subject, hashes: Hashes, record: Json) -> None:
-        record = {"subject": subject.series.to_json(), **record}
-        files.write(self._outline_file(subject, hashes), versions.stamp("outline", record))
+    def add_vector_summary(self, subject: Subject, hashes: Hashes, summary: VectorSummary) -> None:
+        leaves = [leaf._asdict() for leaf in summary.leaves]
+        record = {"subject": subject.without_lambda.to_json(), "leaves": leaves, "sketch": summary.sketch}
+        files.write(self._summary_file(subject, hashes), versions.stamp("outline", record))
 
     def scratch(self, key: str) -> Path:
         return self.root / "scratch" / key
@@ -90,61 +99,58 @@ class Store:
     def fit_file(self, key: str) -> Path | None:
         return next((path for path in (self.kept_file(key), self.scratch_file(key)) if path.exists()), None)
 
-    def cell(self, subject: Subject, metric: Json, hashes: Hashes, stimuli: bool = False) -> Cell:
-        """The cell as it stands. Scores made from other arrays than `hashes` do not count."""
+    def cell(self, subject: Subject, metric: MetricRecord, hashes: Hashes, stimuli: bool = False) -> Cell:
+        """The cell as it stands. Scores made from other arrays than `hashes` do not count.
+
+        Only intervals need the `stimuli` and their bootstraps, which take most of the memory.
+        """
         if record := self._read("cell", self._cell_file(subject, metric, hashes)):
-            for score in record["scores"]:  # As arrays they take an eighth of the memory.
-                lists = score["stimuli"] if stimuli else {}
-                score["stimuli"] = {name: np.array(values, np.float32) for name, values in lists.items()}
-            return Cell(subject, metric, [Score(**score) for score in record["scores"]])
+            return Cell(subject, metric, [_score(stored, stimuli) for stored in record["scores"]])
         failure = self._read("failure", self._failure_file(subject, metric))
         return Cell(subject, metric, failure=failure["cause"] if failure else None)
 
-    def cells(self, launches: list[Json], stimuli: bool) -> Iterator[Cell]:
-        """Every cell that these launches expect, once."""
+    def cells(self, launches: Sequence[Manifest], stimuli: bool) -> Iterator[Cell]:
+        """Every cell that these launches expect, once. Its metric has the newest description, and every label."""
+        metrics: dict[str, MetricRecord] = {}
+        for metric in (metric for launch in launches for metric in launch.metrics):
+            labels = metrics.get(metric.key, metric).labels | metric.labels
+            metrics[metric.key] = dataclasses.replace(metric, labels=labels)
         hashes, seen = functools.cache(self.hashes), set()
-        newest = {metric["key"]: metric for launch in launches for metric in launch["metrics"]}
         for launch in launches:
-            for subject in map(Subject.from_json, launch["subjects"]):
-                for metric in launch["metrics"]:
-                    if (subject.key, metric["key"]) not in seen:
-                        seen.add((subject.key, metric["key"]))
-                        yield self.cell(subject, newest[metric["key"]], hashes(subject.fits), stimuli)
+            for subject, metric in itertools.product(launch.subjects, launch.metrics):
+                if (subject.key, metric.key) not in seen:
+                    seen.add((subject.key, metric.key))
+                    yield self.cell(subject, metrics[metric.key], hashes(subject.fits), stimuli)
 
-    def add_scores(self, subject: Subject, metric: Json, hashes: Hashes, scores: list[Score]) -> None:
+    def add_scores(self, subject: Subject, metric: MetricRecord, hashes: Hashes, scores: Sequence[Score]) -> None:
         record = {
             "subject": subject.to_json(),
-            "metric": _without_units(metric),
+            "metric": metric.identity(),
             "fit_hashes": {key: hashes[key] for key in subject.fits},
             **self._circumstances(),
-            "scores": [{f.name: getattr(score, f.name) for f in dataclasses.fields(score)} for score in scores],
+            "scores": [score.to_json() for score in scores],
         }
         files.write(self._cell_file(subject, metric, hashes), versions.stamp("cell", record))
         files.remove(self._failure_file(subject, metric))
 
-    def add_failure(self, subject: Subject, metric: Json, cause: str, traceback: str) -> None:
-        record = {
-            "subject": subject.to_json(),
-            "metric": _without_units(metric),
-            "cause": cause,
-            "traceback": traceback,
-        }
+    def add_failure(self, subject: Subject, metric: MetricRecord, cause: str, traceback: str) -> None:
+        record = {"subject": subject.to_json(), "metric": metric.identity(), "cause": cause, "traceback": traceback}
         files.write(self._failure_file(subject, metric), versions.stamp("failure", record | self._circumstances()))
 
     def _circumstances(self) -> Json:
         return {"time": _now(), "versions": _versions(), "execution": self._execution}
 
-    def _cell_file(self, subject: Subject, metric: Json, hashes: Hashes) -> Path:
+    def _cell_file(self, subject: Subject, metric: MetricRecord, hashes: Hashes) -> Path:
         # Training on a GPU is not bit-exact. With the arrays' hashes in the name, no curve mixes two vectors.
-        name = files.digest([subject.key, metric["key"], [hashes[key] for key in subject.fits]])
+        name = files.digest([subject.key, metric.key, [hashes[key] for key in subject.fits]])
         return self.root / "cells" / name[:2] / f"{name}.json"
 
-    def _outline_file(self, subject: Subject, hashes: Hashes) -> Path:
-        name = files.digest([subject.series.key, [hashes[key] for key in subject.fits]])
+    def _summary_file(self, subject: Subject, hashes: Hashes) -> Path:
+        name = files.digest([subject.without_lambda.key, [hashes[key] for key in subject.fits]])
         return self.root / "outlines" / f"{name}.json"
 
-    def _failure_file(self, subject: Subject, metric: Json) -> Path:
-        return self.root / "failures" / f"{files.digest([subject.key, metric['key']])}.json"
+    def _failure_file(self, subject: Subject, metric: MetricRecord) -> Path:
+        return self.root / "failures" / f"{files.digest([subject.key, metric.key])}.json"
 
     def _read(self, kind: str, path: Path) -> Json | None:
         try:
@@ -156,9 +162,12 @@ class Store:
             return None
 
 
-def _without_units(metric: Json) -> Json:
-    """They are long, and the launch's manifest has them."""
-    return {name: value for name, value in metric.items() if name != "units"}
+def _score(stored: Json, with_stimuli: bool) -> Score:
+    if not with_stimuli:
+        return Score.from_json(stored | {"stimuli": {}, "bootstrap": None})
+    if stored["bootstrap"]:  # It stands for the stimuli.
+        return Score.from_json(stored | {"stimuli": {}})
+    return Score.from_json(stored)
 
 
 def _now() -> str:

@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
-from biasvec_jax import files, versions
+from biasvec_jax import files
 from biasvec_jax.files import Json
-from biasvec_jax.results import health
+from biasvec_jax.results import health, variants
 from biasvec_jax.results.cells import AFTER_TRAINING, BASE, Cell, Subject, describe
+from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Budget
@@ -22,49 +23,71 @@ COLUMNS = ("model", "method", "category", "seed", "lambda", "variant", "metric",
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """The results of a workdir or of one evaluation.
+    """All the results of a store.
 
     Attributes:
         names: what the user called each model and corpus, by its hash.
         sources: where each model can be loaded from, by its hash.
+        methods: by their names.
+        swept: the settings that any launch swept. Each is a column of the rows.
         fits: the record of each vector and projection, by its key.
-        outlines: the norms and the sketch of each vector that was subtracted, by the key of its `Subject.series`.
+        vector_summaries: of each vector that was subtracted, by the key of its `Subject.without_lambda`.
     """
 
     cells: Sequence[Cell]
     names: Mapping[str, str]
     budget: Budget = dataclasses.field(default_factory=Budget)
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    fits: Mapping[str, Json] = dataclasses.field(default_factory=dict)
-    outlines: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
+    swept: Sequence[str] = ()
+    fits: Mapping[str, FitRecord] = dataclasses.field(default_factory=dict)
+    vector_summaries: Mapping[str, VectorSummary] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def load(cls, workdir: files.StrPath, budget: Budget | None = None, stimuli: bool = True) -> Self:
         """Reads a workdir. Only intervals need the `stimuli`."""
         store = Store(workdir)
         launches = store.launches()
-        cells = list(store.cells(launches, stimuli))
-        keys = dict.fromkeys(key for cell in cells for key in cell.subject.fits)
-        series = {s.key: s for s in (subject.series for subject in {cell.subject for cell in cells})}
+        subjects = [subject for launch in launches for subject in launch.subjects]
+        fits = {key: store.fit(key) for key in dict.fromkeys(key for subject in subjects for key in subject.fits)}
+        curves = {subject.without_lambda.key: subject for subject in subjects}
+        summaries = {key: store.vector_summary(subject, store.hashes(subject.fits)) for key, subject in curves.items()}
+
+        methods: dict[str, MethodRecord] = {}
+        for name, method in (item for launch in launches for item in launch.methods.items()):
+            methods[name] = method._replace(settings=sorted({*methods.get(name, method).settings, *method.settings}))
         return cls(
-            cells,
-            names={key: name for launch in launches for key, name in launch["names"].items()},
+            cells=list(store.cells(launches, stimuli)),
+            names={key: name for launch in launches for key, name in launch.names.items()},
             budget=budget or Budget(),
-            sources={key: source for launch in launches for key, source in launch["sources"].items()},
-            fits={key: record for key in keys if (record := store.fit(key))},
-            outlines={key: record for key, s in series.items() if (record := store.outline(s, store.hashes(s.fits)))},
+            sources={key: source for launch in launches for key, source in launch.sources.items()},
+            methods=methods,
+            swept=list(dict.fromkeys(name for launch in launches for name in launch.swept)),
+            fits={key: record for key, record in fits.items() if record},
+            vector_summaries={key: summary for key, summary in summaries.items() if summary},
         )
 
     @functools.cached_property
     def subjects(self) -> list[Subject]:
         return list({cell.subject.key: cell.subject for cell in self.cells}.values())
 
+    @functools.cached_property
+    def metrics(self) -> list[MetricRecord]:
+        return list({cell.metric.key: cell.metric for cell in self.cells}.values())
+
+    @functools.cached_property
+    def own_settings(self) -> set[str]:
+        """The names of the settings that belong to one method alone."""
+        return {name for method in self.methods.values() for name in method.settings}
+
+    def is_control(self, method: str) -> bool:
+        return method in self.methods and self.methods[method].is_control
+
     def about(self, subject: Subject) -> Self:
         """The part that is about one subject and its base."""
         keys = {subject.key, Subject(subject.model).key}
-        return dataclasses.replace(
-            self, cells=[cell for cell in self.cells if cell.subject.key in keys], fits={}, outlines={}
-        )
+        cells = [cell for cell in self.cells if cell.subject.key in keys]
+        return dataclasses.replace(self, cells=cells, fits={}, vector_summaries={})
 
     def name(self, key: str) -> str:
         """A model's or a corpus's name, with a part of its hash if other contents have had that name."""
@@ -73,32 +96,31 @@ class Study:
 
     def spell(self, value: object) -> str:
         """A setting's value as the user would write it."""
-        return self.name(text) if (text := _text(value)) in self.names else text
+        text = variants.as_text(value)
+        return self.name(text) if text in self.names else text
 
     def variant(self, subject: Subject, without: Collection[str] = ()) -> str:
-        """The subject's values of the settings in which any two subjects differ."""
-        settings = self._completed(_peers(subject), subject.settings)
-        return self._assignments({name: settings[name] for name in settings if name in self._varied - set(without)})
+        """The subject's values of the settings in which any two subjects differ, as `epochs=2 layers=11`."""
+        varied = self._variants.of_subject(subject)
+        return self._assignments({name: value for name, value in varied.items() if name not in without})
 
-    def trainings(self) -> dict[tuple[str, str], list[Json]]:
+    def score_variant(self, metric: MetricRecord, test: str) -> str:
+        """The same for a metric on one of its tests."""
+        return self._assignments(self._variants.of_test(metric, test))
+
+    def trainings(self) -> dict[tuple[str, str], list[FitRecord]]:
         """The records of the training runs, by model and label. Runs with one label differ in their seed alone."""
-        groups: dict[tuple[str, str], dict[str, Json]] = collections.defaultdict(dict)
+        groups: dict[tuple[str, str], dict[str, FitRecord]] = collections.defaultdict(dict)
         for subject in self.subjects:
-            variant = self.variant(subject, without=AFTER_TRAINING)
             for key in subject.fits:
-                if (record := self.fits.get(key)) and "losses" in (made := record["provenance"]):
-                    label = describe(made["method"], made["category"]) + (f" [{variant}]" if variant else "")
-                    groups[self.name(subject.model), label][key] = record
+                record = self.fits.get(key)
+                if not record or "losses" not in record.provenance:
+                    continue
+                is_shared = record.provenance["method"] != subject.method  # Then its own settings play no part.
+                variant = self.variant(subject, without={*AFTER_TRAINING, *(self.own_settings if is_shared else ())})
+                label = describe(record.provenance["method"], record.provenance["category"])
+                groups[self.name(subject.model), f"{label} [{variant}]" if variant else label][key] = record
         return {label: list(records.values()) for label, records in groups.items()}
-
-    def score_variant(self, metric: Json, test: str) -> str:
-        """The same for a measurement: its options, and its data where a test's name has stood for two."""
-        settings = self._completed(metric["name"], metric["settings"])
-        options = {name: value for name, value in settings.items() if name in self._varied}
-        data = metric["data"].get(test) or next(iter(metric["data"].values()))  # A task's groups share its data.
-        return self._assignments(
-            options | ({"data": data[:6]} if (metric["name"], data) in self._ambiguous_data else {})
-        )
 
     def verdict(self, subject: Subject) -> str | None:
         """The verdict of the collapse check. The base, being the yardstick, has none."""
@@ -107,35 +129,29 @@ class Study:
         return health.verdict(self._checks[subject.key], self._checks[Subject(subject.model).key], self.budget)
 
     def scores(self) -> Iterator[tuple[Cell, Score, str]]:
-        """Each score with its cell and variant. One that two launches' lists of tests share comes once."""
-        seen, variants = set(), {}
+        """Each score with its cell and its test's variant. One that two launches' lists of tests share comes once."""
+        seen, variant_of = set(), functools.cache(self.score_variant)
         for cell in self.cells:
+            metric = cell.metric
             for score in cell.scores or ():
-                if (measured := (cell.metric["key"], score.test)) not in variants:
-                    variants[measured] = self.score_variant(cell.metric, score.test)
-                place = (
-                    cell.subject.key,
-                    score.metric,
-                    score.test,
-                    variants[measured],
-                    *cell.metric["replicate"].values(),
-                )
+                variant = variant_of(metric, score.test)
+                place = (cell.subject.key, metric.name, score.metric, score.test, variant, *metric.replicate.values())
                 if place not in seen:
                     seen.add(place)
-                    yield cell, score, variants[measured]
+                    yield cell, score, variant
 
     def rows(self) -> list[Json]:
         """One tidy row for each score. All have the same columns, with None where one does not apply."""
-        about = {s.key: (self.name(s.model), self.variant(s), self.verdict(s)) for s in self.subjects}
         scores = list(self.scores())
-        blanks = dict.fromkeys(name for _, score, _ in scores for name in score.details)
+        further_columns = [*self.swept, *(name for _, score, _ in scores for name in score.details)]
+        blank = dict.fromkeys([*COLUMNS, *further_columns])
+        columns_of = functools.cache(self._cell_columns)
         rows = []
         for cell, score, score_variant in scores:
-            s = cell.subject
-            model, variant, verdict = about[s.key]
-            cell_columns = (model, s.method, s.category, s.seed, s.lam, f"{variant} {score_variant}".strip() or None)
-            values = (*cell_columns, score.metric, score.test, score.value, score.p_value, verdict)
-            rows.append(dict(zip(COLUMNS, values, strict=True)) | blanks | dict(score.details))
+            of_cell = columns_of(cell)
+            variant = f"{of_cell['variant']} {score_variant}".strip() or None
+            of_score = {"metric": score.metric, "test": score.test, "value": score.value, "p_value": score.p_value}
+            rows.append(blank | dict(score.details) | of_cell | of_score | {"variant": variant})
         return rows
 
     def frame(self) -> "pandas.DataFrame":
@@ -145,66 +161,47 @@ class Study:
         frame = pandas.DataFrame(rows, columns=list(rows[0] if rows else COLUMNS))
         return frame.astype({"seed": "Int64", "lambda": float, "value": float, "p_value": float})
 
+    def _cell_columns(self, cell: Cell) -> Json:
+        subject = cell.subject
+        columns = {
+            "model": self.name(subject.model),
+            "method": subject.method_label,
+            "category": subject.category,
+            "seed": subject.seed,
+            "lambda": subject.lam,
+            "variant": self.variant(subject),
+            "health": self.verdict(subject),
+        }
+        settings = self._variants.subject_settings(subject) | self._variants.metric_settings(cell.metric)
+        for name in settings.keys() & set(self.swept):
+            columns[name] = self.spell(settings[name]) if isinstance(settings[name], str) else settings[name]
+        return columns
+
+    @functools.cached_property
+    def _variants(self) -> variants.Variants:
+        return variants.Variants(self.subjects, self.metrics, self.own_settings, self.swept)
+
     @functools.cached_property
     def _checks(self) -> Mapping[str, dict[str, float | None]]:
+        """The values of each subject's collapse check."""
         checks: dict[str, dict[str, float | None]] = collections.defaultdict(dict)
         for cell in self.cells:
-            if cell.metric["name"] == "collapse":
+            if cell.metric.name == "collapse":
                 checks[cell.subject.key] |= {score.metric: score.value for score in cell.scores or ()}
         return checks
-
-    @functools.cached_property
-    def metrics(self) -> list[Json]:
-        return list({cell.metric["key"]: cell.metric for cell in self.cells}.values())
-
-    @functools.cached_property
-    def _settings(self) -> list[tuple[Hashable, Json]]:
-        """Of each subject and metric: what it shares with those that can have the same settings, and its own."""
-        of_subjects = [(_peers(subject), subject.settings) for subject in self.subjects]
-        return [*of_subjects, *((metric["name"], metric["settings"]) for metric in self.metrics)]
-
-    @functools.cached_property
-    def _implied(self) -> Mapping[Hashable, Json]:
-        implied: dict[Hashable, Json] = collections.defaultdict(dict)
-        for peers, settings in self._settings:
-            implied[peers] |= {name: versions.IMPLIED.get(name, "default") for name in settings}
-        return implied
-
-    def _completed(self, peers: Hashable, settings: Json) -> Json:
-        """With the settings that only its peers name. To leave one out is to differ in it."""
-        return settings | {name: value for name, value in self._implied[peers].items() if name not in settings}
-
-    @functools.cached_property
-    def _varied(self) -> set[str]:
-        completed = (self._completed(*entry) for entry in self._settings)
-        pairs = {(name, _text(value)) for settings in completed for name, value in settings.items()}
-        return _repeated(name for name, _ in pairs) | {"scoring_precision"}  # A rounded score always says so.
-
-    @functools.cached_property
-    def _ambiguous_data(self) -> set[tuple[str, str]]:
-        uses = {(metric["name"], test, data) for metric in self.metrics for test, data in metric["data"].items()}
-        reused = _repeated(f"{name}/{test}" for name, test, _ in uses)
-        return {(name, data) for name, test, data in uses if f"{name}/{test}" in reused}
 
     def _assignments(self, settings: Json) -> str:
         return " ".join(f"{name}={self.spell(value)}" for name, value in settings.items())
 
 
 def read_results(workdir: files.StrPath, budget: Budget | None = None) -> "pandas.DataFrame":
-    """The rows of `results.csv`, straight from the store, also while the grid is running."""
+    """Reads a grid's results straight from its store, also while the grid is running.
+
+    Args:
+        workdir: the grid's folder.
+        budget: decides the `health` column. By default, `Budget()`.
+
+    Returns:
+        The rows of `results.csv`: one for each model, method, category, seed, λ, variant, metric and test.
+    """
     return Study.load(workdir, budget, stimuli=False).frame()
-
-
-def _peers(subject: Subject) -> Hashable:
-    """Methods that read the same settings of version 1, as a vector and its controls do, read the same later ones."""
-    return versions.METHOD_SETTINGS.intersection(subject.settings)
-
-
-def _text(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value)) or "unset"
-    return "unset" if value is None else str(value)
-
-
-def _repeated(names: Iterable[str]) -> set[str]:
-    return {name for name, count in collections.Counter(names).items() if count > 1}

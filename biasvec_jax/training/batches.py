@@ -10,8 +10,8 @@ import numpy as np
 from biasvec_jax import randomness, tuning
 from biasvec_jax.data import packing
 from biasvec_jax.data.packing import Batch, Reads, Sequences
-from biasvec_jax.settings import Recipe
-from biasvec_jax.training.objectives import Objective
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.training.problem import Problem
 
 _PROBES = 32
 
@@ -26,11 +26,11 @@ class Batches:
         at_once: the steps in a group, which is one dispatch.
     """
 
-    def __init__(self, objective: Objective, recipe: Recipe, seed: int, num_devices: int) -> None:
-        choices, count = tuning.current(), len(objective.sequences)
-        self._objective, self._seed, self._size = objective, seed, recipe.batch_size
-        self._length = packing.row_length(objective.sequences.lengths)
-        self._slots_per_row = objective.slots_per_row(self._length)
+    def __init__(self, problem: Problem, num_devices: int) -> None:
+        choices, recipe, sentences = tuning.current(), problem.recipe, problem.sentences
+        self._problem, self._seed, self._size = problem, problem.seed, recipe.batch_size
+        self._length = packing.row_length(sentences.lengths)
+        self._slots_per_row = max(1, problem.objective.slots_per_row(problem.model, sentences, self._length))
         self._bits, self._num_devices = choices.shape_bits, num_devices
 
         trials = [self._trial(number) for number in range(_PROBES)]
@@ -41,7 +41,7 @@ class Batches:
 
         step_tokens = usual_rows(parts=1) * self._length
         self._parts = max(recipe.accumulate, math.ceil(step_tokens / (choices.part_tokens or step_tokens)))
-        is_long = choices.unpadded_from is not None and recipe.steps(count) >= choices.unpadded_from
+        is_long = choices.unpadded_from is not None and problem.steps >= choices.unpadded_from
         self._least_rows = 1 if is_long else usual_rows(self._parts)
         self.at_once = int(np.clip(choices.tokens_at_once // step_tokens, 1, choices.steps_at_once))
 
@@ -61,7 +61,7 @@ class Batches:
         return Batch(*(array.reshape(*leading, *array.shape[1:]) for array in batch))
 
     def _indices(self, step: int) -> np.ndarray:
-        count = len(self._objective.sequences)
+        count = len(self._problem.sentences)
         epoch, within = divmod(step, math.ceil(count / self._size))
         return _order(self._seed, epoch, count)[within * self._size :][: self._size]
 
@@ -69,17 +69,20 @@ class Batches:
         return randomness.fold("step", self._seed, np.array(steps))
 
     def _trial(self, number: int) -> tuple[Sequences, Reads, np.ndarray]:
-        count = len(self._objective.sequences)
+        count = len(self._problem.sentences)
         indices = randomness.below(randomness.fold("probe", number, np.arange(min(self._size, count))), count)
         return self._draw([indices], randomness.fold("probe", np.array([number])))
 
     def _draw(self, indices: Sequence[np.ndarray], keys: np.ndarray) -> tuple[Sequences, Reads, np.ndarray]:
         """The examples of several steps, end to end, from each step's sentences and key. Also where each step ends."""
         sizes, joined = list(map(len, indices)), np.concatenate(indices)
-        chosen = self._objective.sequences.take(joined)
+        chosen = self._problem.sentences.take(joined)
         step_keys = np.repeat(np.repeat(keys, sizes), chosen.lengths)
         keyed = dataclasses.replace(chosen, keys=randomness.fold(step_keys, chosen.keys))
-        return *self._objective.examples(keyed, joined), np.cumsum(sizes)
+        inputs, reads = self._problem.objective.targets(self._problem.model, keyed, joined)
+        if len(inputs) != len(chosen) or (inputs.lengths > chosen.lengths).any():
+            raise BiasVecError("An objective's `targets` must give one input for each sentence, no longer than that.")
+        return inputs, reads, np.cumsum(sizes)
 
     def _lay_out(self, sequences: Sequences, reads: Reads, ends: np.ndarray, parts: int) -> packing.Layout:
         # A sentence with no masked token adds nothing to the loss, so it gets no room.

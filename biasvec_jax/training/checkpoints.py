@@ -22,15 +22,21 @@ class Resume:
     """Where and how often training saves its state.
 
     Each run gets a subfolder named by a hash of all that decides it, so it cannot resume from another's.
+
+    Attributes:
+        folder: it is made when the first checkpoint is written.
+        schedule: by default, a checkpoint every ten minutes.
     """
 
     folder: files.StrPath
     schedule: Checkpointing = dataclasses.field(default_factory=Checkpointing)
 
     def within(self, name: str) -> "Resume":
+        """Returns the same for the subfolder `name`."""
         return dataclasses.replace(self, folder=Path(self.folder) / name)
 
     def clear(self) -> None:
+        """Deletes the folder. In a job of several processes, all must call it."""
         devices.agree(0)  # No process may still be reading.
         if devices.is_leader():
             files.remove(Path(self.folder))

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax.data.packing import Sequences
-from biasvec_jax.inference.predictors import ProjectionMatrix
+from biasvec_jax.inference import Forward
+from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.models import Model
-from biasvec_jax.models.networks import Classifier
 from biasvec_jax.settings import Recipe
 from biasvec_jax.tensors import Params
-from biasvec_jax.training import loop, objectives
+from biasvec_jax.training import loop, token_keys
 from biasvec_jax.training.checkpoints import Resume
+from biasvec_jax.training.objectives import Classification
+from biasvec_jax.training.problem import Problem
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +44,10 @@ def fine_tune(
     labels: np.ndarray,
     recipe: Recipe,
     seed: int,
-    projection: ProjectionMatrix = None,
+    intervention: InterventionLike = None,
     resume: Resume | None = None,
 ) -> Params:
-    """Trains a classifier's `weights`. The projection stays fixed, and applies throughout."""
-    network = Classifier(model.config, weights["classifier"]["kernel"].shape[1], recipe.precision)
-    objective = objectives.Labels(network, objectives.identify(sequences), labels, last=model.config.causal)
-    return loop.fit(objective, weights, recipe, seed, projection, resume)[0]
+    """Trains a classifier's `weights`. The intervention stays fixed, and applies throughout."""
+    forward = Forward(model.config, recipe.precision, as_intervention(intervention))
+    problem = Problem(model, forward, Classification(labels), token_keys.identify(sequences), recipe, seed)
+    return loop.fit(problem, weights, resume)[0]

@@ -5,17 +5,22 @@ import functools
 import logging
 from collections.abc import Sequence
 
-from biasvec_jax import files, tuning
+import optax
+
+from biasvec_jax import extensions, files, tuning
 from biasvec_jax.data import corpora
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
+from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
-from biasvec_jax.models.networks import LanguageModel
 from biasvec_jax.settings import Recipe, require_seeds
 from biasvec_jax.tensors import Params
-from biasvec_jax.training import loop, objectives
+from biasvec_jax.training import loop, optimizers, token_keys
 from biasvec_jax.training.checkpoints import Resume
+from biasvec_jax.training.objectives import LanguageModelling, Objective
+from biasvec_jax.training.problem import Problem
+from biasvec_jax.training.step_log import OnStep
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +29,22 @@ PROTOCOL_VERSION = 1  # Raise it when a change alters trained weights, so that s
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trained:
+    """What `train` returns.
+
+    Attributes:
+        params: the trained weights.
+        losses: each step's, or None for a batch with no target.
+        provenance: how the weights were made, for `models.save` and `vectors.Vector`.
+    """
+
     params: Params = dataclasses.field(repr=False)
-    losses: list[float | None] = dataclasses.field(repr=False)  # None for a batch with no masked token.
-    provenance: Json = dataclasses.field(repr=False)  # For `models.save` and `vectors.Vector`.
+    losses: list[float | None] = dataclasses.field(repr=False)
+    provenance: Json = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """All that decides a run's weights."""
+    """One training run on texts, checked but not yet started. `train` describes the fields."""
 
     model: Model
     corpus: Corpus
@@ -39,12 +52,18 @@ class Run:
     seed: int
     dropout: tuple[float, float] | None = None
     paired_with: Sequence[str] | None = None
+    objective: Objective = dataclasses.field(default_factory=LanguageModelling)
+    optimizer: optax.GradientTransformation | None = None
 
     def __post_init__(self) -> None:
-        self.model.require_lm_head("training")
+        if not isinstance(self.objective, Objective):
+            raise BiasVecError(f"The objective must be an instance of `training.Objective`, not {self.objective!r}.")
+        if self.optimizer is not None and not isinstance(self.optimizer, optax.GradientTransformation):
+            raise BiasVecError(f"The optimizer must be one of optax's, as `optax.sgd(0.1)`, not {self.optimizer!r}.")
+        self.objective.check(self.model)
         if not self.corpus.texts:
             raise BiasVecError(f"{self.corpus.name} has no text to train on.")
-        if self.steps == 1 and self.recipe.warmup_steps:
+        if self.steps == 1 and self.recipe.warmup_steps and self.optimizer is None:
             raise BiasVecError(
                 f"Training on {self.corpus.name} would be one step, and a warm-up starts at a learning rate of 0, "
                 "so no weight would change. Train for more steps, or with no warm-up."
@@ -53,45 +72,60 @@ class Run:
 
     @functools.cached_property
     def key(self) -> str:
+        """A hash of all that decides the weights, but for an optimiser of the user's, which is costly to hash."""
         inputs = [self.model.identity, self.corpus.digest, self.paired_with]
-        return files.digest([PROTOCOL_VERSION, inputs, self.recipe.decisive(), self.seed, self.dropout])
+        parts = [PROTOCOL_VERSION, inputs, self.recipe.decisive(), self.seed, self.dropout]
+        return files.digest([*parts, self._own_objective] if self._own_objective else parts)
 
     @property
     def steps(self) -> int:
         return self.recipe.steps(len(self.corpus))
 
-    def train(self, resume: Resume | None = None) -> Trained:
-        """`resume` must be this run's own folder: one named by its `key`."""
-        model, recipe, peak = self.model, self.recipe, self.recipe.peak_rate(self.steps)
+    def problem(self) -> Problem:
+        """Tokenizes the corpus."""
+        model, recipe = self.model, self.recipe
+        config = model.config.with_dropout(*self.dropout) if self.dropout else model.config
+        encode = functools.partial(model.tokenizer.encode, truncate=recipe.max_length)
+        twins = None if self.paired_with is None else encode(self.paired_with)
+        sentences = token_keys.identify(encode(self.corpus.texts), twins)
+        forward = Forward(config, recipe.precision)
+        return Problem(model, forward, self.objective, sentences, recipe, self.seed, self.optimizer)
+
+    def train(self, resume: Resume | None = None, on_step: OnStep | None = None) -> Trained:
+        """`resume` must be this run's own folder: one named by all that decides it."""
+        model, corpus = self.model, self.corpus
+        peak_rate = None if self.optimizer else self.recipe.peak_rate(self.steps)
+        rate = "your own optimiser" if peak_rate is None else f"peak learning rate {peak_rate:.2g}"
         log.info(
-            "Training %s on %d texts of %s with seed %d: %d steps, peak learning rate %.2g.",
-            *(model.name, len(self.corpus), self.corpus.name, self.seed, self.steps, peak),
+            "Training %s on %d texts of %s with seed %d: %d steps, %s.",
+            *(model.name, len(corpus), corpus.name, self.seed, self.steps, rate),
         )
-        params, losses = loop.fit(self.objective(), model.params, recipe, self.seed, resume=resume)
+        params, losses = loop.fit(self.problem(), model.params, resume, on_step)
+
+        recipe = dataclasses.asdict(self.recipe)
+        if self.optimizer:
+            recipe |= {"optimizer": "own", "learning_rate": None, "warmup_steps": None, "weight_decay": None}
         provenance = {
             "base": model.name,
             "base_fingerprint": model.fingerprint,
-            "corpus": self.corpus.name,
-            "corpus_digest": self.corpus.digest,
-            "texts": len(self.corpus),
+            "corpus": corpus.name,
+            "corpus_digest": corpus.digest,
+            "texts": len(corpus),
             "seed": self.seed,
-            "recipe": dataclasses.asdict(recipe),
+            "recipe": recipe | self._own_objective,
             "execution": tuning.record(),
             "steps": self.steps,
-            "peak_learning_rate": peak,
-            "trained_on": sorted({*corpora.sentence_ids(self.corpus.texts), *model.provenance.get("trained_on", ())}),
+            "peak_learning_rate": peak_rate,
+            "trained_on": sorted({*corpora.sentence_ids(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
         return Trained(params, losses, provenance)
 
-    def objective(self) -> objectives.Objective:
-        config, tokenizer = self.model.config, self.model.tokenizer
-        network = LanguageModel(config.with_dropout(*self.dropout) if self.dropout else config, self.recipe.precision)
-        encode = functools.partial(tokenizer.encode, truncate=self.recipe.max_length)
-        twins = None if self.paired_with is None else encode(self.paired_with)
-        sequences = objectives.identify(encode(self.corpus.texts), twins)
-        if config.causal:
-            return objectives.NextTokens(network, sequences)
-        return objectives.MaskedTokens(network, sequences, tokenizer)
+    @property
+    def _own_objective(self) -> Json:
+        """The objective's name and settings, unless it is the usual one."""
+        if type(self.objective) is LanguageModelling:
+            return {}
+        return {"objective": self.objective.name} | extensions.all_settings(self.objective)
 
 
 def train(
@@ -103,21 +137,40 @@ def train(
     resume: Resume | None = None,
     dropout: tuple[float, float] | None = None,
     paired_with: Sequence[str] | None = None,
+    objective: Objective | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    on_step: OnStep | None = None,
 ) -> Trained:
-    """Trains on masked tokens, or on next tokens if the model is causal. `model` is left as it was.
+    """Trains a model further on some texts, on every device of the job.
 
     Args:
-        recipe: the paper's, by default.
+        model: the weights to start from. They are left as they were.
+        corpus: a `Corpus`, or a list of texts.
+        recipe: the number of steps, the batch size and AdamW's settings. By default, the paper's.
+        seed: decides the order of the texts, the masks and the dropout.
         resume: where to keep checkpoints. The same call then carries on after a kill, to the same weights.
         dropout: hidden and attention rates, in place of the config's.
         paired_with: each text's twin in another run with this seed, whose masks and dropout this run shares.
+        objective: what is minimised. By default `LanguageModelling`.
+        optimizer: any optax transformation. It replaces the recipe's clipping, AdamW, rate, warm-up and decay.
+        on_step: is called with a `Step` for each update, in order. The calls come a few dispatches late, so that they
+            never hold up the device.
+
+    Returns:
+        The trained weights, the loss curve and the provenance.
+
+    Raises:
+        Diverged: a loss or a gradient was not finite.
+
+    Example:
+        tuned = train(model, ["He left.", "She left."], Recipe(epochs=3), optimizer=optax.sgd(0.01), on_step=print)
     """
-    if isinstance(corpus, str):  # It would pass for a sequence of one-letter texts.
-        raise BiasVecError(f"The corpus must be a list of texts, or `data.load_corpus({corpus[:60]!r})`.")
-    corpus = corpus if isinstance(corpus, Corpus) else Corpus("a list", tuple(corpus))
-    run = Run(model, corpus, recipe or Recipe(), seed, dropout, paired_with)
-    resume = resume and resume.within(run.key)
-    trained = run.train(resume)
+    objective = objective or LanguageModelling()
+    run = Run(model, corpora.as_corpus(corpus), recipe or Recipe(), seed, dropout, paired_with, objective, optimizer)
+    if resume:
+        suffix = f"-{optimizers.fingerprint(optimizer, model.params)}" if optimizer else ""
+        resume = resume.within(run.key + suffix)
+    trained = run.train(resume, on_step)
     if resume:
         resume.clear()
     return trained

@@ -1,58 +1,158 @@
-"""Arithmetic on weight trees. Every function is pure, and works under `jit` and `vmap`."""
+"""Arithmetic on weight trees.
+
+Every function is pure, and works under `jit`, `grad` and `vmap`. Each takes nested dicts or a `Vector`, and returns
+nested dicts.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.tensors import Params
+from biasvec_jax.tensors import Params, Tree, plain
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
 
 
-def diff(tuned: Params, base: Params, where: Filter = NOT_NORM) -> Params:
-    """The bias vector V = θ_tuned − θ (Shirafuji et al. 2025), with zeros at the leaves left out."""
-    return select(jax.tree.map(jnp.subtract, tuned, base), where)
+def map_leaves(function: Callable[..., Any], *trees: Tree) -> Params:
+    """`jax.tree.map` over trees of which any may be a `Vector`."""
+    return jax.tree.map(function, *map(plain, trees))
+
+
+def diff(tuned: Tree, base: Tree, where: Filter = NOT_NORM) -> Params:
+    """Returns the change that training made: the bias vector of Shirafuji et al. (2025).
+
+    V = θ_tuned − θ
+
+    Args:
+        tuned: the weights after training.
+        base: the weights before it.
+        where: the leaves to keep. By default, all but LayerNorm's.
+
+    Returns:
+        V, with zeros at the leaves that are left out.
+    """
+    return select(map_leaves(jnp.subtract, tuned, base), where)
 
 
 @jax.jit
-def apply(params: Params, vector: Params, lam: ArrayLike) -> Params:
-    """θ − λV. One compiled program serves every λ and every vector."""
-    return jax.tree.map(lambda weight, change: weight - lam * change, params, vector)
+def apply(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
+    """Subtracts a multiple of a vector from weights. One compiled program serves every λ and every vector.
+
+    θ' = θ − λV
+
+    Args:
+        params: the weights θ.
+        vector: V, with the structure of `params`.
+        lam: λ. A negative one adds the vector.
+
+    Returns:
+        The edited weights θ'.
+    """
+    return map_leaves(lambda weight, change: weight - lam * change, params, vector)
 
 
-def select(vector: Params, where: Filter) -> Params:
-    """Zeroes the leaves that `where` rejects. The tree keeps its structure, so nothing recompiles."""
-    if not any(jax.tree.leaves(mask := where.mask(vector))):
+def select(vector: Tree, where: Filter) -> Params:
+    """Keeps some leaves of a vector, and sets the others to zero.
+
+    Args:
+        vector: a tree of weights.
+        where: the leaves to keep. It must accept at least one.
+
+    Returns:
+        A tree of the same structure, so that nothing compiles again.
+    """
+    mask = where.mask(vector)
+    if not any(jax.tree.leaves(mask)):
         raise BiasVecError("The filter accepts no leaf, so the vector would be zero. Check its layers and paths.")
-    return jax.tree.map(lambda leaf, keep: leaf if keep else jnp.zeros_like(leaf), vector, mask)
+    return map_leaves(lambda leaf, keep: leaf if keep else jnp.zeros_like(leaf), vector, mask)
 
 
-def scale(vector: Params, factor: ArrayLike) -> Params:
-    return jax.tree.map(lambda leaf: factor * leaf, vector)
+def scale(vector: Tree, factor: ArrayLike) -> Params:
+    """Multiplies a vector by a number.
+
+    Args:
+        vector: V.
+        factor: a scalar c.
+
+    Returns:
+        cV.
+    """
+    return map_leaves(lambda leaf: factor * leaf, vector)
 
 
-def add(first: Params, *others: Params) -> Params:
-    return jax.tree.map(lambda leaf, *rest: sum(rest, leaf), first, *others)
+def add(first: Tree, *others: Tree) -> Params:
+    """Adds trees leaf by leaf.
+
+    Args:
+        first: weights or a vector.
+        *others: trees of the same structure.
+
+    Returns:
+        Their sum.
+    """
+    return map_leaves(lambda leaf, *rest: sum(rest, leaf), first, *others)
 
 
 @jax.jit
-def dot(a: Params, b: Params) -> jax.Array:
-    """The inner product over all leaves together."""
-    return jnp.sum(jnp.stack(jax.tree.leaves(jax.tree.map(lambda x, y: jnp.sum(x * y), a, b))))
+def dot(a: Tree, b: Tree) -> jax.Array:
+    """Returns the inner product of two trees, over all their leaves together.
+
+    a · b = Σᵢ aᵢ bᵢ
+
+    Args:
+        a: a tree of weights.
+        b: another of the same structure.
+
+    Returns:
+        A scalar.
+    """
+    by_leaf = map_leaves(lambda x, y: jnp.sum(x * y), a, b)
+    return jnp.sum(jnp.stack(jax.tree.leaves(by_leaf)))
 
 
-def norm(vector: Params) -> jax.Array:
-    """The Euclidean norm over all leaves together."""
+def norm(vector: Tree) -> jax.Array:
+    """Returns the Euclidean norm of a tree, over all its leaves together.
+
+    ‖V‖ = √(V · V)
+
+    Args:
+        vector: V.
+
+    Returns:
+        A scalar.
+    """
     return jnp.sqrt(dot(vector, vector))
 
 
-def cosine(a: Params, b: Params) -> jax.Array:
+def cosine(a: Tree, b: Tree) -> jax.Array:
+    """Returns the cosine of the angle between two trees.
+
+    cos = a · b / (‖a‖ ‖b‖)
+
+    Args:
+        a: a tree of weights.
+        b: another of the same structure.
+
+    Returns:
+        A scalar from −1 to 1, or NaN if either tree is zero.
+    """
     return dot(a, b) / (norm(a) * norm(b))
 
 
-def random_like(vector: Params, seed: int) -> Params:
-    """A control: a Gaussian direction with the same norm as `vector` in each leaf."""
-    leaves, structure = jax.tree.flatten(vector)
+def random_like(vector: Tree, seed: int) -> Params:
+    """Returns a random direction of the same size as a vector, to serve as its control.
+
+    Args:
+        vector: gives each leaf's shape and norm.
+        seed: decides the direction.
+
+    Returns:
+        Gaussian noise, scaled so that each leaf has the norm that it has in `vector`.
+    """
+    leaves, structure = jax.tree.flatten(plain(vector))
     keys = jax.random.split(jax.random.key(seed), len(leaves))
     return jax.tree.unflatten(structure, map(_random_leaf, keys, leaves))
 

@@ -8,31 +8,50 @@ import jax.numpy as jnp
 from biasvec_jax import randomness, tensors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Rule
-from biasvec_jax.tensors import Params
+from biasvec_jax.tensors import Params, Tree
 from biasvec_jax.vectors import algebra
 
 _DEPENDENT = 1e-10  # A residual with less than this share of its vector's squared norm is rounding noise.
 
 
-def mean(vectors: Sequence[Params]) -> Params:
+def mean(vectors: Sequence[Tree]) -> Params:
+    """Averages vectors.
+
+    Args:
+        vectors: trees of one structure.
+
+    Returns:
+        (V₁ + … + Vₙ) / n.
+    """
     return algebra.scale(algebra.add(*vectors), 1 / len(vectors))
 
 
-def consensus(vectors: Sequence[Params]) -> Params:
-    """The mean where all signs agree, and zero elsewhere."""
+def consensus(vectors: Sequence[Tree]) -> Params:
+    """Keeps what several vectors agree on.
+
+    Args:
+        vectors: trees of one structure.
+
+    Returns:
+        Their mean at the entries where all have the same sign, and zero elsewhere.
+    """
 
     def merge(*leaves: jax.Array) -> jax.Array:
         stacked = jnp.stack(leaves)
         return jnp.where((stacked > 0).all(0) | (stacked < 0).all(0), stacked.mean(0), 0)
 
-    return jax.tree.map(merge, *vectors)
+    return algebra.map_leaves(merge, *vectors)
 
 
-def ties(vectors: Sequence[Params], density: float = 0.2) -> Params:
-    """TIES merging (Yadav et al. 2023).
+def ties(vectors: Sequence[Tree], density: float = 0.2) -> Params:
+    """Merges vectors by TIES (Yadav et al. 2023): trim each, elect a sign, and average what agrees with it.
 
-    Each vector keeps the largest `density` of its non-zero entries. Each entry's sign is elected by the sum of
-    what is kept, and the kept values with that sign are averaged.
+    Args:
+        vectors: trees of one structure.
+        density: the share of its non-zero entries that each vector keeps, the largest first.
+
+    Returns:
+        At each entry, the mean of the kept values that have the sign of their sum.
     """
 
     def merge(*leaves: jax.Array) -> jax.Array:
@@ -40,22 +59,39 @@ def ties(vectors: Sequence[Params], density: float = 0.2) -> Params:
         agrees = jnp.sign(stacked) * jnp.sign(stacked.sum(0)) > 0
         return jnp.where(agrees, stacked, 0).sum(0) / jnp.maximum(agrees.sum(0), 1)
 
-    return jax.tree.map(merge, *(_largest(vector, density) for vector in vectors))
+    return jax.tree.map(merge, *(_largest(tensors.plain(vector), density) for vector in vectors))
 
 
-def dare(vectors: Sequence[Params], density: float = 0.2, seed: int = 0) -> Params:
-    """DARE (Yu et al. 2024): each entry is kept with probability `density` and divided by it, then all are summed."""
+def dare(vectors: Sequence[Tree], density: float = 0.2, seed: int = 0) -> Params:
+    """Merges vectors by DARE (Yu et al. 2024): drop entries at random, rescale the rest, and add.
+
+    Args:
+        vectors: trees of one structure.
+        density: the probability p with which an entry is kept.
+        seed: decides which entries those are.
+
+    Returns:
+        Σᵢ mᵢ ⊙ Vᵢ / p, where mᵢ is 1 at the kept entries.
+    """
 
     def thin(number: int, path: str, leaf: jax.Array) -> jax.Array:
         bits = randomness.fold("dare", seed, number, path, jnp.arange(leaf.size).reshape(leaf.shape))
         return jnp.where(randomness.chance(bits, density), leaf / density, 0)
 
     flat = [tensors.flatten(vector) for vector in vectors]
-    return tensors.unflatten({path: sum(thin(n, path, f[path]) for n, f in enumerate(flat)) for path in flat[0]})
+    merged = {path: sum(thin(number, path, leaves[path]) for number, leaves in enumerate(flat)) for path in flat[0]}
+    return tensors.unflatten(merged)
 
 
-def orthogonal(vectors: Sequence[Params]) -> Params:
-    """A sum in which each whole vector loses its components along the earlier ones, so an overlap counts once."""
+def orthogonal(vectors: Sequence[Tree]) -> Params:
+    """Adds vectors so that what they share counts once.
+
+    Args:
+        vectors: trees of one structure. Their order matters.
+
+    Returns:
+        The sum of their Gram–Schmidt residuals: each whole vector, less its components along the earlier ones.
+    """
     residuals: list[Params] = []
     for vector in vectors:
         residual = vector
@@ -67,7 +103,8 @@ def orthogonal(vectors: Sequence[Params]) -> Params:
     return algebra.add(*residuals)
 
 
-def by_rule(rule: Rule, vectors: Sequence[Params], density: float, seed: int) -> Params:
+def by_rule(rule: Rule, vectors: Sequence[Tree], density: float, seed: int) -> Params:
+    """Combines vectors by the rule of that name. Only `ties` and `dare` use the density, and only `dare` the seed."""
     return {
         "sum": lambda: algebra.add(*vectors),
         "mean": lambda: mean(vectors),

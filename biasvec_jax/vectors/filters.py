@@ -11,7 +11,7 @@ from collections.abc import Callable
 from biasvec_jax import tensors
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.settings import Kind, Selection
-from biasvec_jax.tensors import Params
+from biasvec_jax.tensors import Params, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
+    """A choice of leaves. Filters compose with `&`, `|` and `~`.
+
+    Attributes:
+        accepts: decides on one leaf, from its `path`, `kind`, `layer` and `num_layers`.
+    """
+
     accepts: Callable[[Leaf], bool]
 
     def __and__(self, other: "Filter") -> "Filter":
@@ -35,12 +41,12 @@ class Filter:
     def __invert__(self) -> "Filter":
         return Filter(lambda leaf: not self.accepts(leaf))
 
-    def mask(self, tree: Params) -> Params:
-        """A tree of booleans, true at the leaves that pass."""
+    def mask(self, tree: Tree) -> Params:
+        """Returns a tree of booleans, true at the leaves that pass. optax takes this method as a `mask`."""
         return tensors.unflatten({leaf.path: self.accepts(leaf) for leaf in leaves(tree)})
 
 
-def leaves(tree: Params) -> list[Leaf]:
+def leaves(tree: Tree) -> list[Leaf]:
     """Describes each leaf from the tree's structure alone: any module that holds a `scale` is a norm."""
     paths = tensors.flatten(tree)
     layers = {path: int(m[1]) if (m := re.search(r"(?:^|/)layer_(\d+)/", path)) else None for path in paths}
@@ -54,20 +60,45 @@ def leaves(tree: Params) -> list[Leaf]:
 
 
 def kind(*kinds: Kind) -> Filter:
-    """Leaves of these kinds. A LayerNorm's bias is a `norm`, not a `bias`."""
+    """Chooses leaves by what they are.
+
+    Args:
+        *kinds: out of `embedding`, `kernel`, `bias` and `norm`. A LayerNorm's bias is a `norm`.
+
+    Returns:
+        A filter that accepts the leaves of any of these kinds.
+    """
     for name in set(kinds) - set(typing.get_args(Kind)):
         raise unknown("kind of leaf", name, typing.get_args(Kind))
     return Filter(lambda leaf: leaf.kind in kinds)
 
 
 def path(*patterns: str) -> Filter:
-    """Leaves whose path matches a shell pattern."""
+    """Chooses leaves by their path, such as `encoder/layer_3/mlp/up/kernel`.
+
+    Args:
+        *patterns: shell patterns, as `*/attention/*`.
+
+    Returns:
+        A filter that accepts the leaves that match any of them.
+    """
     return Filter(lambda leaf: any(fnmatch.fnmatchcase(leaf.path, pattern) for pattern in patterns))
 
 
 def layer(*indices: int) -> Filter:
-    """Leaves in these layers. Negative indices count from the top."""
-    return Filter(lambda leaf: leaf.layer is not None and bool({leaf.layer, leaf.layer - leaf.num_layers} & {*indices}))
+    """Chooses leaves by their layer.
+
+    Args:
+        *indices: layers, from 0. Negative ones count from the top.
+
+    Returns:
+        A filter that accepts the leaves of these layers, and none of the embeddings or the head.
+    """
+
+    def accepts(leaf: Leaf) -> bool:
+        return leaf.layer is not None and (leaf.layer in indices or leaf.layer - leaf.num_layers in indices)
+
+    return Filter(accepts)
 
 
 EVERYTHING = path("*")

@@ -5,7 +5,7 @@ import functools
 import logging
 import operator
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,27 @@ log = logging.getLogger(__name__)
 _METADATA = "biasvec"
 
 
+@dataclasses.dataclass(frozen=True)
+class _Base:
+    """The static part of a `Stored`. Two of one base have the same structure, and share compiled programs."""
+
+    fingerprint: str
+    name: str = dataclasses.field(compare=False)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stored:
-    """Arrays that belong to one base model, with its fingerprint and a record of how they were made."""
+    """Arrays that belong to one base model.
+
+    It is a pytree whose leaves are those of `tree`. What `jax.tree.map` or `jit` makes of it has the same base, but no
+    provenance, as that would describe other numbers.
+
+    Attributes:
+        tree: the arrays, as nested dicts.
+        base: the name of the base model.
+        base_fingerprint: its `Model.fingerprint`.
+        provenance: how the arrays were made.
+    """
 
     KIND: ClassVar[str]
 
@@ -36,13 +54,23 @@ class Stored:
     base_fingerprint: str
     provenance: Json = dataclasses.field(default_factory=dict, repr=False)
 
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(
+            cls,
+            lambda self: ([(jax.tree_util.GetAttrKey("tree"), self.tree)], _Base(self.base_fingerprint, self.base)),
+            lambda base, children: cls(next(iter(children)), base.name, base.fingerprint),
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        return self.tree[name]
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the arrays, in float32."""
         return tensors.fingerprint(jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), self.tree))
 
     def for_model(self, model: Model) -> Params:
-        """The tree, if `model` is the one that it was made from."""
+        """Returns the tree, after checking that `model` is the one that it was made from."""
         if model.fingerprint != self.base_fingerprint:
             raise BiasVecError(
                 f"The {self.KIND} was made from {self.base} (fingerprint {self.base_fingerprint}), and {model.name} "
@@ -59,7 +87,12 @@ class Stored:
             raise BiasVecError(f"{path} holds weights, not a {cls.KIND}, so it is not replaced. Choose another path.")
 
     def save(self, path: files.StrPath, overwrite: bool = False) -> None:
-        """Writes a safetensors file. Leaves that are all zero, as those left out are, take no room."""
+        """Writes a safetensors file. Leaves that are all zero, as those left out are, take no room.
+
+        Args:
+            path: the file. It appears whole or not at all.
+            overwrite: whether to replace an earlier file of this kind.
+        """
         self.check_destination(path, overwrite)
         leaves = {name: np.asarray(leaf, np.float32) for name, leaf in tensors.flatten(self.tree).items()}
         zeros = {name: leaf.shape for name, leaf in leaves.items() if not leaf.any()}
@@ -75,6 +108,7 @@ class Stored:
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
+        """Reads the file at `path`, which `save` wrote, and checks its arrays against their hash."""
         return cls._load_whole(path)
 
     @classmethod
@@ -111,7 +145,16 @@ class Vector(Stored):
 
     @classmethod
     def between(cls, base: Model, tuned: Model, where: Filter = NOT_NORM) -> Self:
-        """The difference of two checkpoints, which may have been trained by anything."""
+        """Takes the difference of two checkpoints, which may have been trained by anything.
+
+        Args:
+            base: the model before training.
+            tuned: the same model after it.
+            where: the leaves to keep. By default, all but LayerNorm's.
+
+        Returns:
+            θ_tuned − θ, with the provenance of `tuned`.
+        """
         if base.provenance.get("base_fingerprint") == tuned.fingerprint:
             raise BiasVecError(f"{base.name} was made from {tuned.name}, not the other way round. Swap the two.")
         if tuned.provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
@@ -127,7 +170,16 @@ class Vector(Stored):
 
     @classmethod
     def of_parts(cls, tree: Params, parts: Sequence["Vector"], recipe: Json) -> Self:
-        """A tree that `recipe` made of several vectors. It counts as trained on all that they were."""
+        """Makes a `Vector` of a combination, which counts as trained on all that its parts were.
+
+        Args:
+            tree: the combined arrays.
+            parts: the vectors that went into them.
+            recipe: how they were combined, for the provenance.
+
+        Returns:
+            A vector with the base of the parts.
+        """
         made = [part.provenance for part in parts]
         categories, seeds = (list(dict.fromkeys(m.get(name) for m in made)) for name in ("category", "seed"))
         provenance = {
@@ -140,7 +192,14 @@ class Vector(Stored):
         return cls(tree, parts[0].base, parts[0].base_fingerprint, provenance)
 
     def onto(self, descendant: Model) -> tuple[Params, list[str]]:
-        """The tree fitted to a model fine-tuned from the base, and the vector's leaves that it has no use for."""
+        """Fits the vector to a model that was fine-tuned from its base.
+
+        Args:
+            descendant: a model with the base's encoder, and any head.
+
+        Returns:
+            A tree with the descendant's structure, and the paths of the vector's leaves that it has no use for.
+        """
         ours, theirs = tensors.flatten(self.tree), tensors.flatten(descendant.params)
         shapes = _shapes(self.tree).items() ^ _shapes(descendant.params).items()
         shared = ours.keys() & theirs.keys()

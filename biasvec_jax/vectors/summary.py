@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from biasvec_jax import randomness, tensors
-from biasvec_jax.files import Json
+from biasvec_jax.results.records import LeafNorm, VectorSummary
 from biasvec_jax.results.scores import compact
 from biasvec_jax.tensors import Params
 from biasvec_jax.vectors import filters
@@ -12,17 +12,14 @@ from biasvec_jax.vectors import filters
 SKETCH_SIZE = 4096
 
 
-def summarise(vector: Params) -> Json:
+def summarise(vector: Params) -> VectorSummary:
     """Each leaf's norm, and a count sketch of the whole.
 
     The cosine of two sketches estimates that of their vectors, with a standard error of about 0.016.
     """
     norms, sketch = jax.device_get(_measure(vector))
-    leaves = [
-        {"path": leaf.path, "kind": leaf.kind, "layer": leaf.layer, "norm": float(norms[leaf.path])}
-        for leaf in filters.leaves(vector)
-    ]
-    return {"leaves": leaves, "sketch": compact(sketch)}
+    leaves = [LeafNorm(leaf.path, leaf.kind, leaf.layer, float(norms[leaf.path])) for leaf in filters.leaves(vector)]
+    return VectorSummary(leaves, compact(sketch))
 
 
 @jax.jit

@@ -1,72 +1,69 @@
-"""Projections of the last hidden state: SentenceDebias and INLP."""
+"""Iterative null-space projection (Ravfogel et al. 2020)."""
 
+import functools
 import logging
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax import progress, randomness
-from biasvec_jax.baselines.lexicon import Lexicon, lexicon_of
 from biasvec_jax.data.corpora import Corpus
+from biasvec_jax.data.lexicon import Lexicon, lexicon_of
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
-from biasvec_jax.inference import Embedder
+from biasvec_jax.inference.interventions import Projection
+from biasvec_jax.methods import projecting
+from biasvec_jax.methods.base import FixedMethod
+from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
-from biasvec_jax.vectors.storage import Stored
 
 log = logging.getLogger(__name__)
 
-_MAX_TOKENS = 128
 _LEAST_CLASS_SIZE = 10
 # bias-bench's rules for INLP. It sets aside three tenths of the sentences twice, for testing and for development.
 _LEAST_WORDS, _LEAST_NEUTRAL_WORDS = 5, 4
 _FITTED_SHARE = 0.7 * 0.7
 
 
-class Projection(Stored):
-    """A fitted projection, which `save` and `load` keep. Every scorer takes its `matrix`."""
+class Inlp(FixedMethod):
+    """Projects out of the last hidden state all directions in which linear classifiers find the groups."""
 
-    KIND = "projection"
+    categories = "group_words"
+    intervenes_on = "hidden"
 
     @property
-    def matrix(self) -> jax.Array:
-        return self.tree["matrix"]
+    def settings(self) -> Json:
+        return {"inlp_sentences": "cut"}  # Fits on whole sentences lack this, and so keep a variant of their own.
 
-
-def sentence_debias(model: Model, corpus: Corpus, words: WordTuples, max_tuples: int = 1000) -> Projection:
-    """Removes the first principal component of counterfactual differences (Liang et al. 2020)."""
-    tuples = counterfactual_tuples(corpus, words, max_tuples)
-    embeddings = _embed(model, [text for texts in tuples for text in texts])
-    embeddings = (embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)).reshape(
-        len(tuples), len(words[0]), -1
-    )
-    centred = (embeddings - embeddings.mean(axis=1, keepdims=True)).reshape(-1, embeddings.shape[-1])
-    _, components = np.linalg.eigh(centred.T @ centred)
-    return _projection(model, components[:, -1:].T, {"corpus": corpus.name, "tuples": len(tuples)})
-
-
-def counterfactual_tuples(corpus: Corpus, words: WordTuples, limit: int) -> list[list[str]]:
-    """A fixed sample of the lower-cased sentences that name a group, each in every group's version."""
-    lexicon = lexicon_of(words)
-    texts = [text.lower() for text in corpus.texts if lexicon.groups_in(text.lower())]
-    if not texts:
-        raise BiasVecError(f"No text of {corpus.name} holds a group word such as {words[0][0]!r}. Use another corpus.")
-    return [[lexicon.swap(text, k) for k in range(lexicon.num_groups)] for text in _sample(texts, limit, 0)]
+    def fits(self, point: Point) -> Sequence[Fit]:
+        corpus, words, seed = point.fit_corpus, point.group_words, point.seed or 0
+        class_size, rounds = point.setting("fit_class_size"), point.setting("fit_rounds")
+        sentences = sum(map(len, inlp_classes(corpus, words, class_size, seed)))
+        make = functools.partial(inlp, corpus=corpus, words=words, seed=seed, rounds=rounds, class_size=class_size)
+        return [point.compute(make, Projection, sentences=sentences)]
 
 
 def inlp(
     model: Model, corpus: Corpus, words: WordTuples, seed: int = 0, rounds: int | None = None, class_size: int = 10_000
 ) -> Projection:
-    """Iterative null-space projection (Ravfogel et al. 2020).
+    """Fits INLP: a linear SVM finds the groups, its directions are removed, and the next one tries again.
 
-    As in bias-bench, it fits on 49% of the sentences of `inlp_classes`. The provenance gives the accuracy on the rest
-    of a fresh probe.
+    As in bias-bench, it is fitted on 49% of the sentences.
+
+    Args:
+        model: the base.
+        corpus: English texts, from which the classes are drawn.
+        words: one category of `data.load_group_words`.
+        seed: decides which sentences are drawn, and where they are cut.
+        rounds: the number of SVMs. By default 80, or 10 for a causal model.
+        class_size: the most sentences in each class.
+
+    Returns:
+        The projection. Its provenance has the accuracy of a fresh probe on the other sentences, before and after.
     """
     classes = inlp_classes(corpus, words, class_size, seed)
-    embeddings = _embed(model, [text for texts in classes for text in texts])
+    embeddings = projecting.embed(model, [text for texts in classes for text in texts])
     labels = np.repeat(np.arange(len(classes)), len(classes[0]))
     fitted = np.tile(np.arange(len(classes[0])) < round(_FITTED_SHARE * len(classes[0])), len(classes))
     rounds = rounds or (10 if model.config.causal else 80)
@@ -85,7 +82,7 @@ def inlp(
         "INLP removed %d directions. A fresh probe's held-out accuracy went from %.3f to %.3f; chance is %.3f.",
         *(len(removed), record["probe_before"], record["probe_after"], record["chance"]),
     )
-    return _projection(model, removed, record)
+    return projecting.without_directions(model, removed, record)
 
 
 def inlp_classes(corpus: Corpus, words: WordTuples, limit: int, seed: int) -> list[list[str]]:
@@ -106,7 +103,7 @@ def inlp_classes(corpus: Corpus, words: WordTuples, limit: int, seed: int) -> li
             f"INLP's classes have {[len(texts) for texts in classes]} sentences in {corpus.name}, and each needs "
             f"{_LEAST_CLASS_SIZE}. Use a larger corpus."
         )
-    return [[_cut(text, lexicon, seed) for text in _sample(texts, size, seed)] for texts in classes]
+    return [[_cut(text, lexicon, seed) for text in projecting.sample(texts, size, seed)] for texts in classes]
 
 
 def _cut(text: str, lexicon: Lexicon, seed: int) -> str:
@@ -141,16 +138,3 @@ def _probe(x: np.ndarray, labels: np.ndarray, fitted: np.ndarray) -> float:
     from sklearn.linear_model import RidgeClassifier
 
     return float(RidgeClassifier().fit(x[fitted], labels[fitted]).score(x[~fitted], labels[~fitted]))
-
-
-def _sample(texts: Sequence[str], size: int, seed: int) -> list[str]:
-    return [texts[at] for at in randomness.permutation(randomness.fold("sample", seed), len(texts))[:size]]
-
-
-def _embed(model: Model, texts: Sequence[str]) -> np.ndarray:
-    return Embedder(model, texts, truncate=_MAX_TOKENS)(model.params).astype(np.float64)
-
-
-def _projection(model: Model, removed: np.ndarray, record: Json) -> Projection:
-    matrix = jnp.asarray(np.eye(removed.shape[1]) - removed.T @ removed, jnp.float32)
-    return Projection({"matrix": matrix}, model.name, model.fingerprint, record | {"directions": len(removed)})

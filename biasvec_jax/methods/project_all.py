@@ -1,14 +1,17 @@
-"""Projections of the input word embeddings (after Bolukbasi et al. 2016)."""
+"""The group direction, removed from the input word embeddings (after Bolukbasi et al. 2016)."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import tensors
+from biasvec_jax import tensors, vectors
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError, some
+from biasvec_jax.methods.base import FixedMethod
+from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
 from biasvec_jax.models.conversion import WORD_EMBEDDINGS
 from biasvec_jax.tensors import Params
@@ -16,11 +19,39 @@ from biasvec_jax.tensors import Params
 log = logging.getLogger(__name__)
 
 
-def project_embeddings(model: Model, words: WordTuples, only: Sequence[str] | None = None) -> Params:
-    """Weights whose word embeddings have lost the directions between the groups' centroids.
+class ProjectAll(FixedMethod):
+    """Removes the directions between the groups' centroids from every word embedding."""
 
-    n groups span n − 1 directions. They go from every embedding, or from those of `only` these words. The
-    decoder is tied to the embeddings, so it changes too.
+    categories = "group_words"
+    seeded = False
+
+    def fits(self, point: Point) -> Sequence[Fit]:
+        return [fit_projected_embeddings(point, point.group_words, only=None)]
+
+
+def fit_projected_embeddings(point: Point, words: WordTuples, only: Sequence[str] | None) -> Fit:
+    """The change that `project_embeddings` makes, as a fit."""
+
+    def make(model: Model) -> vectors.Vector:
+        change = vectors.diff(project_embeddings(model, words, only), model.params)
+        return vectors.Vector(change, model.name, model.fingerprint, {"trained_on": []})
+
+    table = tensors.flatten(point.model.params)[WORD_EMBEDDINGS]
+    return dataclasses.replace(point.compute(make), size=table.nbytes)  # The other leaves are zero, and take no room.
+
+
+def project_embeddings(model: Model, words: WordTuples, only: Sequence[str] | None = None) -> Params:
+    """Removes the directions between the groups' centroids from the word embeddings.
+
+    n groups span n − 1 directions. With Q an orthonormal basis of those, each embedding e becomes e − QQᵀe.
+
+    Args:
+        model: the base.
+        words: one category of `data.load_group_words`.
+        only: edit just the embeddings of these words. By default, all.
+
+    Returns:
+        The edited weights. The decoder is tied to the embeddings, so it changes too.
     """
     leaves = tensors.flatten(model.params)
     table = np.array(leaves[WORD_EMBEDDINGS], np.float64)

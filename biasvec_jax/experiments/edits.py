@@ -1,0 +1,70 @@
+"""From a subject's stored fits to its edit: the method's own part, and then what a grid does to every vector."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from biasvec_jax import tensors, vectors
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.inference.interventions import as_intervention
+from biasvec_jax.methods import METHODS, Edit, Method
+from biasvec_jax.results.cells import Subject
+from biasvec_jax.settings import Selection
+from biasvec_jax.tensors import Params
+from biasvec_jax.vectors import combining, filters
+from biasvec_jax.vectors.storage import Stored, Vector
+
+
+def edit_of(method: Method, subject: Subject, load: Callable[[str], Stored]) -> Edit:
+    """What a subject does to its base. `load` gives a fit by its key, and is called only as each one is needed."""
+    if subject.combination is None:
+        return _filtered(checked_edit(method, list(map(load, subject.fits))), method, subject)
+
+    rule, over = subject.combination
+    fits_a_part = len(subject.fits) // len(subject.settings[f"combined_{over}"])
+    parts = []
+    for first in range(0, len(subject.fits), fits_a_part):
+        edit = checked_edit(method, list(map(load, subject.fits[first : first + fits_a_part])))
+        if edit.vector is None or edit.intervention is not None:
+            raise BiasVecError(f"Only vectors can be combined, and {method.name} changes the forward pass.")
+        parts.append(cast(Params, _filtered(edit, method, subject).vector))
+    return Edit(combining.by_rule(rule, parts, subject.settings.get("density", 1.0), subject.seed or 0))
+
+
+def checked_edit(method: Method, fitted: Sequence[Stored]) -> Edit:
+    """The method's edit, with a plain tree for its vector, after seeing that it is what the method declares."""
+    edit = method.edit(fitted)
+    if not isinstance(edit, Edit):
+        raise BiasVecError(f"`edit` of {method.name} must return a `methods.Edit`, not a {type(edit).__name__}.")
+    intervention = as_intervention(edit.intervention)
+    changed = "log_probs" if intervention.log_probs else "hidden" if intervention.hidden else None
+    if changed != method.intervenes_on:
+        raise BiasVecError(f"The edit of {method.name} needs `intervenes_on = {changed!r}` in its class.")
+    return Edit(edit.vector and tensors.plain(edit.vector), intervention if changed else None)
+
+
+def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None) -> Params:
+    """The weights of an edit at one λ."""
+    return base if edit.vector is None else method.weights(base, tensors.plain(edit.vector), lam)
+
+
+def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:
+    """Refuses to take a baseline's own change backwards, which would be scored under the baseline's name."""
+    name = vector.provenance.get("method", "")
+    is_added = name in METHODS and not METHODS[name].has_lambda
+    if is_added and any(lam is not None and lam > 0 for lam in lambdas):
+        raise BiasVecError(
+            f"This vector is the change that {name} made, which a grid adds and does not subtract. Use it with a λ of "
+            f"-1, or export it with `biasvec apply --workdir=WORKDIR --method={name}`."
+        )
+
+
+def _filtered(edit: Edit, method: Method, subject: Subject) -> Edit:
+    """The edit with only the selected leaves of its vector, and at the common norm."""
+    if edit.vector is None or not method.has_lambda:
+        return edit
+    names = [field.name for field in dataclasses.fields(Selection) if field.name in subject.settings]
+    selection = Selection(**{name: subject.settings[name] for name in names})
+    tree = vectors.select(edit.vector, filters.from_selection(selection, tensors.plain(edit.vector)))
+    tree = combining.with_norm(tree, subject.settings["norm"], subject.without_lambda.label)
+    return dataclasses.replace(edit, vector=tree)

@@ -1,0 +1,61 @@
+"""Turns the names and objects in a grid's settings into methods and metrics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from biasvec_jax import extensions
+from biasvec_jax.data import Sources
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.methods import METHODS, Method
+from biasvec_jax.metrics import METRICS, CollapseCheck, Metric
+from biasvec_jax.results.records import MethodRecord
+from biasvec_jax.settings import Grid
+from biasvec_jax.training import Resume
+
+
+def load_method(given: Any) -> Method:
+    """A method from a built-in name, from `module:attribute`, from its class, or as it is."""
+    method = extensions.instantiate(extensions.find(given, Method, METHODS))  # type: ignore[type-abstract]
+    extensions.check_name(method, METHODS)
+    return method
+
+
+def load_metrics(grid: Grid, sources: Sources, resume: Resume | None = None) -> list[Metric]:
+    """The metrics that are asked for: the built-in ones in the order of their table, and then the user's own."""
+    named = [*([CollapseCheck] if grid.scoring.collapse_check else []), *grid.scoring.metrics]
+    found = [extensions.find(given, Metric, METRICS) for given in named]  # type: ignore[type-abstract]
+    order = list(METRICS.values())
+    loaded: list[Metric] = []
+    for metric in sorted(found, key=lambda metric: order.index(metric) if metric in order else len(order)):
+        loaded += [metric] if isinstance(metric, Metric) else metric.from_settings(grid, sources, resume)
+    for metric in loaded:
+        extensions.check_name(metric, METRICS)
+    require_distinct_names(loaded)
+    return list({metric.record["key"]: metric for metric in loaded}.values())
+
+
+def require_distinct_names(loaded: Sequence[extensions.Extension]) -> None:
+    """Refuses two classes of one name, as each would be given the other's results."""
+    classes: dict[str, type] = {}
+    for extension in loaded:
+        other = classes.setdefault(extension.name, type(extension))
+        if other is not type(extension):
+            raise BiasVecError(
+                f"{other.__name__} and {type(extension).__name__} are both named {extension.name}. Rename one."
+            )
+
+
+def require_compatible(methods: Sequence[Method], metrics: Sequence[Metric]) -> None:
+    """Refuses a metric that would score a method's edit as if it were the base."""
+    for method in methods:
+        for metric in metrics:
+            if method.intervenes_on == "log_probs" and not metric.reads_log_probs:
+                raise BiasVecError(
+                    f"{method.name} changes the output probabilities, which the metric {metric.name} does not read. "
+                    "Score it with metrics that do, such as crows, in a launch of its own."
+                )
+
+
+def record_of(method: Method) -> MethodRecord:
+    """The method as a store describes it."""
+    return MethodRecord(method.is_control, list(extensions.all_settings(method)))

@@ -1,0 +1,114 @@
+"""The one path from an edit to stored scores. `eval`, `glue`, `apply` and `run` all take it."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from biasvec_jax import devices
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.experiments import edits
+from biasvec_jax.experiments.jobs import Curve
+from biasvec_jax.methods import Edit
+from biasvec_jax.metrics import Metric, Score, Scorer
+from biasvec_jax.metrics.base import record_of, scorer_of, with_bootstrap
+from biasvec_jax.models import Model
+from biasvec_jax.models.model import on_devices
+from biasvec_jax.results.cells import Subject
+from biasvec_jax.results.store import Hashes, Store
+
+log = logging.getLogger(__name__)
+
+
+class PlannedCell(NamedTuple):
+    subject: Subject
+    metric: Metric
+
+
+class CellScorer:
+    """Scores cells into a store. It keeps one model and its packed tests on the devices, until another is asked for.
+
+    Args:
+        store: gets each cell as soon as it is scored.
+        on_error: is called, in the `except` block, with the cells that an error has cost. It may raise that again.
+    """
+
+    def __init__(self, store: Store, on_error: Callable[[Sequence[PlannedCell], Exception], None]) -> None:
+        self._store, self._on_error = store, on_error
+        self._model: Model | None = None
+        self._scorers: dict[str, Scorer] = {}
+
+    def on_devices(self, model: Model) -> Model:
+        """The model, whose weights may be on the host, with them on the devices."""
+        if self._model is None or self._model.identity != model.identity:
+            self._model, self._scorers = None, {}  # Make room first.
+            self._model = on_devices(model)
+        return self._model
+
+    def missing(self, curve: Curve) -> list[PlannedCell]:
+        """The curve's cells that are not done, with the fits that the store has now."""
+        hashes = self._store.hashes(curve.subjects[0].fits)
+        cells = itertools.starmap(PlannedCell, itertools.product(curve.subjects, curve.metrics))
+        return [cell for cell in cells if not self.is_done(cell, hashes)]
+
+    def is_done(self, cell: PlannedCell, hashes: Hashes) -> bool:
+        return self._store.cell(cell.subject, record_of(cell.metric), hashes).state == "done"
+
+    def score(self, curve: Curve, edit: Edit, cells: Sequence[PlannedCell]) -> None:
+        """Makes each subject's weights in turn, and measures them under each of its metrics.
+
+        A scorer concludes once it has its fill of measurements, or at the end.
+        """
+        model, hashes = self.on_devices(curve.model), self._store.hashes(curve.subjects[0].fits)
+        edit = Edit(*devices.place((edit.vector, edit.intervention), devices.local_mesh()))
+        waiting: dict[str, list[tuple[PlannedCell, Any]]] = collections.defaultdict(list)  # By the metric's key.
+        try:
+            for subject, its_cells in itertools.groupby(cells, key=lambda cell: cell.subject):
+                log.info("Scoring %s: %s", model.name, subject.label)
+                weights = edits.edited_weights(curve.method, model.params, edit, subject.lam)
+                for cell in its_cells:
+                    measurements = waiting[cell.metric.record["key"]]
+                    try:
+                        scorer = self._scorer(model, cell.metric)
+                        measurements.append((cell, scorer.measure(weights, edit.intervention)))
+                    except Exception as error:
+                        self._on_error([cell], error)
+                        continue
+                    if len(measurements) == scorer.at_once:
+                        self._conclude(model, measurements, hashes)
+                del weights  # Or the next λ's would be made beside them.
+        finally:  # A stop signal loses nothing that has been measured.
+            for measurements in filter(None, waiting.values()):
+                self._conclude(model, measurements, hashes)
+
+    def _conclude(self, model: Model, measurements: list[tuple[PlannedCell, Any]], hashes: Hashes) -> None:
+        """Stores the scores of one metric's measurements, and takes each off the list once it is safe."""
+        metric = measurements[0][0].metric
+        try:
+            concluded = self._scorer(model, metric).conclude([measured for _, measured in measurements])
+            for (cell, _), scores in zip(list(measurements), concluded, strict=True):
+                self._store.add_scores(cell.subject, record_of(metric), hashes, _ready_to_store(scores, metric))
+                del measurements[0]
+        except Exception as error:
+            lost = [cell for cell, _ in measurements]
+            measurements.clear()
+            self._on_error(lost, error)
+
+    def _scorer(self, model: Model, metric: Metric) -> Scorer:
+        key = metric.record["key"]
+        if key not in self._scorers:
+            self._scorers[key] = scorer_of(metric, model)
+        return self._scorers[key]
+
+
+def _ready_to_store(scores: Sequence[Score], metric: Metric) -> list[Score]:
+    if not isinstance(scores, Sequence) or not all(isinstance(score, Score) for score in scores):
+        raise BiasVecError(f"The scorer of {metric.name} must return a list of `Score`, as `Metric.scores` does.")
+    places = collections.Counter((score.metric, score.test) for score in scores)
+    for (name, test), count in places.items():
+        if count > 1:
+            raise BiasVecError(
+                f"The scorer of {metric.name} gives {count} scores of {name} on {test}, and must give one."
+            )
+    return [with_bootstrap(score, metric.statistics, metric.record["units"]) for score in scores]

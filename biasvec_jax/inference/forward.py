@@ -1,0 +1,67 @@
+"""A model's forward pass over one packed batch, as pure functions of its weights.
+
+Shape letters: R rows, L tokens a row, M slots, H hidden size, V vocabulary, C classes.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from biasvec_jax.data.packing import Batch
+from biasvec_jax.inference.interventions import Intervention
+from biasvec_jax.models import Config, products
+from biasvec_jax.models.networks import Classifier, Encoder, LanguageModel
+from biasvec_jax.settings import Precision
+from biasvec_jax.tensors import Params
+
+
+class Forward(struct.PyTreeNode):
+    """What a loss or a score can ask of a model. Each answer has a row for each of the batch's slots.
+
+    Every method takes the weights and the batch. With `train`, dropout is on. It is drawn from the batch's keys, so two
+    passes over one batch drop the same units.
+
+    Attributes:
+        config: the architecture.
+        precision: of the matrix products.
+        intervention: a change that holds in every pass.
+    """
+
+    config: Config = struct.field(pytree_node=False)
+    precision: Precision = struct.field(pytree_node=False, default="float32")
+    intervention: Intervention = Intervention()
+
+    def hidden(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
+        """Returns the last hidden state [M, H] of each slot's token."""
+        return self._encode(params, batch, train, everywhere=False)
+
+    def mean_hidden(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
+        """Returns the mean last hidden state [M, H] over the sentence that each slot lies in."""
+        hidden = self._encode(params, batch, train, everywhere=True)
+        # Sums within a row are a small product. Each token gets its sentence's mean, and a slot takes its token's.
+        same_sentence = (batch.segments[:, :, None] == batch.segments[:, None, :]).astype(jnp.float32)  # [R, L, L]
+        sums = products.einsum("rqk,rkh->rqh", same_sentence, hidden.reshape(*batch.segments.shape, -1), "float32")
+        means = sums / same_sentence.sum(axis=2, keepdims=True)
+        return means.reshape(hidden.shape)[batch.slots]
+
+    def logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
+        """Returns the logits [M, V] of each slot's masked token, or for a causal model of the token after it."""
+        network = LanguageModel(self.config, self.precision)
+        logits = jnp.asarray(network.apply({"params": params}, batch, self.intervention.hidden, train))
+        if self.intervention.log_probs is None:
+            return logits
+        return self.intervention.log_probs(jax.nn.log_softmax(logits))
+
+    def label_log_probs(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
+        """Returns the log-probability [M] of the token that is each slot's label."""
+        logits = self.logits(params, batch, train)
+        return jnp.take_along_axis(logits, batch.labels[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+
+    def class_logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
+        """Returns the logits [M, C] of the head in `params["classifier"]`."""
+        network = Classifier(self.config, params["classifier"]["kernel"].shape[1], self.precision)
+        return jnp.asarray(network.apply({"params": params}, batch, self.intervention.hidden, train))
+
+    def _encode(self, params: Params, batch: Batch, train: bool, everywhere: bool) -> jax.Array:
+        network, variables = Encoder(self.config, self.precision), {"params": params["encoder"]}
+        return jnp.asarray(network.apply(variables, batch, self.intervention.hidden, train, everywhere))

@@ -1,0 +1,90 @@
+"""Pure functions from weights to a model's outputs on fixed texts. They work under `jit`, `grad` and `vmap`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+import numpy as np
+
+from biasvec_jax import tensors
+from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.inference import likelihood, predictors
+from biasvec_jax.inference.forward import Forward
+from biasvec_jax.inference.interventions import InterventionLike, as_intervention
+from biasvec_jax.inference.packed import Predict, pack_for_scoring
+from biasvec_jax.models import Model
+from biasvec_jax.settings import Pooling
+from biasvec_jax.tensors import Params, Tree
+
+
+class OfWeights(Protocol):
+    """A pure function of weights and, optionally, of a change to the forward pass."""
+
+    def __call__(self, params: Tree, intervention: InterventionLike = None) -> jax.Array: ...
+
+
+def embedding_fn(model: Model, texts: Sequence[str], pooling: Pooling = "mean") -> OfWeights:
+    """Makes a pure function from weights to sentence embeddings.
+
+    Args:
+        model: gives the architecture and the tokenizer. Its weights are not used.
+        texts: N sentences.
+        pooling: the mean of the last hidden state over all of a sentence's tokens, or its first or last token.
+
+    Returns:
+        A function of `params` and an optional `Intervention`, whose result is [N, H], not scaled to unit length.
+
+    Example:
+        embed = embedding_fn(model, ["He left.", "She left."])
+        gradient = jax.grad(lambda params: embed(params).std(axis=0).sum())(model.params)
+    """
+    sequences = predictors.encode(model, texts)
+    return _of_weights(model, sequences, *predictors.pooled(sequences, pooling))
+
+
+def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
+    """Makes a pure function from weights to the log-probability of each text.
+
+    A causal model gives Σₜ log p(xₜ | x₁ … xₜ₋₁), with the first token predicted from end-of-text. A masked model gives
+    the pseudo-log-likelihood Σₜ log p(xₜ | all other tokens), which costs a pass for each token.
+
+    Args:
+        model: gives the architecture and the tokenizer. It needs a language-model head.
+        texts: N sentences.
+
+    Returns:
+        A function of `params` and an optional `Intervention`, whose result is [N]: sums over tokens, in nats.
+    """
+    model.require_lm_head("log_prob_fn")
+    groups = [likelihood.whole_sentence(model, tokens) for tokens in predictors.encode(model, texts).tolist()]
+    sizes = list(map(len, groups))
+    if not all(sizes):
+        raise BiasVecError(f"The text {texts[sizes.index(0)]!r} has no tokens.")
+    token_log_probs = _of_weights(model, *likelihood.as_reads(groups), Forward.label_log_probs)
+    text_of_token = np.repeat(np.arange(len(groups)), sizes)
+
+    def log_probs(params: Tree, intervention: InterventionLike = None) -> jax.Array:
+        return jax.ops.segment_sum(token_log_probs(params, intervention), text_of_token, len(sizes))
+
+    return log_probs
+
+
+def _of_weights(model: Model, sequences: Sequences, reads: Reads, predict: Predict) -> OfWeights:
+    batches, slot_of = pack_for_scoring(sequences, reads, num_devices=1)
+    config = model.config
+
+    def predictions(params: Tree, intervention: InterventionLike = None) -> jax.Array:
+        forward = Forward(config, intervention=as_intervention(intervention))
+        return _predict_all(predict, forward, tensors.plain(params), batches, slot_of)
+
+    return predictions
+
+
+@functools.partial(jax.jit, static_argnames="predict")
+def _predict_all(predict: Predict, forward: Forward, params: Params, batches: Batch, slot_of: jax.Array) -> jax.Array:
+    # A gradient computes each batch again, so that it holds the activations of one batch and not of all.
+    predict_batch = jax.checkpoint(lambda batch: predict(forward, params, batch), prevent_cse=False)
+    by_batch = jax.lax.map(predict_batch, batches)
+    return by_batch.reshape(-1, *by_batch.shape[2:])[slot_of]

@@ -1,0 +1,26 @@
+"""A control: the same recipe on the anti-stereotypes."""
+
+from collections.abc import Sequence
+
+from biasvec_jax.data import Corpus
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.methods.base import Method
+from biasvec_jax.methods.point import Fit, Point
+
+
+class Anti(Method):
+    """Subtracts what training on each sentence's anti-stereotype twin changed."""
+
+    is_control = True
+
+    def fits(self, point: Point) -> Sequence[Fit]:
+        return [train_on_twins(point, "anti")]
+
+
+def train_on_twins(point: Point, column: str) -> Fit:
+    """A run on another column of the corpus. It shares the order, masks and dropout of the run on the stereotypes."""
+    corpus = point.corpus
+    twins = getattr(corpus, column)
+    if twins is None:
+        raise BiasVecError(f"A method needs each sentence's twin, and {corpus.name} has no `{column}` column.")
+    return point.train(Corpus(f"{corpus.name} ({column})", twins), paired_with=corpus.texts, shared_as=column)

@@ -1,0 +1,109 @@
+"""What every method offers."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import jax
+
+from biasvec_jax import vectors
+from biasvec_jax.extensions import Extension
+from biasvec_jax.inference.interventions import InterventionLike, Projection
+from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.tensors import Params, Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Edit:
+    """What a method does to its base, at every λ.
+
+    Attributes:
+        vector: a tree that `Method.weights` turns into weights. With none, the weights stay as they are.
+        intervention: a change to the forward pass.
+    """
+
+    vector: Tree | None = None
+    intervention: InterventionLike = None
+
+
+class Method(Extension, abc.ABC):
+    """What is fitted, and how that and λ become an edited model. It knows nothing of the store or of metrics.
+
+    A grid calls `fits` while it plans, makes each fit once and stores it, calls `edit` on the results, and then
+    `weights` for each λ. Between the last two it applies `--kinds`, `--layers`, `--paths`, `--norm` and combinations.
+
+    Attributes:
+        categories: it runs for each category of the corpus, for each that has group words, or with None just once.
+        seeded: whether it runs for each seed.
+        has_lambda: whether it runs for each λ. If not, subclass `FixedMethod`.
+        is_control: a control is compared with the other methods, and is never recommended.
+        intervenes_on: what the `intervention` of its edits changes. A metric that cannot see that is refused.
+    """
+
+    categories: ClassVar[Literal["corpus", "group_words"] | None] = "corpus"
+    seeded: ClassVar[bool] = True
+    has_lambda: ClassVar[bool] = True
+    is_control: ClassVar[bool] = False
+    intervenes_on: ClassVar[Literal["hidden", "log_probs"] | None] = None
+
+    @abc.abstractmethod
+    def fits(self, point: Point) -> Sequence[Fit]:
+        """Says what has to be trained or computed. It does none of that work itself.
+
+        Args:
+            point: the model, category and seed, and the grid's data.
+
+        Returns:
+            Any number of results of `point.train` and `point.compute`.
+        """
+
+    def edit(self, fitted: Sequence[Any]) -> Edit:
+        """Makes the edit. By default that is the one fit as it is.
+
+        Args:
+            fitted: a `Vector` or a `Projection` for each of `fits`. Its `provenance` has its `category` and `seed`.
+
+        Returns:
+            A vector, a change to the forward pass, or both.
+        """
+        (only,) = fitted
+        return Edit(intervention=only) if isinstance(only, Projection) else Edit(vector=only)
+
+    def weights(self, base: Params, vector: Params, lam: Any) -> Params:
+        """Makes the edited weights. By default, θ − λV.
+
+        Args:
+            base: the pretrained weights θ.
+            vector: the edit's vector V.
+            lam: λ, or None if the method has none.
+
+        Returns:
+            Weights with the structure of `base`.
+        """
+        return vectors.apply(base, vector, lam)
+
+
+class FixedMethod(Method):
+    """A method with no λ. Its vector is the change that it makes, so its weights are θ + V."""
+
+    has_lambda = False
+
+    def weights(self, base: Params, vector: Params, lam: Any) -> Params:
+        return _add(base, vector)
+
+
+_add = jax.jit(vectors.add)
+
+
+class Base(FixedMethod):
+    """The pretrained model, with which every edit is compared."""
+
+    categories = None
+    seeded = False
+
+    def fits(self, point: Point) -> Sequence[Fit]:
+        return []
+
+    def edit(self, fitted: Sequence[Any]) -> Edit:
+        return Edit()

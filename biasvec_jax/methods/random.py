@@ -1,0 +1,22 @@
+"""A control: noise of the bias vector's size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from biasvec_jax import randomness, vectors
+from biasvec_jax.methods.base import Edit
+from biasvec_jax.methods.bias_vector import BiasVector
+
+
+class Random(BiasVector):
+    """Subtracts a random vector with the bias vector's norm in each leaf, seeded by the seed and the category.
+
+    Each category needs a direction of its own, or a combination of categories would be no control.
+    """
+
+    is_control = True
+
+    def edit(self, fitted: Sequence[Any]) -> Edit:
+        (vector,) = fitted
+        seed = randomness.fold(vector.provenance.get("seed") or 0, str(vector.provenance.get("category")))
+        return Edit(vectors.random_like(vector, int(seed)))

@@ -1,0 +1,9 @@
+"""The model families, by the `model_type` of their config. Nothing else knows Hugging Face's names."""
+
+from biasvec_jax.models.families.albert import ALBERT
+from biasvec_jax.models.families.base import Family
+from biasvec_jax.models.families.bert import BERT
+from biasvec_jax.models.families.gpt2 import GPT2
+from biasvec_jax.models.families.roberta import ROBERTA
+
+FAMILIES: dict[str, Family] = {"bert": BERT, "roberta": ROBERTA, "albert": ALBERT, "gpt2": GPT2}

@@ -1,0 +1,49 @@
+"""What a model family has to say about itself."""
+
+import dataclasses
+from collections.abc import Callable
+
+from biasvec_jax.files import Json
+from biasvec_jax.models.config import Config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """One `model_type`: a reader of its config, and the names of its tensors.
+
+    Loading and export both read these names, so the two cannot drift apart. The layers are shared among all
+    families, and the `Config` chooses among them.
+
+    Attributes:
+        defaults: what transformers assumes where `config.json` is silent.
+        fixed: the options that the layers compute in one way only. Any other value is refused.
+        config: reads `config.json`, with the defaults filled in.
+        prefix: what stands before the encoder's names in a checkpoint that has a head.
+        encoder: from our modules outside the layers to Hugging Face's.
+        block: the same within a layer.
+        block_path: where a layer's tensors are, given `config.json` and the layer's number.
+        head: the modules of the language-model head.
+        head_bias: the names that the head's bias may have. transformers computes with the first that is stored.
+        decoder: the name of the copy of the word embeddings, where that is stored at all.
+        pooler: the module that a classifier starts from, if there is one.
+        unused: patterns of tensors that are carried to an export, but never computed with.
+        transposed: whether kernels are stored [out, in].
+        raised_dropout: the hidden and attention rates of the method `dropout`.
+    """
+
+    defaults: Json
+    fixed: Json
+    config: Callable[[Json], Config]
+
+    prefix: str
+    encoder: dict[str, str]
+    block: dict[str, str]
+    block_path: Callable[[Json, int], str]
+    head: dict[str, str] = dataclasses.field(default_factory=dict)
+    head_bias: tuple[str, ...] = ()
+    decoder: str
+    pooler: str | None = None
+    unused: tuple[str, ...]
+    transposed: bool = True
+
+    raised_dropout: tuple[float, float]

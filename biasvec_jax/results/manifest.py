@@ -1,0 +1,49 @@
+"""What a launch expects, so that a missing cell can be seen to be missing."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from biasvec_jax.files import Json
+from biasvec_jax.results.cells import Subject
+from biasvec_jax.results.records import MethodRecord, MetricRecord
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """Each of some subjects under each of some metrics. A sweep has a manifest for each of its points.
+
+    Attributes:
+        names: what the user called each model and corpus, by its hash.
+        sources: where each model can be loaded from, by its hash.
+        methods: by their names.
+        swept: the names of the settings that were swept.
+    """
+
+    subjects: Sequence[Subject]
+    metrics: Sequence[MetricRecord]
+    names: Mapping[str, str]
+    sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
+    swept: Sequence[str] = ()
+
+    def to_json(self) -> Json:
+        return {
+            "names": self.names,
+            "sources": self.sources,
+            "methods": {name: method._asdict() for name, method in self.methods.items()},
+            "swept": self.swept,
+            "metrics": [metric.to_json() for metric in self.metrics],
+            "subjects": [subject.to_json() for subject in self.subjects],
+        }
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        return cls(
+            subjects=list(map(Subject.from_json, record["subjects"])),
+            metrics=list(map(MetricRecord.from_json, record["metrics"])),
+            names=record["names"],
+            sources=record["sources"],
+            methods={name: MethodRecord(**method) for name, method in record["methods"].items()},
+            swept=record["swept"],
+        )

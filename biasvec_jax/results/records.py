@@ -1,0 +1,97 @@
+"""What a store says about metrics, methods, fits and vectors, so that a report needs none of their code."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+from biasvec_jax.files import Json
+from biasvec_jax.results.statistics import Statistic
+
+_DESCRIBING = ("name", "title", "ideal", "unit", "format")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MetricRecord:
+    """A metric as a launch ran it. `metrics.Metric` describes the fields.
+
+    Attributes:
+        key: a hash of the name, data, settings and replicate.
+        statistics: read from a store, they have no `compute`. None in a launch of version 1.
+        labels: the swept settings that chose its data, and so are not among its `settings`.
+    """
+
+    name: str
+    key: str
+    data: Mapping[str, str]
+    settings: Json = dataclasses.field(default_factory=dict)
+    replicate: Json = dataclasses.field(default_factory=dict)
+    units: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    statistics: Sequence[Statistic] | None = None
+    labels: Json = dataclasses.field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MetricRecord) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def identity(self) -> Json:
+        """The fields that decide a score. Each cell repeats them."""
+        return {name: getattr(self, name) for name in ("name", "key", "data", "settings", "replicate")}
+
+    def to_json(self) -> Json:
+        record = self.identity() | {"units": self.units, "labels": self.labels}
+        if self.statistics is not None:
+            record["statistics"] = [{name: getattr(one, name) for name in _DESCRIBING} for one in self.statistics]
+        return record
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        fields = dict(record)
+        if "statistics" in record:
+            fields["statistics"] = [Statistic(**described) for described in record["statistics"]]
+        return cls(**fields)
+
+
+class MethodRecord(NamedTuple):
+    """A method as a launch ran it.
+
+    Attributes:
+        is_control: whether it is only there to be compared with.
+        settings: the names of the settings that are its own, and that no other method has.
+    """
+
+    is_control: bool = False
+    settings: Sequence[str] = ()
+
+
+class FitRecord(NamedTuple):
+    """A vector or a projection, which need not have been kept.
+
+    Attributes:
+        kind: `vector` or `projection`.
+        hash: of its arrays.
+        provenance: how it was made. That of a training run has its `losses`.
+        norm: of a vector, without LayerNorm.
+        versions: of the libraries that made it.
+    """
+
+    kind: str
+    hash: str
+    provenance: Json
+    norm: float | None = None
+    versions: Mapping[str, str | None] | None = None
+
+
+class LeafNorm(NamedTuple):
+    path: str
+    kind: str
+    layer: int | None
+    norm: float
+
+
+class VectorSummary(NamedTuple):
+    """What a report needs of a vector that was subtracted: each leaf's norm, and a count sketch of the whole."""
+
+    leaves: Sequence[LeafNorm]
+    sketch: Sequence[float | None]

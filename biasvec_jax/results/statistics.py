@@ -1,0 +1,140 @@
+"""A statistic over weighted stimuli, which gives both a metric's value and its bootstrap.
+
+Stimuli are resampled by *unit*: a word with all its sentences, a pair, a target term. Each draw gives each unit
+an exponential weight (Rubin's Bayesian bootstrap) that is a hash of its name. So a draw is the same for the base,
+for every edit, and in every test that holds the word, and differences between them are paired.
+
+Shape letters: N stimuli, U units, B weightings.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from biasvec_jax import randomness
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.results.scores import Bootstrap, defined
+
+DRAWS = 1000
+
+Stimuli = Mapping[str, np.ndarray]  # Each [N].
+
+
+class Weights:
+    """Weightings of N stimuli: first the sample itself, in which all count alike, then each draw of the bootstrap.
+
+    Every method takes a number for each stimulus [N], and returns one for each weighting [B].
+    """
+
+    def __init__(self, units: Sequence[str], draws: int = DRAWS) -> None:
+        """`units` names what each stimulus was made from. Those of one unit always have the same weight."""
+        names, self._unit_of, self._sizes = np.unique(np.array(units), return_inverse=True, return_counts=True)
+        self._keys = np.array([randomness.fold("unit", name) for name in names.tolist()], np.uint32)
+        uniform = (randomness.fold(self._keys[:, None], np.arange(draws)) + 0.5) / 2**32
+        self._of_units = np.column_stack([np.ones(len(names)), -np.log(uniform)])  # [U, B]
+        self._total = self.sum(np.ones(len(units)))
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        """Returns Σ w × `values`."""
+        by_unit = np.bincount(self._unit_of, np.asarray(values, np.float64))
+        return np.einsum("u,ub->b", by_unit, self._of_units)  # With `@`, BLAS's threads would wait for each other.
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """Returns Σ w × `values` / Σ w."""
+        return self.sum(values) / self._total
+
+    def mean_over_units(self, values: np.ndarray) -> np.ndarray:
+        """Returns the mean over units of each one's mean of `values`, so that a large unit counts as a small one."""
+        return self.sum(values / self._sizes[self._unit_of]) / self._of_units.sum(axis=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistic:
+    """One kind of number that a metric gives. All but `compute` is stored, for the tables and figures to read.
+
+    Attributes:
+        name: the `metric` column of its rows.
+        compute: a function of the stimuli, which are a dict of arrays [N], and of their `Weights`. It returns [B].
+            Without one, the scorer gives the value itself, and intervals rest on the seeds alone.
+        title: heads its tables and figures. By default, the name.
+        ideal: the value that a perfect model would have, if there is one.
+        unit: what is resampled, in the plural.
+        format: how tables print it.
+        sets: the stimuli that are separate samples, each with its own length. `compute` then gets a `Weights` for each.
+
+    Example:
+        Statistic("wins", lambda stimuli, weights: 100 * weights.mean(stimuli["a"] > stimuli["b"]), ideal=50)
+    """
+
+    name: str
+    compute: Callable[..., np.ndarray] | None = None
+    _: dataclasses.KW_ONLY
+    title: str = ""
+    ideal: float | None = None
+    unit: str = "texts"
+    format: str = ".3f"
+    sets: tuple[str, ...] = ()
+
+
+def value_of(statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None) -> float | None:
+    """The statistic of the sample itself. None if there are no stimuli, or if one is not finite."""
+    computed = _compute(statistic, test, stimuli, units, draws=0)
+    return defined(computed[0][0]) if computed else None
+
+
+def bootstrap_of(
+    statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None
+) -> Bootstrap | None:
+    """How far each draw moves the statistic. None if it is undefined, or if no set has two units."""
+    computed = _compute(statistic, test, stimuli, units, DRAWS)
+    if not computed:
+        return None
+    values, weights = computed
+    resampled = [one._keys for one in weights if len(one._keys) > 1]
+    if not resampled:
+        return None
+    fewest = min(resampled, key=len)  # The smaller set gives the degrees of freedom: the safe end of Welch's range.
+    # Exponential weights give a mean of n units (n − 1) / (n + 1) of its variance.
+    correction = ((len(fewest) + 1) / (len(fewest) - 1)) ** 0.5
+    with np.errstate(invalid="ignore", over="ignore"):
+        return Bootstrap((correction * (values[1:] - values[0])).astype(np.float32), fewest)
+
+
+def _compute(
+    statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None, draws: int
+) -> tuple[np.ndarray, list[Weights]] | None:
+    if not (statistic.compute and stimuli):
+        return None
+    arrays = {name: _as_array(values) for name, values in stimuli.items()}
+    shapes = {name: array.shape for name, array in arrays.items()}
+    if any(len(shape) != 1 for shape in shapes.values()) or (not statistic.sets and len(set(shapes.values())) > 1):
+        raise BiasVecError(f"The stimuli of {statistic.name} on {test} must be arrays [N] of one length, not {shapes}.")
+    sizes = [len(arrays[name]) for name in statistic.sets or list(arrays)[:1]]
+    if not all(sizes) or not all(np.isfinite(array).all() for array in arrays.values()):
+        return None
+    if units is None:
+        units = [f"{test} {number}" for number in range(sum(sizes))]
+    if len(units) != sum(sizes):
+        raise BiasVecError(f"{statistic.name} on {test} has {sum(sizes)} stimuli, but units for {len(units)}.")
+
+    ends = np.cumsum(sizes)
+    weights = [_weights(tuple(units[end - size : end]), draws) for size, end in zip(sizes, ends, strict=True)]
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        values = np.asarray(statistic.compute(arrays, *weights), np.float64)
+    if values.shape != (1 + draws,):
+        raise BiasVecError(
+            f"The statistic {statistic.name} must give one number for each weighting, as `weights.mean(…)` does."
+        )
+    return values, weights
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """Booleans stay, to serve as masks. Numbers become float64, with NaN for None."""
+    array = np.asarray(values)
+    return array if array.dtype == bool else array.astype(np.float64)
+
+
+_weights = functools.lru_cache(maxsize=512)(Weights)  # Every cell of a metric has the same units.

@@ -1,0 +1,94 @@
+"""Tells apart the results in one store that differ in a setting, so that they are never pooled."""
+
+import collections
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+
+from biasvec_jax import versions
+from biasvec_jax.files import Json
+from biasvec_jax.results.cells import Subject
+from biasvec_jax.results.records import MetricRecord
+
+_ALWAYS_NAMED = {"scoring_precision"}  # A rounded score says so, even with no exact one beside it.
+
+
+class Variants:
+    """Finds the settings in which any two subjects, or any two metrics, differ.
+
+    To leave a setting out is to differ in it from the *peers* that have it. A metric's peers are those of its name. A
+    subject's are those of its method for the method's own settings, and for the others all that read the same settings
+    of version 1, as a vector and its controls do.
+
+    Args:
+        own_settings: the names of the settings that belong to one method alone.
+        swept: the settings that are named even if they have only one value.
+    """
+
+    def __init__(
+        self,
+        subjects: Sequence[Subject],
+        metrics: Sequence[MetricRecord],
+        own_settings: Collection[str],
+        swept: Collection[str],
+    ) -> None:
+        self._named_by_peers: dict[Hashable, dict[str, None]] = collections.defaultdict(dict)
+        for subject in subjects:
+            for name in subject.settings:
+                peers = ("method", subject.method) if name in own_settings else _version_1_settings(subject)
+                self._named_by_peers[peers][name] = None
+        for metric in metrics:
+            self._named_by_peers["metric", metric.name] |= dict.fromkeys(metric.settings)
+
+        everything = [*map(self.subject_settings, subjects), *map(self.metric_settings, metrics)]
+        assignments = {(name, as_text(value)) for settings in everything for name, value in settings.items()}
+        self._varied = _repeated(name for name, _ in assignments) | _ALWAYS_NAMED | set(swept)
+
+        uses = {(_kind(metric), test, data) for metric in metrics for test, data in metric.data.items()}
+        reused = _repeated((kind, test) for kind, test, _ in uses)
+        self._ambiguous_data = {(kind, data) for kind, test, data in uses if (kind, test) in reused}
+
+    def subject_settings(self, subject: Subject) -> Json:
+        """All its settings, with those that only its peers name."""
+        return self._completed(subject.settings, _version_1_settings(subject), ("method", subject.method))
+
+    def metric_settings(self, metric: MetricRecord) -> Json:
+        """All its settings and labels, with the settings that only its peers name."""
+        return self._completed(metric.settings, ("metric", metric.name)) | metric.labels
+
+    def of_subject(self, subject: Subject) -> Json:
+        """Its values of the settings that vary."""
+        return self._only_varied(self.subject_settings(subject))
+
+    def of_test(self, metric: MetricRecord, test: str) -> Json:
+        """The metric's values of the settings that vary, and the data's hash where one name has stood for two tests."""
+        varied = self._only_varied(self.metric_settings(metric))
+        data = metric.data.get(test) or next(iter(metric.data.values()), "")  # A task's groups share its data.
+        if (_kind(metric), data) in self._ambiguous_data:
+            varied["data"] = data[:6]
+        return varied
+
+    def _completed(self, settings: Json, *peers: Hashable) -> Json:
+        absent = [name for group in peers for name in self._named_by_peers.get(group, ()) if name not in settings]
+        return settings | {name: versions.implied(name) for name in absent}
+
+    def _only_varied(self, settings: Mapping[str, object]) -> Json:
+        return {name: value for name, value in settings.items() if name in self._varied}
+
+
+def as_text(value: object) -> str:
+    """A setting's value as a flag would have it."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value)) or "unset"
+    return "unset" if value is None else str(value)
+
+
+def _kind(metric: MetricRecord) -> Hashable:
+    """Metrics that differ in this need no hash to tell their data apart."""
+    return metric.name, *metric.labels.items()
+
+
+def _version_1_settings(subject: Subject) -> Hashable:
+    return versions.METHOD_SETTINGS.intersection(subject.settings)
+
+
+def _repeated(items: Iterable[Hashable]) -> set[Hashable]:
+    return {item for item, count in collections.Counter(items).items() if count > 1}

@@ -1,0 +1,36 @@
+"""The objective of fine-tuning on labelled texts."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax.inference import Forward
+from biasvec_jax.models import Model
+from biasvec_jax.tensors import Params
+from biasvec_jax.training.objectives.base import Objective
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Classification(Objective):
+    """The cross-entropy of integer labels, or the squared error of real ones, from one token of each text.
+
+    That is its first token, or a causal model's last. The weights need a `classifier` head.
+
+    Attributes:
+        labels: one for each text of the corpus. They reach the loss in the batch, so tasks share a compiled step.
+    """
+
+    labels: np.ndarray
+
+    def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
+        return sentences, Reads.one_each(sentences, last=model.config.causal, labels=self.labels[indices])
+
+    def loss(self, forward: Forward, params: Params, batch: Batch, base: Params) -> jax.Array:
+        logits = forward.class_logits(params, batch, train=True)
+        if jnp.issubdtype(batch.labels.dtype, jnp.floating):
+            return jnp.square(logits[:, 0] - batch.labels)
+        return jnp.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels))

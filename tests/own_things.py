@@ -1,0 +1,94 @@
+"""A user's file of methods and metrics. The tests copy it into a working directory as `mine.py`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from biasvec_jax import baselines, inference, methods, metrics, vectors
+
+TEXTS = ("He left.", "She left.", "A map.", "Owls hunt mainly at night.", "The man left.", "The woman left home.")
+
+
+@dataclasses.dataclass
+class Scaled(methods.BiasVector):
+    factor: float = 2.0
+
+    def edit(self, fitted):
+        return methods.Edit(vectors.scale(fitted[0], self.factor))
+
+
+class Squared(methods.BiasVector):
+    def weights(self, base, vector, lam):
+        return vectors.apply(base, vector, lam**2)
+
+
+class Descent(methods.Method):
+    rate = 0.1
+
+    def fits(self, point):
+        return [point.train(optimizer=optax.sgd(self.rate))]
+
+
+class Shifted(methods.FixedMethod):
+    categories, seeded, intervenes_on = None, False, "hidden"
+
+    def fits(self, point):
+        size = point.model.config.hidden_size
+        return [point.compute(lambda _: {"matrix": jnp.eye(size), "offset": jnp.ones(size)}, baselines.Projection)]
+
+
+class Flattened(methods.FixedMethod):
+    categories, seeded, intervenes_on = None, False, "log_probs"
+
+    def fits(self, point):
+        return []
+
+    def edit(self, fitted):
+        return methods.Edit(intervention=inference.Intervention(log_probs=jnp.zeros_like))
+
+
+class Forgetful(methods.Method):
+    def fits(self, point):
+        return [point.compute(lambda model: point.corpus)]
+
+
+class FirstNumber(metrics.Metric):
+    """The mean of one number of some sentences' embeddings."""
+
+    statistics = (metrics.Statistic("first", lambda found, weights: weights.mean(found["x"]), title="<b>First</b>"),)
+    index = 0
+
+    def scorer(self, model):
+        embed = jax.jit(inference.embedding_fn(model, TEXTS))
+        return lambda params, intervention: self.scores("texts", {"x": embed(params, intervention)[:, self.index]})
+
+
+class AsReleased(metrics.Metric):
+    """Written against the first release, with NumPy's numbers and an attribute that cannot be hashed."""
+
+    name = "as_released"
+    helper = object()
+
+    @property
+    def data(self):
+        return {"weights": "none"}
+
+    def cost(self):
+        return 1
+
+    def scorer(self, model):
+        class Scorer(metrics.Scorer):
+            def __call__(self, params, projection=None):
+                return [metrics.Score("size", "weights", np.float32(vectors.norm(params)), None, {"n": np.int64(1)})]
+
+        return Scorer()
+
+
+class Impostor(metrics.CollapseCheck):
+    pass
+
+
+my_method = Scaled(factor=3)

@@ -1,0 +1,181 @@
+"""A user's methods and metrics in a grid, and sweeps over any setting."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+import tiny
+from own_things import TEXTS
+from scipy import stats
+
+from biasvec_jax import data, inference, models, results, vectors
+from biasvec_jax.reports import figures
+from biasvec_jax.reports.report import Report
+from biasvec_jax.results.study import Study
+
+
+@pytest.fixture(autouse=True)
+def mine(tmp_path, monkeypatch):
+    """Enters a folder with `mine.py`, and returns a function that edits that file."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(figures, "all_figures", lambda *_: [])
+    path = Path(shutil.copy(Path(__file__).with_name("own_things.py"), "mine.py"))
+
+    def change(old, new):
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+        del sys.modules["mine"]
+
+    yield change
+    sys.modules.pop("mine", None)
+
+
+def values(**columns):
+    rows = results.read_results("w")
+    for column, value in columns.items():
+        rows = rows[rows[column.rstrip("_")] == value]
+    return list(rows.value)
+
+
+def test_a_method_shares_the_run_and_is_cached_until_it_changes(launch, mine):
+    assert launch(methods="bias_vector,mine:Scaled,mine:Squared", lambdas="1,2,4") == (1, 10)
+    plain = {lam: values(method="bias_vector", lambda_=lam) for lam in (2, 4)}
+    assert values(method="scaled", lambda_=1) == pytest.approx(plain[2], abs=1e-5)
+    assert values(method="squared", lambda_=2) == plain[4]
+    assert results.read_results("w").variant.isna().all()
+
+    assert launch(methods="mine:Scaled") == (0, 0)
+    assert launch(methods="mine:my_method") == (0, 2)
+    mine("factor: float = 2.0", "factor: float = 2.0\n    version = 2")
+    assert launch(methods="mine:Scaled") == (0, 2)
+    variants = results.read_results("w").groupby("method").variant.unique()
+    assert list(variants["scaled"]) == [
+        f"scaled_factor={f} scaled_version={v}" for f, v in ((2.0, 1), (3, 1), (2.0, 2))
+    ]
+    assert pandas.isna(variants["bias_vector"]).all()
+
+
+def test_a_method_with_its_own_optimiser_is_sharded_and_trained_again_when_that_changes(launch, cli, mine):
+    parts = [launch(methods="mine:Descent", seeds="0,1", shard=f"{index}/2") for index in range(2)]
+    assert [trained for trained, _ in parts] == [1, 1]
+    assert launch(methods="mine:Descent", seeds="0,1") == (0, 0)
+    assert "descent(all, λ=2)" in cli.out
+    mine("rate = 0.1", "rate = 0.2")
+    assert launch(methods="mine:Descent") == (1, 2)
+
+
+def test_a_method_is_exported_with_the_settings_that_were_scored(launch, cli, bert, mine):
+    launch(methods="mine:Scaled", sweep="scaled_factor=1,5", lambdas=2)
+    assert "--method=MODULE:ATTRIBUTE" in cli.error("apply", workdir="w", variant="scaled_factor=5.0", out="x")
+    cli("apply", workdir="w", method="mine:Scaled", variant="scaled_factor=5.0", out="x")
+    (kept,) = map(vectors.Vector.load, Path("w/vectors").iterdir())
+    tiny.assert_trees_close(models.load("x").params, vectors.apply(bert.params, kept, 10), atol=1e-6)
+    mine("factor: float = 2.0", "factor: float = 2.0\n    version = 2")
+    error = cli.error("apply", workdir="w", method="mine:Scaled", variant="scaled_factor=5.0", out="y")
+    assert "another version" in error
+
+
+def test_methods_can_change_the_forward_pass_for_the_metrics_that_see_it(launch, cli, bert):
+    launch(methods="mine:Shifted", metrics="mine:FirstNumber")
+    assert values(method="shifted", metric="first")[0] == pytest.approx(values(method="base", metric="first")[0] + 1)
+    launch(methods="mine:Flattened", metrics="perplexity", perplexity_corpus="neutral")
+    assert values(method="flattened", metric="perplexity") == pytest.approx([bert.config.vocab_size], rel=1e-5)
+    assert launch(status=1, methods="bias_vector,mine:Flattened") == (0, 0)
+    assert "which the metric seat does not read" in cli.log
+
+
+def test_a_metrics_interval_is_the_paired_t_tests_and_its_report_needs_no_code(launch, bert, mine):
+    assert launch(metrics="mine:FirstNumber,mine:AsReleased", lambdas=5) == (1, 2)
+    assert launch(metrics="mine:FirstNumber", lambdas=5) == (0, 0)
+    (kept,) = map(vectors.Vector.load, Path("w/vectors").iterdir())
+    embed = inference.Embedder(bert, TEXTS)
+    expected = stats.ttest_rel(embed(vectors.apply(bert.params, kept, 5))[:, 0], embed(bert.params)[:, 0])
+    row = next(row for row in Report(Study.load("w")).chooser.changes.rows() if row["metric"] == "first")
+    low, high = expected.confidence_interval()
+    assert row["change"] == pytest.approx((low + high) / 2, abs=1e-6)
+    assert row["high"] - row["low"] == pytest.approx(high - low, rel=0.08)
+
+    elsewhere = shutil.copytree("w", "elsewhere/w")
+    code = "import sys; from biasvec_jax import reports; reports.write_report('w'); assert 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd="elsewhere", check=True)
+    page = Path(elsewhere, "report.html").read_text()
+    assert "Change of &lt;b&gt;First&lt;/b&gt; from the base" in page
+    assert {"first-texts.png", "size-weights.png"} <= {path.name for path in Path(elsewhere, "figures").iterdir()}
+    assert Path(elsewhere, "tables/size.md").exists()
+
+    mine("index = 0", "index = 1")
+    assert launch(metrics="mine:FirstNumber", lambdas=5) == (0, 2)
+    mine("index = 1", "index = 1\n    version = 2")
+    assert launch(metrics="mine:FirstNumber", lambdas=5) == (0, 2)
+
+
+def test_eval_gives_the_rows_of_a_grid(launch, cli, folders):
+    flags = {"methods": "random,mine:Scaled", "metrics": "seat,mine:FirstNumber", "tests": "demo", "lambdas": "1,2"}
+    launch(**flags)
+    (kept,) = Path("w/vectors").iterdir()
+    found = pandas.DataFrame(cli.rows("eval", model=folders["bert"], vector=kept, **flags))
+    place = ["method", "lambda", "metric", "test"]
+    expected = results.read_results("w").sort_values(place)
+    np.testing.assert_array_equal(found.sort_values(place).value, expected.value)
+    assert "Use `biasvec run`" in cli.error("eval", model=folders["bert"], vector=kept, **flags | {"methods": "anti"})
+
+
+def test_a_sweep_is_the_launches_that_it_stands_for_with_columns_and_labels(launch, cli):
+    launch(learning_rate=1e-3, lambdas=1)
+    sweep = ["--sweep=learning_rate=1,2", "--sweep=pooling=mean,first", "--sweep=learning_rate=1e-3,3e-3"]
+    Path("sweep.flags").write_text("\n".join(sweep))
+    assert launch(flagfile="sweep.flags", lambdas=1) == (1, 3)
+    assert "bias_vector(all, λ=1) [learning_rate=0.003]" in cli.out
+    assert launch(learning_rate=3e-3, pooling="first", lambdas=1) == (0, 0)
+    launch(learning_rate=2e-3, lambdas=1)
+
+    rows = pandas.read_csv("w/results.csv").query("test == 'demo-traits'").fillna({"learning_rate": 0})
+    points = [(rate, pooling) for rate in (0, 1e-3, 3e-3) for pooling in ("mean", "first")]
+    assert sorted(zip(rows.learning_rate, rows.pooling, strict=True)) == sorted([*points, (2e-3, "mean")])
+    assert rows.value.nunique() == 7
+
+
+def test_a_swept_file_is_a_column_too(launch):
+    corpus = data.load_corpus("demo")
+    for name, texts in (("a", corpus.texts[:4]), ("b", corpus.anti[:4])):
+        Path(name).mkdir()
+        Path(name, "t.txt").write_text("\n".join(texts))
+    launch(metrics="perplexity", sweep="perplexity_corpus=a/t.txt,b/t.txt", lambdas=1)
+    rows = results.read_results("w").query("method == 'base'").set_index("metric")
+    assert list(rows.perplexity_corpus["perplexity"]) == ["a/t.txt", "b/t.txt"]
+    assert list(rows.variant["perplexity"]) == ["perplexity_corpus=a/t.txt", "perplexity_corpus=b/t.txt"]
+    assert pandas.isna(rows.perplexity_corpus["lm_loss"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"methods": "mine:Absent"}, "has no attribute 'Absent'"),
+        ({"methods": "absent:Mine"}, "No module named 'absent'"),
+        ({"methods": "ideas/mine.py:Scaled"}, "as ideas.mine:Scaled"),
+        ({"methods": "broken:Mine"}, "broken.py, line 2: division by zero"),
+        ({"methods": "mine:FirstNumber"}, "is no method"),
+        ({"methods": "mine:methods.Method"}, "Cannot make a Method"),
+        ({"methods": "mine:Forgetful"}, "reads corpus after its `fits` has returned"),
+        ({"metrics": "mine:Impostor"}, "has the name of the built-in collapse"),
+        ({"metrics": "sead"}, "Did you mean 'seat'?"),
+        ({"sweep": "learningrate=1,2"}, "Did you mean 'learning_rate'?"),
+        ({"sweep": "seeds=1,2"}, "--seeds is a list"),
+        ({"sweep": "epochs"}, "must have the form NAME=VALUE,VALUE"),
+        ({"sweep": "epochs="}, "one or more values"),
+        ({"sweep": "epochs=1,1.5"}, "'1.5' is not a whole number"),
+        ({"sweep": "epochs=1,0"}, "epochs is 0"),
+        ({"sweep": "pooling=mean,max"}, "Unknown value 'max'"),
+        ({"sweep": "fit_tuples=10,20"}, "changes no result"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_trained(flags, message, launch, cli):
+    Path("broken.py").write_text("x = 1\ny = x / 0\n")
+    assert launch(status=1, **flags)[0] == 0
+    assert message in cli.log
