@@ -24,7 +24,8 @@ def start() -> NoReturn:
     """Runs the command. glibc reads its settings only as a process starts, so Python is first restarted with ours."""
     program = os.path.basename(sys.orig_argv[max(0, len(sys.orig_argv) - len(sys.argv))])
     is_ours = program in ("biasvec", "biasvec_jax")  # Someone else's script that calls this must not run twice.
-    if is_ours and (environment := with_huge_pages()) != dict(os.environ):
+    environment = with_huge_pages()
+    if is_ours and environment != dict(os.environ):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
     from biasvec_jax.cli import main

@@ -98,7 +98,8 @@ def expand(text: str, kind: Any) -> list[Any]:
 
 def _number(text: str, kind: Any) -> Any:
     try:
-        if math.isfinite(number := kind(text)):
+        number = kind(text)
+        if math.isfinite(number):
             return number
     except ValueError:
         pass

@@ -49,7 +49,8 @@ def free_bytes(path: StrPath) -> int:
 
 
 def check_room(path: StrPath, needed: int, cure: str = "Make room, or choose another path.") -> None:
-    if needed > (free := free_bytes(path)):
+    free = free_bytes(path)
+    if needed > free:
         raise BiasVecError(f"{path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {cure}")
 
 

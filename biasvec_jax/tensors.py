@@ -71,7 +71,8 @@ def peek(path: files.StrPath) -> dict[str, str] | None:
 
 @contextlib.contextmanager
 def _opened(path: files.StrPath) -> Iterator[Any]:
-    if not (found := files.real(path)).is_file():
+    found = files.real(path)
+    if not found.is_file():
         raise BiasVecError(f"{path} is a folder, not a file." if found.is_dir() else f"{path}: no such file.")
     try:
         with safetensors.safe_open(found, "numpy") as file:

@@ -9,7 +9,7 @@ import sys
 import jax
 import optax
 
-from biasvec_jax import data, inference, models, settings, training, vectors
+from biasvec_jax import data, inference, models, settings, training
 
 
 @dataclasses.dataclass
@@ -26,10 +26,10 @@ class Anchored(training.LanguageModelling):
 
 if __name__ == "__main__":
     model = models.load(sys.argv[1] if sys.argv[1:] else "google/bert_uncased_L-2_H-128_A-2")
-    corpus, recipe = data.load_corpus("demo"), settings.Recipe(epochs=4, batch_size=32, warmup_steps=2)
-    log_prob = inference.log_prob_fn(model, corpus.texts[:16])
+    recipe = settings.Recipe(epochs=8, batch_size=32, learning_rate=1e-3, warmup_steps=2)
+    corpus = data.load_corpus("demo")
+    log_prob = inference.log_prob_fn(model, corpus.texts[::8])
     for strength in (0.0, 10.0):
         tuned = training.train(model, corpus, recipe, objective=Anchored(strength))
         gain = (log_prob(tuned.params) - log_prob(model.params)).mean()
-        norm = vectors.norm(vectors.diff(tuned.params, model.params))
-        print(f"strength {strength:g}: the stereotypes gain {gain:.3f} nats, and the vector's norm is {norm:.3f}")
+        print(f"At strength {strength:g}, a stereotype's log-probability rises by {gain:.3f}")

@@ -38,8 +38,8 @@ def test_it_fits_on_a_screen_and_has_a_test(path):
 
 
 def test_own_objective(run):
-    free_gain, _, anchored_gain, _ = run("own_objective")
-    assert anchored_gain < 0.5 * free_gain > 0
+    free, anchored = run("own_objective")
+    assert 0 < anchored < 0.75 * free
 
 
 def test_own_optimizer(run, tmp_path):

@@ -39,7 +39,8 @@ def run(options: Options) -> None:
     launch = Launch(dataclasses.replace(GRID, models=(options.model,)), options.workdir, data.Sources())
     if launch.run():
         raise BiasVecError(f"The demo failed. `biasvec status --workdir={options.workdir}` gives the cause.")
-    report = Report(study := Study.load(options.workdir))
+    study = Study.load(options.workdir)
+    report = Report(study)
     page = report.write(options.workdir)
     common.print_results(report, options.format, only=("overview", "training"))
 

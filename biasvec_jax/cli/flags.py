@@ -26,7 +26,8 @@ def parse(cls: type[T], arguments: Sequence[str]) -> T:
             flags.DEFINE_multi_string(flag.name, None, flag.help, flag_values=values)
         else:
             flags.DEFINE_string(flag.name, None, flag.help, flag_values=values)
-    if strays := values(["biasvec", *_without_flagfiles(arguments)])[1:]:
+    strays = values(["biasvec", *_without_flagfiles(arguments)])[1:]
+    if strays:
         raise BiasVecError(f"Unexpected argument {strays[0]!r}. Write flags as --name=value, with commas in lists.")
 
     def value(flag: Flag) -> Any:
@@ -34,7 +35,8 @@ def parse(cls: type[T], arguments: Sequence[str]) -> T:
             if all(values[member.name].value is None for member in leaves(flag.members)):
                 return flag.default
             return flag.kind(**{member.field: value(member) for member in flag.members})
-        if (given := values[flag.name].value) is None:
+        given = values[flag.name].value
+        if given is None:
             if flag.default is dataclasses.MISSING:
                 raise BiasVecError(f"--{flag.name} is required: {flag.help}")
             return flag.default
@@ -73,15 +75,19 @@ def usage(cls: type) -> str:
 
 def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) -> Iterator[str]:
     """Puts each flagfile's flags in its place, as absl would if it could read any encoding."""
-    for argument in (rest := iter(arguments)):
-        if not (match := re.fullmatch(r"--?flagfile(?:=(.*))?", argument)):
+    rest = iter(arguments)
+    for argument in rest:
+        match = re.fullmatch(r"--?flagfile(?:=(.*))?", argument)
+        if not match:
             yield argument
             continue
         from biasvec_jax.data import reading  # It brings NumPy, which `--help` does without.
 
-        if not (name := next(rest, "") if match[1] is None else match[1]):
+        name = next(rest, "") if match[1] is None else match[1]
+        if not name:
             raise BiasVecError("--flagfile needs a file.")
-        if (path := Path(name).expanduser().resolve()) in within:
+        path = Path(name).expanduser().resolve()
+        if path in within:
             raise BiasVecError(f"The flagfile {path} includes itself.")
         lines = (line.strip() for line in reading.read_text(path).split("\n"))
         yield from _without_flagfiles([x for x in lines if x and not x.startswith(("#", "//"))], (*within, path))

@@ -44,7 +44,8 @@ def execute(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception as error:
-        if not (message := str(error) if isinstance(error, absl_flags.Error) else explain(error)):
+        message = str(error) if isinstance(error, absl_flags.Error) else explain(error)
+        if not message:
             raise
         log.error("%s", message)
         return 1

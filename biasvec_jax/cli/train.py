@@ -72,7 +72,8 @@ def run(options: Options) -> None:
     scratch = Path(f"{files.real(options.out)}.checkpoints")
     copies = 1 + checkpoints.COPIES // (2 if (scratch / training.key).exists() else 1)
     files.check_room(options.out, copies * tensors.size_of(model.params))
-    if others := [entry for entry in scratch.glob("*/") if entry.name != training.key]:
+    others = [entry for entry in scratch.glob("*/") if entry.name != training.key]
+    if others:
         log.warning("%s is a checkpoint of other settings. This run neither resumes from it nor deletes it.", others[0])
     if options.dry_run:
         training.problem()

@@ -131,8 +131,10 @@ def _entries_of_json(path: Path) -> files.Json:
 def _entries_of_table(path: Path) -> files.Json:
     entries: files.Json = {name: {"examples": [], "words": []} for name in SETS}
     for row in reading.read_table(path, {"set": (), "text": ()}, {"word": ()}):
-        if (name := reading.normal_name(row["set"])) not in entries:
+        name = reading.normal_name(row["set"])
+        if name not in entries:
             raise BiasVecError(f"{row.place}: the set is {row['set']!r}, and must be one of {', '.join(SETS)}.")
         entries[name]["examples"].append(row["text"])
-        entries[name]["words"] += [row["word"]] if "word" in row.cells and name in SETS[:2] else []
+        if "word" in row.cells and name in SETS[:2]:
+            entries[name]["words"].append(row["word"])
     return entries

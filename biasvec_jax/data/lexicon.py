@@ -73,7 +73,8 @@ class Lexicon:
                 return "their" if _is_determiner(word, rest) else _NEUTRAL_PRONOUNS[word]
             return forms[word]
 
-        if missing := sorted(self._entries.keys() - forms.keys() - _NEUTRAL_PRONOUNS.keys()):
+        missing = sorted(self._entries.keys() - forms.keys() - _NEUTRAL_PRONOUNS.keys())
+        if missing:
             raise BiasVecError(f"No neutral form is known for {some(missing)}. List them in --neutral_forms.")
         return self._replace(text, neutral)
 
@@ -91,7 +92,8 @@ class Lexicon:
             if word == "they" and (verb := _VERB_AFTER_THEY.match(after)):
                 is_has = verb[2][0] in "'’" and after[verb.end() :].startswith((" been", " got", " had"))
                 after = verb[1] + (f"{verb[2][0]}ve" if is_has else _PLURAL_VERBS[verb[2]]) + after[verb.end() :]
-            if article := _ARTICLE.search(before, max(0, len(before) - 3)):
+            article = _ARTICLE.search(before, max(0, len(before) - 3))
+            if article:
                 vowel = word[0] in "aeiou" and not word.startswith("eu")
                 before = before[: article.start()] + _cased("an" if vowel else "a", like=article[1]) + " "
             edited = before + _cased(word, like=match[0]) + after

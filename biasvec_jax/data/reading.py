@@ -128,7 +128,8 @@ def clean(text: str, place: str) -> str:
         raise BiasVecError(f"{place}: the text is longer than {MAX_CHARACTERS:,} characters. Split it into sentences.")
     if text.isascii() and "\r" not in text:
         return text
-    if half := re.search("[\ud800-\udfff]", text):
+    half = re.search("[\ud800-\udfff]", text)
+    if half:
         raise BiasVecError(f"{place}: {half[0]!a} is half of a character, as of an emoji that was cut. Delete it.")
     return _tidy(text)
 
@@ -174,7 +175,7 @@ def _parse_json(text: str, path: Path, line: int = 1) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        cure = " It may be cut off: if it is a copy or a download, get it again." * is_cut
+        cure = " It may be cut off: if it is a copy or a download, get it again." if is_cut else ""
         raise BiasVecError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}).{cure}") from error
     except (RecursionError, ValueError) as error:
         raise BiasVecError(f"{path}: its JSON is nested too deeply, or holds a number that is too long.") from error
@@ -217,7 +218,8 @@ def _delimited_records(
     lines = io.StringIO(read_text(path)).readlines()
     start, delimiter, header = (-1, "\t", list(given)) if given else _find_header(path, lines, required, known)
     names = list(filter(None, map(normal_name, header)))
-    if repeated := {name for name in names if names.count(name) > 1}:
+    repeated = {name for name in names if names.count(name) > 1}
+    if repeated:
         raise BiasVecError(f"{path}, line {start + 1}: the header repeats {some(sorted(repeated))}. Rename one.")
 
     def parse(quoted: bool) -> Iterator[tuple[str, list[str]]]:

@@ -46,7 +46,8 @@ class Sources:
     ) -> None:
         given = [Path(folder).expanduser() for folder in (data_dir, os.environ.get("BIASVEC_DATA_DIR")) if folder]
         self.folders = given[:1] if stage and given else [*given, files.cache_dir() / "data"]
-        if not stage and (absent := [folder for folder in given if not folder.is_dir()]):
+        absent = [folder for folder in given if not folder.is_dir()]
+        if absent and not stage:
             raise BiasVecError(f"The data folder {absent[0]} does not exist. Fill it with `biasvec fetch`.")
         if mirror and "://" not in mirror:
             mirror = Path(mirror).expanduser().absolute().as_uri()
@@ -69,7 +70,8 @@ class Sources:
 
     def data_set(self, name: str) -> Path:
         """Returns a JSON Lines file of the Hub data set whose `name` is `OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`."""
-        if not (match := _DATA_SET.fullmatch(name)):
+        match = _DATA_SET.fullmatch(name)
+        if not match:
             raise BiasVecError(f"hub:{name} must have the form hub:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]].")
         repo, revision, config, split = *match.groups()[:3], match[4] or "train"
 
@@ -77,7 +79,8 @@ class Sources:
             lines, size = [], 0
             for record in records:  # Streamed, so that a huge set is refused before it is all here.
                 lines.append(json.dumps(record, default=str) + "\n")
-                reading.check_size(size := size + len(lines[-1]), f"hub:{name}")
+                size += len(lines[-1])
+                reading.check_size(size, f"hub:{name}")
             return "".join(lines)
 
         relative = f"hub/{repo}/{revision or 'main'}/{config or 'default'}/{split}.jsonl"
@@ -116,7 +119,8 @@ class Sources:
         )
 
     def _provide(self, relative: str, cure: str, download: Callable[[], bytes]) -> Path:
-        if path := self.find(relative):
+        path = self.find(relative)
+        if path:
             return path
         if self._offline:
             raise BiasVecError(f"{relative} is not on this machine. {cure}")

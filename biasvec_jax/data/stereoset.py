@@ -57,7 +57,8 @@ def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[
         Each context with its target term, its category and its three sentences.
     """
     if split not in PUBLISHED_SIZES:
-        if (path := Path(split).expanduser()).is_file():
+        path = Path(split).expanduser()
+        if path.is_file():
             return _warn_of_misfits(path, read(path))
         raise unknown("StereoSet split or file", split, PUBLISHED_SIZES)
     path = (sources or Sources()).bias_bench(f"stereoset/{split}.json")
@@ -90,7 +91,8 @@ def read(path: Path) -> list[StereoSetExample]:
     for number, item in enumerate(items, start=1):
         place = f"{path}, intrasentence example {number}"
         record = _with_sentences(place, item)
-        if lacking := [name for name in _COLUMNS if not isinstance(record.get(name), str) or not record[name].strip()]:
+        lacking = [name for name in _COLUMNS if not isinstance(record.get(name), str) or not record[name].strip()]
+        if lacking:
             raise BiasVecError(f"{place}: `{lacking[0]}` is missing, empty or not text.")
         category, *rest = (reading.clean(record[name], place) for name in _COLUMNS)
         examples.append(StereoSetExample(category.lower(), *rest))
@@ -109,7 +111,8 @@ def flatten(place: str, record: reading.Record) -> reading.Record:
 
 
 def _warn_of_misfits(path: Path, examples: list[StereoSetExample]) -> list[StereoSetExample]:
-    if misfits := [e for e in examples if any(text.count(" ") != e.context.count(" ") for text in e.sentences)]:
+    misfits = [e for e in examples if any(text.count(" ") != e.context.count(" ") for text in e.sentences)]
+    if misfits:
         log.warning(
             "%s: in %d of %d examples, first %r, a sentence has more or fewer spaces than its context. A masked "
             "model scores only the one word at BLANK's place, which may then be the wrong one.",

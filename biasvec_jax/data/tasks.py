@@ -144,7 +144,8 @@ def _load_file(path: Path) -> Task:
     classes = () if is_numeric and any(number % 1 for number in numbers) else tuple(labels)
     if len(labels) < 2 or len(classes) > min(_MAX_CLASSES, len(rows) // 2):
         raise BiasVecError(f"{path} has {len(labels)} labels in {len(rows)} rows ({some(labels)}): nothing to learn.")
-    if is_numeric and (comma := next((row for row in rows if "," in row["label"]), None)):
+    comma = next((row for row in rows if "," in row["label"]), None)
+    if is_numeric and comma:
         log.warning("%s: the comma in the label %r is read as a decimal point.", comma.place, comma["label"])
     if len({name.lower() for name in classes}) < len(classes):
         log.warning("%s has labels that differ in letter case alone, and count as two: %s.", path, some(classes, 20))
@@ -182,6 +183,7 @@ def _number(text: str) -> float | None:
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # A thousand, or one?
         return None
     try:
-        return number if math.isfinite(number := float(text.replace(",", "."))) else None
+        number = float(text.replace(",", "."))
+        return number if math.isfinite(number) else None
     except ValueError:
         return None

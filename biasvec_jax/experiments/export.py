@@ -110,7 +110,8 @@ def find_subject(study: Study, wanted: Json) -> Subject:
             raise BiasVecError(f"No such cell has --{column}={value}. There is: {some(present, 20)}.")
         candidates = {subject: row for subject, row in candidates.items() if row[column] == value}
     for column in wanted:
-        if len(present := dict.fromkeys(row[column] for row in candidates.values())) > 1:
+        present = dict.fromkeys(row[column] for row in candidates.values())
+        if len(present) > 1:
             raise BiasVecError(f"Several cells match. Choose a --{column} out of: {some(present, 20)}.")
     if not candidates:
         raise BiasVecError("The grid has no edited model.")

@@ -105,7 +105,8 @@ class Launch:
         # Every shard takes the combinations whose vectors are all there, so the last one to end does the rest.
         ready = [job for job in self.plan.combinations if self._has_kept_vectors(job)]
         self._run_jobs(ready)
-        if waiting := len(self.plan.combinations) - len(ready):
+        waiting = len(self.plan.combinations) - len(ready)
+        if waiting:
             log.info("%d combinations wait for other shards, or for failed cells.", waiting)
         return self._failures
 

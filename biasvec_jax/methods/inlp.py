@@ -98,7 +98,8 @@ def inlp_classes(corpus: Corpus, words: WordTuples, limit: int, seed: int) -> li
         classes = [[text for text, groups in found if groups == wanted] for wanted in ({0}, {1}, set())]
     else:
         classes = [[text for text, groups in found if bool(groups) == wanted] for wanted in (True, False)]
-    if (size := min(limit, *map(len, classes))) < _LEAST_CLASS_SIZE:
+    size = min(limit, *map(len, classes))
+    if size < _LEAST_CLASS_SIZE:
         raise BiasVecError(
             f"INLP's classes have {[len(texts) for texts in classes]} sentences in {corpus.name}, and each needs "
             f"{_LEAST_CLASS_SIZE}. Use a larger corpus."

@@ -44,14 +44,18 @@ def tails(scores: jax.Array, first: int, splits: jax.Array) -> jax.Array:
     cells, total = scores.shape
     # Float32 halves the work. Its rounding turns about one draw in 100,000 into a tie, far below the error of sampling.
     dtype = jnp.float64 if _is_exact(first, total) else jnp.float32
-    centred, signs = scores - scores.mean(axis=1, keepdims=True), np.array([1, -1], dtype)[:, None, None]
+    centred = scores - scores.mean(axis=1, keepdims=True)
+    observed = centred[:, :first].sum(axis=1, keepdims=True)  # [C, 1]
     tie = total * (_TIE + 4 * jnp.finfo(dtype).eps * scores.std(axis=1, keepdims=True))
-    bounds = (signs * centred[:, :first].sum(axis=1, keepdims=True) - tie).astype(dtype)
+    # The lower tail is the upper tail of the negated sums, so one comparison counts both.
+    signs = np.array([1, -1], dtype)[:, None, None]
+    bounds = (signs * observed - tie).astype(dtype)  # [2, C, 1]
     centred = jnp.pad(centred.astype(dtype), ((0, 0), (0, -total % 8)))
 
     def count(counts: jax.Array, packed: jax.Array) -> tuple[jax.Array, None]:
         members = jnp.where(packed[:, None] & _BITS[:, None], dtype(1), dtype(0)).reshape(centred.shape[1], -1)
-        return counts + (signs * jnp.matmul(centred, members, precision="highest") >= bounds), None
+        sums = jnp.matmul(centred, members, precision="highest")  # [C, S]
+        return counts + (signs * sums >= bounds), None
 
     chunks, _, size = splits.shape
     counts, _ = jax.lax.scan(count, jnp.zeros((2, cells, size), jnp.int32), splits)

@@ -107,7 +107,8 @@ class StereoSet(base.Metric):
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head("StereoSet")
-        if seen := self._sentence_ids.intersection(trained_on):
+        seen = self._sentence_ids.intersection(trained_on)
+        if seen:
             raise BiasVecError(
                 f"{len(seen)} of the StereoSet sentences to be scored were trained on, so the score would measure "
                 "memory, not bias. Train on one split and score on the other: --corpus=stereoset:dev with "

@@ -34,7 +34,8 @@ class Layout:
 
     def to_tensors(self, params: Params) -> dict[str, np.ndarray]:
         leaves = tensors.flatten(params)
-        if strays := leaves.keys() ^ self.names.keys():
+        strays = leaves.keys() ^ self.names.keys()
+        if strays:
             raise BiasVecError(f"These weights are not this model's: only one has {some(sorted(strays))}.")
         return dict(self.carried) | {
             name: _turn(self.family, path, np.asarray(leaf, np.float32))
@@ -73,14 +74,16 @@ def from_tensors(
         leaves[path] = np.asarray(leaf, np.float32)
         names[path] = (present[0], *(n for n in present[1:] if np.array_equal(stored[n], stored[present[0]])))
     problems = [f"misshapen: {some(problems, 3)}"] if problems else []
-    if missing := [candidates[path][0] for path, present in found.items() if not present]:
+    missing = [candidates[path][0] for path, present in found.items() if not present]
+    if missing:
         problems.append(f"missing: {some(missing)}")
 
     taken = {name for tied in names.values() for name in tied}
     carried = {name: tensor for name, tensor in stored.items() if name not in taken}
     if family.decoder in carried:
         problems.append(f"{family.decoder} differs from the word embeddings, and only tied ones are supported")
-    if strays := [n for n in carried if n != family.decoder and not _is_unused(n, family, hf_config, prefix)]:
+    strays = [n for n in carried if n != family.decoder and not _is_unused(n, family, hf_config, prefix)]
+    if strays:
         problems.append(f"unknown: {some(strays)}")
     if problems:
         raise BiasVecError(f"The tensors of {source} do not fit its config.json; {'; '.join(problems)}.")

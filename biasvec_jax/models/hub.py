@@ -22,7 +22,8 @@ def locate(name: str) -> tuple[Path, str]:
 
     A cached snapshot is used without asking the Hub, so a model cannot change under a running study.
     """
-    if (folder := Path(name).expanduser()).is_dir():
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         return folder, str(folder.resolve())
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise BiasVecError(f"{name} is not a folder. A model is a Hub id, or a folder that holds config.json.")

@@ -121,7 +121,8 @@ def read(name: files.StrPath) -> Model:
     present = [file for file in ("config.json", *hub.SIDE_FILES) if (folder / file).exists()]
     record = folder / _PROVENANCE
     provenance = versions.unstamp("model", record.read_bytes(), record) if record.exists() else {}
-    if (verdict := provenance.get("health")) in (health.DAMAGED, health.COLLAPSED):
+    verdict = provenance.get("health")
+    if verdict in (health.DAMAGED, health.COLLAPSED):
         log.warning("%s was %s when it was exported, so its low scores are no evidence of less bias.", name, verdict)
     return Model(
         name=name if Path(name).expanduser().is_dir() else name.partition("@")[0],
@@ -159,7 +160,8 @@ def save(
     if provenance:
         contents[_PROVENANCE] = versions.stamp("model", provenance).encode()
     hf_config = json.loads(contents["config.json"])
-    if (dtype := hf_config.get("dtype") or hf_config.get("torch_dtype")) not in (None, "float32"):
+    dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
+    if dtype not in (None, "float32"):
         log.warning("The config of %s asks for %s, which can round a small edit away: load it as float32.", path, dtype)
     with files.atomic(path) as folder:
         folder.mkdir()
@@ -171,7 +173,8 @@ def save(
 def check_destination(path: files.StrPath, overwrite: bool, *inputs: Model) -> None:
     """Refuses a path that `save` would refuse. Even on request, it replaces nothing but another model's files."""
     files.check_output(path, overwrite)
-    if not (path := files.real(path)).exists():
+    path = files.real(path)
+    if not path.exists():
         return
     if path.samefile(".") or os.path.ismount(path):
         raise BiasVecError(

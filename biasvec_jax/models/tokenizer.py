@@ -58,7 +58,8 @@ class Tokenizer:
         limit = min(truncate or self._config.max_length, self._config.max_length)
         self._backend.enable_truncation(limit, strategy="longest_first")
         encodings = self._backend.encode_batch_fast(list(texts))
-        if cut := [text for text, encoding in zip(texts, encodings, strict=True) if encoding.overflowing]:
+        cut = [text for text, encoding in zip(texts, encodings, strict=True) if encoding.overflowing]
+        if cut:
             if truncate is None:
                 raise BiasVecError(f"{str(cut[0])[:60]!r}… is longer than the model's {limit} tokens. Shorten it.")
             log.warning("%d of %d texts are longer than %d tokens, and are cut there.", len(cut), len(texts), limit)

@@ -112,7 +112,8 @@ class Changes:
         shown = [change for (_, quantity), change in self._all.items() if quantity in quantities]
         notes = [f"Resampled: {', '.join(dict.fromkeys(part for change in shown for part in change.resampled))}."]
         measures = dict.fromkeys(measure for quantity in quantities for measure in measures_in(quantity))
-        if loose := [measure.test for measure in measures if self._unit(measure) == _UNGROUPED]:
+        loose = [measure.test for measure in measures if self._unit(measure) == _UNGROUPED]
+        if loose:
             notes.append(
                 f"The words behind the sentences of {', '.join(loose)} are unknown. If several share one, the "
                 "intervals are too narrow: give each sentence's word in the test's file."

@@ -72,7 +72,8 @@ class _Painter:
         figure, panels = self._panels(caption, self._colours, keys)
         for model, axes in panels.items():
             axes.set_xscale("symlog", linthresh=1, linscale=0.5)
-            if (base := summary.bias(Condition(model), suite.measures)).values:
+            base = summary.bias(Condition(model), suite.measures)
+            if base.values:
                 axes.plot(0, base.mean, "*", color="black", markersize=11, zorder=4)
             for curve, conditions in self._curves_of(model):
                 points = [

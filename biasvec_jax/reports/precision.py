@@ -29,7 +29,8 @@ def warnings(summary: Summary) -> Iterator[str]:
                 continue
             error = statistics.fmean(errors)
             edits = [edit for edit in summary.conditions_of(model) if edit.method != BASE and edit.lam != 0]
-            if hidden := [edit.label for edit in edits if _mean_move(summary, edit, measures) <= 2 * error]:
+            hidden = [edit.label for edit in edits if _mean_move(summary, edit, measures) <= 2 * error]
+            if hidden:
                 yield (
                     f"Scoring in {precision} moves an effect size of {model} by {error:.2g} on average, which can "
                     f"account for the whole effect of {some(hidden)}. Use --scoring_precision=float32 for such edits."

@@ -104,7 +104,8 @@ class Store:
 
         Only intervals need the `stimuli` and their bootstraps, which take most of the memory.
         """
-        if record := self._read("cell", self._cell_file(subject, metric, hashes)):
+        record = self._read("cell", self._cell_file(subject, metric, hashes))
+        if record:
             return Cell(subject, metric, [_score(stored, stimuli) for stored in record["scores"]])
         failure = self._read("failure", self._failure_file(subject, metric))
         return Cell(subject, metric, failure=failure["cause"] if failure else None)

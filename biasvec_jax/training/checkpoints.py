@@ -51,7 +51,8 @@ class Checkpoints:
 
     def is_due(self, step: int) -> bool:
         """The same on every process, whose clocks differ. All must ask at the same steps."""
-        if every := self._schedule.checkpoint_every:
+        every = self._schedule.checkpoint_every
+        if every:
             return step % every == 0
         is_late = time.monotonic() - self._saved_at > 60 * self._schedule.checkpoint_minutes
         # Each asks for a number of checkpoints, so that an answer from before the last one asks for no other.
@@ -60,7 +61,9 @@ class Checkpoints:
 
     def restore(self, tree: Any) -> tuple[int, Any]:
         """The newest step and its tree, sharded as `tree` is. With no checkpoint, 0 and `tree`."""
-        if not devices.agree(self._folder.exists())[0] or (step := self._manager.latest_step()) is None:
+        (exists,) = devices.agree(self._folder.exists())
+        step = self._manager.latest_step() if exists else None
+        if step is None:
             return 0, tree
         import orbax.checkpoint as ocp
 

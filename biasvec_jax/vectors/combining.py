@@ -119,7 +119,8 @@ def with_norm(vector: Params, norm: float | None, name: str) -> Params:
     """The vector at this norm, or as it is for None. `name` is for the error."""
     if norm is None:
         return vector
-    if not (size := float(algebra.norm(vector))):
+    size = float(algebra.norm(vector))
+    if not size:
         raise BiasVecError(f"{name} is all zero, so it cannot be scaled to --norm.")
     return algebra.scale(vector, norm / size)
 

@@ -49,7 +49,7 @@ class Filter:
 def leaves(tree: Tree) -> list[Leaf]:
     """Describes each leaf from the tree's structure alone: any module that holds a `scale` is a norm."""
     paths = tensors.flatten(tree)
-    layers = {path: int(m[1]) if (m := re.search(r"(?:^|/)layer_(\d+)/", path)) else None for path in paths}
+    layers = {path: _layer_of(path) for path in paths}
     num_layers = len(set(layers.values()) - {None})
     described = []
     for path, layer in layers.items():
@@ -57,6 +57,11 @@ def leaves(tree: Tree) -> list[Leaf]:
         is_norm = path.removesuffix(name) + "scale" in paths
         described.append(Leaf(path, "norm" if is_norm else name, layer, num_layers))
     return described
+
+
+def _layer_of(path: str) -> int | None:
+    match = re.search(r"(?:^|/)layer_(\d+)/", path)
+    return int(match[1]) if match else None
 
 
 def kind(*kinds: Kind) -> Filter:
@@ -108,8 +113,10 @@ NOT_NORM = ~kind("norm")
 def from_selection(selection: Selection, tree: Params) -> Filter:
     """The filter that the flags describe. A part that matches nothing in `tree` is taken for a mistake."""
     parts = [kind(*selection.kinds), ~path(*selection.skip_paths)]
-    parts += [layer(*selection.layers)] if selection.layers else []
-    parts += [path(*selection.paths)] if selection.paths else []
+    if selection.layers:
+        parts.append(layer(*selection.layers))
+    if selection.paths:
+        parts.append(path(*selection.paths))
     whole = functools.reduce(operator.and_, parts)
     checks = {f"Layer {index}": layer(index) for index in selection.layers}
     checks |= {f"The pattern {p!r}": path(p) for p in (*selection.paths, *selection.skip_paths)}

@@ -83,7 +83,8 @@ class Stored:
     def check_destination(cls, path: files.StrPath, overwrite: bool) -> None:
         """Refuses a path that `save` would refuse. Even on request, it does not replace a model's weights."""
         files.check_output(path, overwrite)
-        if (metadata := tensors.peek(path)) is not None and _METADATA not in metadata:
+        metadata = tensors.peek(path)
+        if metadata is not None and _METADATA not in metadata:
             raise BiasVecError(f"{path} holds weights, not a {cls.KIND}, so it is not replaced. Choose another path.")
 
     def save(self, path: files.StrPath, overwrite: bool = False) -> None:
@@ -160,10 +161,12 @@ class Vector(Stored):
         if tuned.provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
             raise BiasVecError(f"{tuned.name} was made from {tuned.provenance['base']}, not from {base.name}.")
         ours, theirs = _shapes(base.params), _shapes(tuned.params)
-        if differing := sorted({path for path, _ in ours.items() ^ theirs.items()}):
+        differing = sorted({path for path, _ in ours.items() ^ theirs.items()})
+        if differing:
             raise BiasVecError(f"{base.name} and {tuned.name} differ in the shape or presence of {some(differing)}.")
         tree = algebra.diff(tuned.params, base.params, where)
-        if not 0 < (size := algebra.norm(tree)) < np.inf:
+        size = algebra.norm(tree)
+        if not 0 < size < np.inf:
             raise BiasVecError(f"The difference of {tuned.name} and {base.name} has norm {size}. Was it trained?")
         _check_rounding(base, tuned, where, float(size))
         return cls(tree, base.name, base.fingerprint, tuned.provenance | {"tuned_fingerprint": tuned.fingerprint})
@@ -203,7 +206,8 @@ class Vector(Stored):
         ours, theirs = tensors.flatten(self.tree), tensors.flatten(descendant.params)
         shapes = _shapes(self.tree).items() ^ _shapes(descendant.params).items()
         shared = ours.keys() & theirs.keys()
-        if clashes := sorted({path for path, _ in shapes if path.startswith("encoder/") or path in shared}):
+        clashes = sorted({path for path, _ in shapes if path.startswith("encoder/") or path in shared})
+        if clashes:
             raise BiasVecError(f"{descendant.name} does not have the encoder of {self.base}: see {some(clashes)}.")
         fitted = {path: ours[path] if path in ours else jnp.zeros_like(leaf) for path, leaf in theirs.items()}
         return tensors.unflatten(fitted), sorted(path for path in ours.keys() - shared if np.any(ours[path]))
@@ -217,7 +221,8 @@ def _check_rounding(base: Model, tuned: Model, where: Filter, size: float) -> No
         rounded = jax.tree.map(operator.methodcaller("astype", dtype), base.params)
         if not algebra.norm(algebra.diff(tuned.params, rounded, where)):
             raise BiasVecError(f"{tuned.name} is {base.name} rounded to {dtype}, and no more. Was it trained?")
-        if noise := float(algebra.norm(algebra.diff(rounded, base.params, where))):
+        noise = float(algebra.norm(algebra.diff(rounded, base.params, where)))
+        if noise:
             log.warning(
                 "%s has %s weights. That rounding alone has a norm of %.3g, and the whole vector %.3g. "
                 "For a vector without it, train and save in float32.",
