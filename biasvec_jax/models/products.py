@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from biasvec_jax.settings import Precision
 
@@ -27,16 +28,26 @@ def _bfloat16_einsum(formula: str, left: jax.Array, right: jax.Array) -> jax.Arr
 
 def _forward(formula: str, left: jax.Array, right: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     factors = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    on_cpu = functools.partial(_multiply_on_cpu, formula)
+    return jax.lax.platform_dependent(*factors, cpu=on_cpu, default=functools.partial(_multiply, formula)), factors
+
+
+def _multiply(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
     # A float32 result is also what makes XLA use a CPU's bfloat16 instructions.
-    multiply = functools.partial(jnp.einsum, formula, preferred_element_type=jnp.float32)
-    if left.ndim == 2:
-        return multiply(*factors), factors
+    return jnp.einsum(formula, left, right, preferred_element_type=jnp.float32)
 
-    def multiply_widened(*rounded: jax.Array) -> jax.Array:
-        return multiply(*(factor.astype(jnp.float32) for factor in rounded))
 
-    # XLA's CPU backend has no bfloat16 kernel for some batched products. They are attention's, and small.
-    return jax.lax.platform_dependent(*factors, cpu=multiply_widened, default=multiply), factors
+def _multiply_on_cpu(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """XLA's bfloat16 kernel for CPUs takes only matrices, and only sums along the rows of the left one."""
+    if left.ndim > 2:  # These are attention's, and small.
+        return _multiply(formula, left.astype(jnp.float32), right.astype(jnp.float32))
+
+    left_letters, right_letters, result = formula.replace("->", ",").split(",")
+    if result[0] not in left_letters:
+        return _multiply_on_cpu(f"{right_letters},{left_letters}->{result}", right, left)
+    if left_letters[0] != result[0]:  # A weight's gradient. Without the constraint, XLA would undo the transpose.
+        left, left_letters = with_layout_constraint(left.T, Layout(major_to_minor=(0, 1))), left_letters[::-1]
+    return _multiply(f"{left_letters},{right_letters}->{result}", left, right)
 
 
 def _backward(formula: str, factors: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
