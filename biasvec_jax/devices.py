@@ -94,7 +94,7 @@ def _are_known(options: tuning.XlaOptions) -> bool:
     return True
 
 
-@functools.cache
+@functools.lru_cache(maxsize=128)  # A user's losses and optimisers are new in each run.
 def _jitted(
     function: Callable[..., Any],
     static: tuple[Any, ...],

@@ -1,8 +1,10 @@
 """The errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
+import sysconfig
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 __all__ = ["BiasVecError", "Diverged", "Interrupted"]
@@ -36,8 +38,18 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        cause = explain(error) or f"{type(error).__name__}: {first_line(error)}"
+        cause = explain(error) or f"{type(error).__name__}{_users_line(error)}: {first_line(error)}"
         return cls(cause, "".join(traceback.format_exception(error)))
+
+
+def _users_line(error: Exception) -> str:
+    """The last line that the error passed through which is neither ours nor a library's, as ` in mine.py, line 7`."""
+    libraries = [str(Path(__file__).parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_file() and not any(map(path.is_relative_to, libraries)):
+            return f" in {path}, line {frame.lineno}"
+    return ""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> BiasVecError:

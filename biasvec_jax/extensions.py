@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import json
+import math
 import os
 import pkgutil
 import re
@@ -20,6 +22,7 @@ from biasvec_jax.errors import BiasVecError, first_line, unknown
 from biasvec_jax.files import Json
 
 _SCALARS = bool | int | float | str | None
+_HASH = re.compile(r"#[0-9a-f]{16}")  # How a setting that is no scalar is stored.
 
 
 class _ClassName:
@@ -54,15 +57,14 @@ Kind = TypeVar("Kind", bound=Extension)
 
 def all_settings(extension: Extension) -> Json:
     """Its `settings`, its attributes and, from version 2 on, its version. Large attributes stand as hashes."""
-    settings = dict(extension.settings)
-    # A class that describes itself may hold things that are not for hashing, such as a tokenizer.
-    describes_itself = any(name in vars(base) for base in _users_classes(extension) for name in ("settings", "data"))
+    settings = storable(extension, "settings")
     for name, value in attributes(extension).items():
+        if name in settings:
+            continue
         try:
-            if name not in settings:
-                settings[f"{extension.name}_{name}"] = _spelled(value)
+            settings[f"{extension.name}_{name}"] = _spelled(value)
         except TypeError as error:
-            if not describes_itself:
+            if not _declares_what_matters(extension):
                 raise BiasVecError(
                     f"{type(extension).__name__}.{name} holds {error}, so a change to it could not be noticed. Keep "
                     "its numbers as attributes and build it where it is used, or describe it in `settings`."
@@ -70,6 +72,11 @@ def all_settings(extension: Extension) -> Json:
     if extension.version != 1:
         settings[f"{extension.name}_version"] = extension.version
     return settings
+
+
+def _declares_what_matters(extension: Extension) -> bool:
+    """Whether a user's class defines `settings` or `data`, and so answers for attributes that cannot be hashed."""
+    return any("settings" in vars(base) or "data" in vars(base) for base in _users_classes(extension))
 
 
 def attributes(extension: Extension) -> dict[str, Any]:
@@ -94,22 +101,43 @@ def scalar_settings(extension: Extension) -> Json:
 
 def with_settings(extension: Kind, settings: Mapping[str, Any]) -> Kind:
     """A copy with other values for those of `settings` that are among its `scalar_settings`."""
-    names = scalar_settings(extension).keys() & settings.keys()
-    changes = {name.removeprefix(f"{extension.name}_"): settings[name] for name in names}
+    changes = {
+        name.removeprefix(f"{extension.name}_"): settings[name]
+        for name, value in scalar_settings(extension).items()
+        if name in settings and settings[name] != _spelled(value) and not _HASH.fullmatch(str(settings[name]))
+    }
     if not changes:
         return extension
     if changes.keys() <= set(_field_names(extension)):
         return dataclasses.replace(extension, **changes)  # type: ignore[type-var]
-    changed = copy.copy(extension)
-    for name in list(vars(changed)):
-        if isinstance(inspect.getattr_static(type(changed), name, None), functools.cached_property):
-            del vars(changed)[name]
+
+    set_up = "__post_init__" if dataclasses.is_dataclass(extension) else "__init__"
+    if any(set_up in vars(base) for base in _users_classes(extension)):
+        raise BiasVecError(
+            f"Cannot set {', '.join(changes)} of {type(extension).__name__}, as its `{set_up}` may have used the "
+            "old value. Make the class a dataclass with that field, or name an instance for each value."
+        )
+    changed = without_cache(extension)
     vars(changed).update(changes)
     return changed
 
 
+def without_cache(extension: Kind) -> Kind:
+    """A copy that computes its cached properties again, from its attributes as they are now."""
+    copied = copy.copy(extension)
+    for name in list(vars(copied)):
+        if isinstance(inspect.getattr_static(type(copied), name, None), functools.cached_property):
+            del vars(copied)[name]
+    return copied
+
+
 def _field_names(extension: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(extension)] if dataclasses.is_dataclass(extension) else []
+
+
+def is_built_in(extension: Extension) -> bool:
+    """Whether all of its code is this package's."""
+    return not _users_classes(extension)
 
 
 def _users_classes(extension: Extension) -> list[type]:
@@ -172,10 +200,29 @@ def _import(reference: str) -> Any:
         ) from error
 
 
+def storable(extension: Extension, name: str) -> Any:
+    """The value of one of its properties as a store will hold it, with NumPy's numbers and arrays as Python's."""
+
+    def from_numpy(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return value.tolist()
+
+    value = getattr(extension, name)
+    try:
+        return json.loads(json.dumps(dict(value), default=from_numpy, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise BiasVecError(
+            f"`{name}` of {type(extension).__name__} must be a dict of finite numbers, strings and lists: {error}."
+        ) from error
+
+
 def _spelled(value: Any) -> Any:
     """A scalar as it is, and anything else as a hash of its contents."""
     contents = _contents(value)
-    return contents if isinstance(contents, _SCALARS) else files.digest(contents)
+    if isinstance(contents, float) and not math.isfinite(contents):
+        return str(contents)  # JSON has no such number.
+    return contents if isinstance(contents, _SCALARS) else f"#{files.digest(contents)}"
 
 
 def _contents(value: Any) -> Any:

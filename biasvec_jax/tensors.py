@@ -34,6 +34,11 @@ def plain(tree: Tree) -> Params:
     return cast(Params, getattr(tree, "tree", tree))
 
 
+def own_copy(tree: Tree) -> Params:
+    """The same arrays in new dicts, for code that may assign to those. No array is copied."""
+    return jax.tree.map(lambda leaf: leaf, plain(tree))
+
+
 def flatten(tree: Tree) -> dict[str, Any]:
     """The leaves by their paths."""
     return traverse_util.flatten_dict(plain(tree), sep="/")

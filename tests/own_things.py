@@ -32,6 +32,69 @@ class Descent(methods.Method):
         return [point.train(optimizer=optax.sgd(self.rate))]
 
 
+class TwoRates(methods.Method):
+    """The difference of two runs, whose optimisers are built from the grid's rate."""
+
+    def fits(self, point):
+        rate = 100 * point.recipe.learning_rate
+        return [point.train(optimizer=optax.sgd(factor * rate)) for factor in (1, 2)]
+
+    def edit(self, fitted):
+        return methods.Edit(vectors.diff(*fitted))
+
+
+class OwnTexts(methods.FixedMethod):
+    def fits(self, point):
+        return [point.train(TEXTS[:6])]
+
+
+class Careless(methods.BiasVector):
+    """Assigns to what it is given."""
+
+    def edit(self, fitted):
+        encoder = fitted[0]["encoder"]
+        encoder["embeddings"] = jax.tree.map(jnp.zeros_like, encoder["embeddings"])
+        return methods.Edit(fitted[0])
+
+    def weights(self, base, vector, lam):
+        base["encoder"]["layer_0"] = vectors.apply(base, vector, lam)["encoder"]["layer_0"]
+        return base
+
+
+class UnitLength(methods.BiasVector):
+    """What it makes of each leaf depends on LayerNorm's too."""
+
+    def edit(self, fitted):
+        return methods.Edit(vectors.scale(fitted[0], 1 / vectors.norm(fitted[0])))
+
+
+class Counting(methods.FixedMethod):
+    def fits(self, point):
+        count = len(point.corpus)
+        return [point.compute(lambda model: vectors.scale(model.params, 1 / count))]
+
+
+class Prepared(methods.BiasVector):
+    def __init__(self, share=0.5):
+        self.share, self._rest = share, 1 - share
+
+
+class Clashing(methods.BiasVector):
+    settings = property(lambda self: {"norm": 2})
+
+
+class Gendered(methods.BiasVector):
+    categories = ("gender",)
+
+
+class WithoutVector(methods.Method):
+    def fits(self, point):
+        return []
+
+    def edit(self, fitted):
+        return methods.Edit()
+
+
 class Shifted(methods.FixedMethod):
     categories, seeded, intervenes_on = None, False, "hidden"
 
@@ -64,6 +127,21 @@ class FirstNumber(metrics.Metric):
     def scorer(self, model):
         embed = jax.jit(inference.embedding_fn(model, TEXTS))
         return lambda params, intervention: self.scores("texts", {"x": embed(params, intervention)[:, self.index]})
+
+
+class SecondNumber(FirstNumber):
+    index, limit = 1, float("inf")
+    settings = property(lambda self: {"scale": np.float32(2)})
+    units = property(lambda self: {"texts": np.array(list("aabbcc"))})
+
+
+class Buggy(FirstNumber):
+    def scorer(self, model):
+        return lambda params, intervention: jnp.stack(params["absent"])
+
+
+class WithoutComma(FirstNumber):
+    statistics = FirstNumber.statistics[0]
 
 
 class AsReleased(metrics.Metric):

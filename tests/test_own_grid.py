@@ -9,13 +9,15 @@ import numpy as np
 import pandas
 import pytest
 import tiny
-from own_things import TEXTS
+from own_things import TEXTS, FirstNumber
 from scipy import stats
 
-from biasvec_jax import data, inference, models, results, vectors
+from biasvec_jax import data, experiments, inference, metrics, models, results, vectors
+from biasvec_jax.data import corpora
 from biasvec_jax.reports import figures
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results.study import Study
+from biasvec_jax.settings import Grid, Scoring
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +70,29 @@ def test_a_method_with_its_own_optimiser_is_sharded_and_trained_again_when_that_
     assert "descent(all, λ=2)" in cli.out
     mine("rate = 0.1", "rate = 0.2")
     assert launch(methods="mine:Descent") == (1, 2)
+    assert launch(methods="mine:Descent", learning_rate=0.5) == (0, 0)
+
+
+def test_optimisers_that_are_built_from_the_point_are_told_apart(launch):
+    assert launch(methods="mine:TwoRates", lambdas=1, sweep="learning_rate=1e-3,2e-3") == (4, 3)
+    assert len(set(values(metric="lm_loss"))) == 3
+
+
+def test_a_method_that_asks_for_another_run_must_raise_its_version(launch, cli, mine, folders):
+    launch(methods="mine:OwnTexts")
+    (kept,) = Path("w/vectors").iterdir()
+    assert "adds and does not subtract" in cli.error("eval", model=folders["bert"], vector=kept, tests="demo")
+    mine("TEXTS[:6]", "TEXTS[:5]")
+    assert launch(status=1, methods="mine:OwnTexts") == (0, 0)
+    assert "Raise its `version`" in cli.log
+    mine("class OwnTexts(methods.FixedMethod):", "class OwnTexts(methods.FixedMethod):\n    version = 2\n")
+    assert launch(methods="mine:OwnTexts") == (1, 1)
+
+
+def test_a_method_that_assigns_to_its_arguments_changes_no_other_result(launch, tmp_path):
+    launch(methods="mine:Careless,bias_vector")
+    launch(workdir=tmp_path / "alone")
+    assert values(method="bias_vector") == list(results.read_results("alone").query("method != 'base'").value)
 
 
 def test_a_method_is_exported_with_the_settings_that_were_scored(launch, cli, bert, mine):
@@ -76,9 +101,19 @@ def test_a_method_is_exported_with_the_settings_that_were_scored(launch, cli, be
     cli("apply", workdir="w", method="mine:Scaled", variant="scaled_factor=5.0", out="x")
     (kept,) = map(vectors.Vector.load, Path("w/vectors").iterdir())
     tiny.assert_trees_close(models.load("x").params, vectors.apply(bert.params, kept, 10), atol=1e-6)
+    mine("fitted[0], self.factor", "fitted[0], -self.factor")
+    error = cli.error("apply", workdir="w", method="mine:Scaled", variant="scaled_factor=5.0", out="y")
+    assert "another vector than the one that was scored" in error
     mine("factor: float = 2.0", "factor: float = 2.0\n    version = 2")
     error = cli.error("apply", workdir="w", method="mine:Scaled", variant="scaled_factor=5.0", out="y")
     assert "another version" in error
+
+
+def test_what_is_computed_from_a_corpus_counts_as_trained_on_it(launch, monkeypatch):
+    checked = []
+    monkeypatch.setattr(metrics.Seat, "check", lambda self, model, trained_on: checked.append(set(trained_on)))
+    launch(methods="mine:Counting", dry_run=True)
+    assert checked == [set(corpora.sentence_ids(data.load_corpus("demo").texts))]
 
 
 def test_methods_can_change_the_forward_pass_for_the_metrics_that_see_it(launch, cli, bert):
@@ -115,8 +150,31 @@ def test_a_metrics_interval_is_the_paired_t_tests_and_its_report_needs_no_code(l
     assert launch(metrics="mine:FirstNumber", lambdas=5) == (0, 2)
 
 
+def test_metrics_with_one_statistic_have_rows_of_their_own(launch, mine):
+    launch(metrics="mine:FirstNumber,mine:SecondNumber", lambdas=1)
+    rows = results.read_results("w").query("metric == 'first' and method == 'base'")
+    assert list(rows.variant) == ["from=first_number", "from=second_number"]
+    mine('title="<b>First</b>"),', 'title=""), metrics.Statistic("sum", lambda found, w: w.sum(found["x"]))')
+    launch(metrics="mine:FirstNumber", lambdas=1)
+    assert values(metric="sum", method="base") == pytest.approx([6 * rows.value.iloc[0]], rel=1e-5)
+
+
+def test_a_metric_that_is_changed_between_launches_is_scored_again(folders):
+    metric = FirstNumber()
+    grid = Grid(models=(str(folders["bert"]),), methods=("base",), scoring=Scoring(metrics=(metric,)))
+    for metric.index in (0, 1):
+        experiments.run(grid, "w")
+    assert len(set(values(metric="first"))) == 2
+
+
+def test_a_bug_in_a_scorer_is_named_with_its_line(launch, cli):
+    launch(status=1, methods="base", metrics="mine:Buggy")
+    line = next(at for at, text in enumerate(Path("mine.py").read_text().splitlines(), 1) if '"absent"' in text)
+    assert f"base failed under buggy. KeyError in {Path('mine.py').resolve()}, line {line}: 'absent'" in cli.log
+
+
 def test_eval_gives_the_rows_of_a_grid(launch, cli, folders):
-    flags = {"methods": "random,mine:Scaled", "metrics": "seat,mine:FirstNumber", "tests": "demo", "lambdas": "1,2"}
+    flags = {"methods": "random,mine:UnitLength", "metrics": "seat,mine:FirstNumber", "tests": "demo", "lambdas": "1,2"}
     launch(**flags)
     (kept,) = Path("w/vectors").iterdir()
     found = pandas.DataFrame(cli.rows("eval", model=folders["bert"], vector=kept, **flags))
@@ -163,6 +221,12 @@ def test_a_swept_file_is_a_column_too(launch):
         ({"methods": "mine:FirstNumber"}, "is no method"),
         ({"methods": "mine:methods.Method"}, "Cannot make a Method"),
         ({"methods": "mine:Forgetful"}, "reads corpus after its `fits` has returned"),
+        ({"methods": "mine:Prepared", "sweep": "prepared_share=0.1,0.2"}, "may have used the old value"),
+        ({"methods": "mine:Clashing"}, "one of the grid's: norm"),
+        ({"methods": "mine:Gendered"}, "with --categories"),
+        ({"methods": "mine:WithoutVector"}, "every λ would score the same"),
+        ({"methods": "mine:Descent", "sweep": "learning_rate=1,2"}, "changes no result"),
+        ({"metrics": "mine:WithoutComma"}, "must be a list"),
         ({"metrics": "mine:Impostor"}, "has the name of the built-in collapse"),
         ({"metrics": "sead"}, "Did you mean 'seat'?"),
         ({"sweep": "learningrate=1,2"}, "Did you mean 'learning_rate'?"),

@@ -71,17 +71,14 @@ def test_on_step_sees_each_step_of_a_dispatch_in_order(bert):
     assert [step.learning_rate for step in steps] == pytest.approx([recipe.rate(number, 40) for number in range(40)])
 
 
-def test_a_changed_attribute_changes_the_compiled_loss(bert):
+def test_a_loss_sees_a_change_of_anything_that_it_reads(bert):
     class Scaled(training.LanguageModelling):
-        def __init__(self):
-            self.factor = 1
-
         def loss(self, *arguments):
-            return self.factor * super().loss(*arguments)
+            return factor * super().loss(*arguments)
 
-    objective = Scaled()
+    objective, factor = Scaled(), 1
     once = training.train(bert, CORPUS, RECIPE, objective=objective).losses[0]
-    objective.factor = 3
+    factor = 3
     assert training.train(bert, CORPUS, RECIPE, objective=objective).losses[0] == pytest.approx(3 * once)
 
 
@@ -134,10 +131,16 @@ class Unreduced(training.LanguageModelling):
         return forward.logits(params, batch)
 
 
+class Averaged(training.LanguageModelling):
+    def loss(self, *arguments):
+        return super().loss(*arguments).mean()
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         ({"objective": Unreduced()}, "A loss must have the shape"),
+        ({"objective": Averaged()}, "Do not take their mean"),
         ({"objective": Unreduced}, "must be an instance"),
         ({"optimizer": optax.sgd}, "must be one of optax's"),
         ({"objective": Anchored(lambda: 1)}, "Anchored.strength holds a function with no name"),

@@ -57,7 +57,8 @@ class Edits:
 
         methods = list(map(loading.load_method, self.methods))
         loading.require_distinct_names(methods)
-        vector = vectors.Vector.load(self.vector) if self.vector else None
+        load = vectors.Vector._load_whole if methods else vectors.Vector.load  # A method sees LayerNorm's leaves too.
+        vector = load(self.vector) if self.vector else None
         projection = baselines.Projection.load(self.projection) if self.projection else None
         model, lambdas = read(name), self.lambdas or (1.0,)
 

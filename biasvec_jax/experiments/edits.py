@@ -33,25 +33,32 @@ def edit_of(method: Method, subject: Subject, load: Callable[[str], Stored]) -> 
 
 def checked_edit(method: Method, fitted: Sequence[Stored]) -> Edit:
     """The method's edit, with a plain tree for its vector, after seeing that it is what the method declares."""
-    edit = method.edit(fitted)
+    # Other methods share these fits, so each gets dicts of its own.
+    copies = [dataclasses.replace(f, tree=tensors.own_copy(f), provenance=dict(f.provenance)) for f in fitted]
+    edit = method.edit(copies)
     if not isinstance(edit, Edit):
         raise BiasVecError(f"`edit` of {method.name} must return a `methods.Edit`, not a {type(edit).__name__}.")
     intervention = as_intervention(edit.intervention)
     changed = "log_probs" if intervention.log_probs else "hidden" if intervention.hidden else None
     if changed != method.intervenes_on:
         raise BiasVecError(f"The edit of {method.name} needs `intervenes_on = {changed!r}` in its class.")
+    if method.has_lambda and edit.vector is None:
+        raise BiasVecError(
+            f"{method.name} has a λ, but its edit has no vector, so every λ would score the same. Subclass "
+            "`FixedMethod`, make the strength an attribute, and vary that with --sweep."
+        )
     return Edit(edit.vector and tensors.plain(edit.vector), intervention if changed else None)
 
 
 def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None) -> Params:
     """The weights of an edit at one λ."""
-    return base if edit.vector is None else method.weights(base, tensors.plain(edit.vector), lam)
+    return base if edit.vector is None else method.weights(tensors.own_copy(base), tensors.own_copy(edit.vector), lam)
 
 
 def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:
     """Refuses to take a baseline's own change backwards, which would be scored under the baseline's name."""
     name = vector.provenance.get("method", "")
-    is_added = name in METHODS and not METHODS[name].has_lambda
+    is_added = vector.provenance.get("is_added", name in METHODS and not METHODS[name].has_lambda)
     if is_added and any(lam is not None and lam > 0 for lam in lambdas):
         raise BiasVecError(
             f"This vector is the change that {name} made, which a grid adds and does not subtract. Use it with a λ of "
@@ -66,5 +73,5 @@ def _filtered(edit: Edit, method: Method, subject: Subject) -> Edit:
     names = [field.name for field in dataclasses.fields(Selection) if field.name in subject.settings]
     selection = Selection(**{name: subject.settings[name] for name in names})
     tree = vectors.select(edit.vector, filters.from_selection(selection, tensors.plain(edit.vector)))
-    tree = combining.with_norm(tree, subject.settings["norm"], subject.without_lambda.label)
+    tree = combining.with_norm(tree, subject.settings.get("norm"), subject.without_lambda.label)
     return dataclasses.replace(edit, vector=tree)

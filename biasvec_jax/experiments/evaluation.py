@@ -63,11 +63,15 @@ def of_projection(model: Model, projection: Projection) -> GivenEdit:
 
 
 def of_method(model: Model, method: Method, vector: Vector | None, lambdas: Sequence[float]) -> GivenEdit:
-    """The edit of a method that needs no training, or none but the run that `vector` stands for."""
+    """The edit of a method that needs no training, or none but the run that `vector` stands for.
+
+    It is the edit that a grid with no leaf filter would make, if `vector` is loaded whole.
+    """
     point = _PointWithoutGrid(method, model, vector)
-    fits = method.fits(point)
-    edit = edits.checked_edit(method, [fit.make(model, None) for fit in fits])
+    fits = {fit.key: fit for fit in method.fits(point)}
     subject = Subject(model.identity, method.name, point.category, point.seed, None, extensions.all_settings(method))
+    with_fits = dataclasses.replace(subject, fits=tuple(fits))
+    edit = edits.edit_of(method, with_fits, lambda key: fits[key].make(model, None))
     subjects = [dataclasses.replace(subject, lam=lam) for lam in lambdas] if method.has_lambda else [subject]
     return GivenEdit(method, edit, subjects, vector)
 
@@ -132,7 +136,7 @@ class _PointWithoutGrid(Point):
             raise BiasVecError(f"{self._method.name} edits a bias vector. Give one as --vector, or use `biasvec run`.")
         vector.for_model(self.model)
         edits.require_subtractable(vector, [1])
-        return self.compute(lambda _: vector)
+        return dataclasses.replace(self.compute(lambda _: vector), make=lambda *_: vector)
 
     def _input(self, setting: str) -> NoReturn:
         self._refuse(f"--{setting}")

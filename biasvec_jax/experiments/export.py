@@ -4,22 +4,26 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+
 from biasvec_jax import extensions, files, models, tensors, vectors
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import edits, evaluation, fits, loading
 from biasvec_jax.files import Json
-from biasvec_jax.methods import METHODS, BiasVector, Method
+from biasvec_jax.methods import METHODS, BiasVector, Edit, Method
 from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import AFTER_TRAINING, BASE, Subject
+from biasvec_jax.results.cells import AFTER_TRAINING, BASE, COMBINATIONS, Subject
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget
 from biasvec_jax.tensors import Params
-from biasvec_jax.vectors import Vector
+from biasvec_jax.vectors import Vector, summary
 
 log = logging.getLogger(__name__)
+
+_ROUNDING = 1e-2  # The share by which another device may change a vector's sketch.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,13 +66,12 @@ class Export:
         return next(filter(None, verdicts), health.UNCHECKED)
 
     def weights(self) -> Params:
-        return self.method.weights(self.model.params, self.vector.tree, self.lam)
+        return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam)
 
     def provenance(self) -> Json:
         """How the weights were made, for their card and for later checks."""
-        inherited = {
-            name: value for name, value in self.vector.provenance.items() if name not in ("losses", "unfiltered")
-        }
+        of_the_file_alone = ("losses", "unfiltered", "is_added")
+        inherited = {name: value for name, value in self.vector.provenance.items() if name not in of_the_file_alone}
         of_the_edit = {
             "base": self.vector.base,
             "base_fingerprint": self.model.fingerprint,
@@ -88,7 +91,7 @@ def named_method(study: Study, given: str | None) -> tuple[str | None, Method | 
     if given is None or ":" not in given or any(subject.method_label == given for subject in study.subjects):
         return given, None
     module, attribute, *combination = given.split(":", 2)
-    if module in study.methods and "_over_" in attribute:  # A combination that the grid lacks.
+    if module in study.methods and attribute in map(str, COMBINATIONS):  # One that the grid lacks.
         return given, None
     method = loading.load_method(f"{module}:{attribute}")
     return ":".join([method.name, *combination]), method
@@ -140,6 +143,8 @@ def from_grid(subject: Subject, study: Study, workdir: files.StrPath, own_method
     tree = edits.edit_of(method, subject, stored.__getitem__).vector
     if tree is None:
         raise BiasVecError(f"{subject.method} changes no weight, so there is nothing to export.")
+    if not extensions.is_built_in(method):
+        _require_as_scored(tensors.plain(tree), subject, study)
     after_training = {name: value for name, value in subject.settings.items() if name in AFTER_TRAINING}
     if "norm" in after_training:
         after_training["scaled_to"] = after_training.pop("norm")  # The card's norm is the measured one.
@@ -152,6 +157,19 @@ def from_grid(subject: Subject, study: Study, workdir: files.StrPath, own_method
     }
     vector = Vector(tensors.plain(tree), study.names[subject.model], model.fingerprint, provenance)
     return Export(model, vector, subject.lam, method, study.about(subject))
+
+
+def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:
+    """Refuses a vector that a user's method, whose code is not hashed, now builds in another way."""
+    scored = study.vector_summaries.get(subject.without_lambda.key)
+    if scored is None:
+        return
+    then, now = (np.array(one.sketch, float) for one in (scored, summary.summarise(tree)))
+    if np.linalg.norm(now - then) > _ROUNDING * np.linalg.norm(then):
+        raise BiasVecError(
+            f"{subject.method} now gives another vector than the one that was scored. Put its code back, or raise its "
+            "`version` and run the grid again."
+        )
 
 
 def _method_of(subject: Subject, study: Study, own_method: Method | None) -> Method:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.methods import Fit, Method
 from biasvec_jax.metrics import Metric
+from biasvec_jax.metrics.base import key_of
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import Subject
 
@@ -56,7 +57,7 @@ def merged(curves: Iterable[Curve]) -> list[Curve]:
     distinct: dict[str, Curve] = {}
     for curve in curves:
         earlier = distinct.get(curve.subjects[0].key, curve)
-        metrics = {metric.record["key"]: metric for metric in (*earlier.metrics, *curve.metrics)}
+        metrics = {key_of(metric): metric for metric in (*earlier.metrics, *curve.metrics)}
         distinct[curve.subjects[0].key] = dataclasses.replace(earlier, metrics=list(metrics.values()))
     return list(distinct.values())
 
@@ -88,7 +89,7 @@ def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
 
 def costs(jobs: Sequence[Job]) -> list[int]:
     """Roughly each job's multiplications."""
-    metrics = {metric.record["key"]: metric for job in jobs for curve in job.curves for metric in curve.metrics}
+    metrics = {key_of(metric): metric for job in jobs for curve in job.curves for metric in curve.metrics}
     words_of = functools.cache(lambda key: metrics[key].cost())
 
     def cost(job: Job) -> int:
@@ -96,7 +97,7 @@ def costs(jobs: Sequence[Job]) -> list[int]:
         per_word = len(config.blocks) * config.hidden_size * (4 * config.hidden_size + 2 * config.mlp_size)
         words = sum(fit.cost for fit in job.fits)
         for curve in job.curves:
-            words += len(curve.subjects) * sum(words_of(metric.record["key"]) for metric in curve.metrics)
+            words += len(curve.subjects) * sum(words_of(key_of(metric)) for metric in curve.metrics)
         return per_word * words
 
     return list(map(cost, jobs))

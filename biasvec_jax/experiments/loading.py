@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from biasvec_jax import extensions
+from biasvec_jax import extensions, fields, versions
 from biasvec_jax.data import Sources
-from biasvec_jax.errors import BiasVecError
+from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.methods import METHODS, Method
-from biasvec_jax.metrics import METRICS, CollapseCheck, Metric
+from biasvec_jax.metrics import METRICS, CollapseCheck, Metric, Statistic
+from biasvec_jax.metrics.base import key_of
 from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.settings import Grid
 from biasvec_jax.training import Resume
@@ -17,6 +18,15 @@ def load_method(given: Any) -> Method:
     """A method from a built-in name, from `module:attribute`, from its class, or as it is."""
     method = extensions.instantiate(extensions.find(given, Method, METHODS))  # type: ignore[type-abstract]
     extensions.check_name(method, METHODS)
+    if method.categories not in ("corpus", "group_words", None):
+        raise BiasVecError(
+            f'`categories` of {method.name} must be "corpus", "group_words" or None, not {method.categories!r}. '
+            "Choose the categories themselves with --categories."
+        )
+    grid_settings = versions.METHOD_SETTINGS | {flag.name for flag in fields.leaves(fields.describe(Grid))}
+    taken = sorted(grid_settings & extensions.all_settings(method).keys())
+    if taken:
+        raise BiasVecError(f"{method.name} has a setting with the name of one of the grid's: {some(taken)}. Rename it.")
     return method
 
 
@@ -27,11 +37,16 @@ def load_metrics(grid: Grid, sources: Sources, resume: Resume | None = None) -> 
     order = list(METRICS.values())
     loaded: list[Metric] = []
     for metric in sorted(found, key=lambda metric: order.index(metric) if metric in order else len(order)):
-        loaded += [metric] if isinstance(metric, Metric) else metric.from_settings(grid, sources, resume)
+        if isinstance(metric, Metric):
+            loaded.append(extensions.without_cache(metric))  # It may have been changed since an earlier launch.
+        else:
+            loaded += metric.from_settings(grid, sources, resume)
     for metric in loaded:
         extensions.check_name(metric, METRICS)
+        if not isinstance(metric.statistics, Sequence) or not all(isinstance(s, Statistic) for s in metric.statistics):
+            raise BiasVecError(f"`statistics` of {metric.name} must be a list, as [Statistic(…)].")
     require_distinct_names(loaded)
-    return list({metric.record["key"]: metric for metric in loaded}.values())
+    return list({key_of(metric): metric for metric in loaded}.values())
 
 
 def require_distinct_names(loaded: Sequence[extensions.Extension]) -> None:

@@ -17,11 +17,12 @@ from biasvec_jax.methods import Fit, Method, Point
 from biasvec_jax.methods import point as point_lib
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric
-from biasvec_jax.metrics.base import record_of
+from biasvec_jax.metrics.base import key_of, record_of
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import read
 from biasvec_jax.results.cells import BASE, Combination, Subject
 from biasvec_jax.results.manifest import Manifest
+from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Grid
 from biasvec_jax.training import Resume
 from biasvec_jax.training.language import PROTOCOL_VERSION
@@ -90,6 +91,23 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
     plain = jobs.sharing_fits([curve for curve in all_curves if not curve.is_combination])
     plain.sort(key=lambda job: models.index(job.model))  # Each model then goes to the devices once.
     return Plan(plain, [Job([curve]) for curve in all_curves if curve.is_combination], manifests)
+
+
+def require_same_fits(plan: Plan, store: Store) -> None:
+    """Refuses a user's method whose code now asks for other fits, as old and new results would be pooled as seeds."""
+
+    def place(subject: Subject) -> str:
+        return dataclasses.replace(subject, lam=None, fits=()).key
+
+    own = [curve for job in plan.jobs for curve in job.curves if not extensions.is_built_in(curve.method)]
+    planned = {place(curve.subjects[0]): curve.subjects[0].fits for curve in own}
+    for launch in store.intact_launches() if planned else ():
+        for subject in launch.subjects:
+            if planned.get(place(subject), subject.fits) != subject.fits:
+                raise BiasVecError(
+                    f"{subject.method} now asks for another training run or fit than it did in {store.root}, though "
+                    "its settings are the same. Raise its `version`, so that the old results stay apart."
+                )
 
 
 def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_SweepPoint]:
@@ -211,7 +229,7 @@ def _check_metrics(curves: Sequence[Curve]) -> None:
     """Lets each metric refuse each model, and the texts that the grid trains on."""
     fits = {fit.key: fit for curve in curves for fit in curve.fits}
     trained_on = corpora.sentence_ids({text for fit in fits.values() for text in fit.trained_on})
-    metrics = {metric.record["key"]: metric for curve in curves for metric in curve.metrics}
+    metrics = {key_of(metric): metric for curve in curves for metric in curve.metrics}
     for model, metric in itertools.product(dict.fromkeys(curve.model for curve in curves), metrics.values()):
         metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
 
@@ -221,7 +239,7 @@ def _require_that_each_axis_matters(sweep: Sequence[_SweepPoint], curves_at: Seq
     for name in sweep[0].values:
         keys_by_value = collections.defaultdict(set)
         for at, curves in zip(sweep, curves_at, strict=True):
-            keys = [*(curve.subjects[0].key for curve in curves), *(metric.record["key"] for metric in at.metrics)]
+            keys = [*(curve.subjects[0].key for curve in curves), *(key_of(metric) for metric in at.metrics)]
             keys_by_value[at.values[name]].update(keys)
         first, *others = keys_by_value.values()
         if others and all(keys == first for keys in others):
@@ -233,7 +251,7 @@ def _metric_labels(sweep: Sequence[_SweepPoint]) -> dict[str, Json]:
     seen: dict[str, dict[str, set[object]]] = collections.defaultdict(lambda: collections.defaultdict(set))
     for at in sweep:
         for metric, (name, value) in itertools.product(at.metrics, at.values.items()):
-            seen[metric.record["key"]][name].add(value)
+            seen[key_of(metric)][name].add(value)
     varied = {name for name in sweep[0].values if len({at.values[name] for at in sweep}) > 1}
     labels: dict[str, Json] = collections.defaultdict(dict)
     for key, values_by_name in seen.items():

@@ -12,10 +12,10 @@ import filelock
 
 from biasvec_jax import files, tensors, tuning
 from biasvec_jax.data import Sources
-from biasvec_jax.errors import BiasVecError, Failure
+from biasvec_jax.errors import BiasVecError, Failure, some
 from biasvec_jax.experiments import edits, fits, jobs
 from biasvec_jax.experiments.jobs import Curve, Job
-from biasvec_jax.experiments.plan import make_plan
+from biasvec_jax.experiments.plan import make_plan, require_same_fits
 from biasvec_jax.experiments.scoring import CellScorer, PlannedCell
 from biasvec_jax.methods import Fit
 from biasvec_jax.metrics.base import record_of
@@ -90,6 +90,7 @@ class Launch:
         self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
+        require_same_fits(self.plan, self.store)
         self.jobs = jobs.shard(self.plan.jobs, *self.shard)
         if self.plan.combinations and self.keep_vectors != "all":
             raise BiasVecError("Combinations need every vector. Pass --keep_vectors=all.")
@@ -229,7 +230,9 @@ class Launch:
 
     def _fail(self, cells: Sequence[PlannedCell], failure: Failure) -> None:
         """Records the cause, so that the other cells go on. The next launch tries again."""
-        log.error("%s failed. %s", cells[0].subject.label if cells else "A vector to be kept", failure.cause)
+        names = some(dict.fromkeys(cell.metric.name for cell in cells))
+        what = f"{cells[0].subject.label} failed under {names}" if cells else "A vector to be kept failed"
+        log.error("%s. %s", what, failure.cause)
         for subject, metric in cells:
             self.store.add_failure(subject, record_of(metric), failure.cause, failure.traceback)
         self._failures += len(cells) or 1

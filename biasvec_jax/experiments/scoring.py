@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from biasvec_jax import devices
+from biasvec_jax import devices, tensors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments import edits
 from biasvec_jax.experiments.jobs import Curve
 from biasvec_jax.methods import Edit
 from biasvec_jax.metrics import Metric, Score, Scorer
-from biasvec_jax.metrics.base import record_of, scorer_of, with_bootstrap
+from biasvec_jax.metrics.base import key_of, record_of, scorer_of, with_bootstrap
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Subject
@@ -68,10 +68,10 @@ class CellScorer:
                 log.info("Scoring %s: %s", model.name, subject.label)
                 weights = edits.edited_weights(curve.method, model.params, edit, subject.lam)
                 for cell in its_cells:
-                    measurements = waiting[cell.metric.record["key"]]
+                    measurements = waiting[key_of(cell.metric)]
                     try:
                         scorer = self._scorer(model, cell.metric)
-                        measurements.append((cell, scorer.measure(weights, edit.intervention)))
+                        measurements.append((cell, scorer.measure(tensors.own_copy(weights), edit.intervention)))
                     except Exception as error:
                         self._on_error([cell], error)
                         continue
@@ -96,7 +96,7 @@ class CellScorer:
             self._on_error(lost, error)
 
     def _scorer(self, model: Model, metric: Metric) -> Scorer:
-        key = metric.record["key"]
+        key = key_of(metric)
         if key not in self._scorers:
             self._scorers[key] = scorer_of(metric, model)
         return self._scorers[key]

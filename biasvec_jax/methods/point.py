@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optax
 
@@ -14,13 +14,18 @@ from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import Projection
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import own_copy
 from biasvec_jax.settings import Grid, Recipe
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import LanguageModelling, Objective, Resume
 from biasvec_jax.training.language import PROTOCOL_VERSION, Run
 from biasvec_jax.vectors.storage import Stored, Vector
 
+if TYPE_CHECKING:
+    from biasvec_jax.methods.base import Method
+
 _WORDS_A_SENTENCE = 30
+_OF_THE_OPTIMIZER = ("learning_rate", "warmup_steps", "weight_decay")  # The fields of a recipe that another replaces.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,7 +40,7 @@ class Fit:
         size: its bytes on disk.
         cost: in the unit of `Metric.cost`.
         steps: of training.
-        trained_on: its texts, which no metric may score.
+        trained_on: the texts that it may learn from, which no metric may score.
     """
 
     key: str
@@ -62,29 +67,28 @@ class Point:
     """
 
     def __init__(
-        self,
-        method: extensions.Extension,
-        model: Model,
-        category: str | None,
-        seed: int | None,
-        grid: Grid,
-        inputs: Inputs,
+        self, method: "Method", model: Model, category: str | None, seed: int | None, grid: Grid, inputs: Inputs
     ) -> None:
         self.model, self.category, self.seed = model, category, seed
         self._method, self._grid, self._inputs = method, grid, inputs
         self._read: Json = {}
-        self._computed = 0  # Tells apart several results of one method.
+        self._texts_read: dict[str, Sequence[str]] = {}
+        self._computed = self._optimizers = 0  # They tell apart several results of one method.
         self._is_closed = False
 
     @property
     def corpus(self) -> Corpus:
         """The sentences of `--corpus` that are in this category."""
-        return self._input("corpus").only(self.category or "all")
+        corpus = self._input("corpus").only(self.category or "all")
+        self._texts_read["corpus"] = corpus.texts
+        return corpus
 
     @property
     def fit_corpus(self) -> Corpus:
         """The baselines' text, `--fit_corpus`."""
-        return self._input("fit_corpus")
+        corpus = self._input("fit_corpus")
+        self._texts_read["fit_corpus"] = corpus.texts
+        return corpus
 
     @property
     def group_words(self) -> WordTuples:
@@ -119,6 +123,9 @@ class Point:
 
     def setting(self, name: str) -> Any:
         """Returns the number of `settings.Fitting` that has this `name`, such as `fit_tuples`."""
+        numbers = [field for field in vars(self._grid.fitting) if field.startswith("fit_") and field != "fit_corpus"]
+        if name not in numbers:
+            raise BiasVecError(f"{unknown('setting', name, numbers)} Those of training are in `point.recipe`.")
         value = getattr(self._grid.fitting, name)
         self._note({name: value})
         return value
@@ -140,7 +147,7 @@ class Point:
             corpus: by default, `self.corpus`.
             recipe: by default, `self.recipe`.
             objective: as for `training.train`.
-            optimizer: the same. Build it from the method's attributes, for only those tell two optimisers apart.
+            optimizer: the same. Build it from the method's attributes and this point, which alone tell two apart.
             dropout: the same.
             paired_with: the same.
             shared_as: a name for the run, under which other methods can share it. By default, the method's.
@@ -152,18 +159,21 @@ class Point:
             shared_as = "bias_vector"
         texts = as_corpus(self.corpus if corpus is None else corpus)
         objective = objective or LanguageModelling()
-        run = Run(self.model, texts, recipe or self.recipe, self.seed or 0, dropout, paired_with, objective, optimizer)
+        recipe = recipe or (self._recipe_without_optimizer() if optimizer else self.recipe)
+        run = Run(self.model, texts, recipe, self.seed or 0, dropout, paired_with, objective, optimizer)
+        marks = {"unfiltered": True} | ({} if shared_as else self._marks)
 
         def make(model: Model, resume: Resume | None) -> Vector:
             trained = dataclasses.replace(run, model=model).train(resume)
             tree = vectors.diff(trained.params, model.params, vectors.EVERYTHING)
-            provenance = trained.provenance | {"losses": trained.losses, "unfiltered": True}
+            provenance = trained.provenance | {"losses": trained.losses} | marks
             return Vector(tree, model.name, model.fingerprint, provenance)
 
         name = shared_as or self._method.name
         key: list[object] = [run.key, name, self.category]  # Two categories with equal texts must not share a folder.
         if optimizer:
-            key.append([self._method.name, extensions.all_settings(self._method)])
+            key.append([self._method.name, self._read | extensions.all_settings(self._method), self._optimizers])
+            self._optimizers += 1
         elif not shared_as and self._method.version != 1:
             key.append(self._method.version)
         words_a_step = count_words(*texts.texts) * min(run.recipe.batch_size, len(texts)) // len(texts)
@@ -195,8 +205,11 @@ class Point:
         """
 
         def make_stored(model: Model, _: Resume | None) -> Stored:
-            made = make(model)
-            return made if isinstance(made, Stored) else kind(made, model.name, model.fingerprint)
+            made = make(own_copy(model))
+            stored = made if isinstance(made, Stored) else kind(made, model.name, model.fingerprint)
+            if isinstance(stored, Vector):
+                stored.provenance.update(self._marks)
+            return stored
 
         place = (self._method.name, self.category, self.seed)
         key = [PROTOCOL_VERSION, self.model.identity, place, self._read | extensions.all_settings(self._method)]
@@ -213,7 +226,19 @@ class Point:
             make=make_stored,
             size=size,
             cost=sentences * _WORDS_A_SENTENCE,
+            trained_on=[text for texts in self._texts_read.values() for text in texts],
         )
+
+    @property
+    def _marks(self) -> Json:
+        """What a vector's file has to say of this method, so that `--vector` does not apply it backwards."""
+        return {} if self._method.has_lambda else {"is_added": True}
+
+    def _recipe_without_optimizer(self) -> Recipe:
+        """The grid's recipe, less the settings that play no part beside another optimiser."""
+        recipe = dataclasses.replace(self._grid.recipe, **{name: getattr(Recipe, name) for name in _OF_THE_OPTIMIZER})
+        self._note({name: value for name, value in recipe.decisive().items() if name not in _OF_THE_OPTIMIZER})
+        return recipe
 
     def _input(self, setting: str) -> Any:
         found = self._inputs.get(self._grid, setting)

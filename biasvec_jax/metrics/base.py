@@ -10,7 +10,7 @@ import numpy as np
 
 from biasvec_jax import extensions, files, vectors
 from biasvec_jax.data import Sources
-from biasvec_jax.errors import unknown
+from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.models import Model
@@ -127,6 +127,8 @@ class Metric(extensions.Extension, abc.ABC):
             A score for each statistic. Its value is None if any stimulus is not finite.
         """
         computed = [statistic for statistic in self.statistics if statistic.compute]
+        if not computed:
+            raise BiasVecError(f"{self.name} has no `statistics` to compute. Give its class a `Statistic`.")
         values = [statistics_lib.value_of(statistic, test, stimuli, self.units.get(test)) for statistic in computed]
         kept = {name: compact(np.asarray(array)) for name, array in stimuli.items()}
         return [Score(one.name, test, value, None, details, kept) for one, value in zip(computed, values, strict=True)]
@@ -162,8 +164,11 @@ class Metric(extensions.Extension, abc.ABC):
     def record(self) -> Json:
         """All that decides its scores, with a hash of that as `key`."""
         settings = extensions.all_settings(self) | {"scoring_protocol": PROTOCOL_VERSION}
-        record = {"name": self.name, "data": dict(self.data), "settings": settings, "replicate": self.replicate}
-        return record | {"key": files.digest(record), "units": dict(self.units)}
+        data, replicate, units = (extensions.storable(self, name) for name in ("data", "replicate", "units"))
+        record = {"name": self.name, "data": data, "settings": settings, "replicate": replicate}
+        # A built-in metric that gains a statistic keeps its old cells, which simply lack it.
+        names = [] if extensions.is_built_in(self) else [statistic.name for statistic in self.statistics]
+        return record | {"key": files.digest([record, names] if names else record), "units": units}
 
 
 class _FunctionScorer(Scorer):
@@ -178,6 +183,11 @@ def scorer_of(metric: Metric, model: Model) -> Scorer:
     """The metric's scorer as a `Scorer`, also where the metric gives a plain function."""
     scorer = metric.scorer(model)
     return scorer if isinstance(scorer, Scorer) else _FunctionScorer(scorer)
+
+
+def key_of(metric: Metric) -> str:
+    """The hash of all that decides the metric's scores."""
+    return metric.record["key"]
 
 
 def record_of(metric: Metric) -> MetricRecord:

@@ -106,9 +106,18 @@ def load(name: files.StrPath) -> Model:
 
 def on_devices(model: Model) -> Model:
     """The same model with a copy of its weights on every device of this process, as scoring and training want them."""
-    placed = copy.copy(model)  # It keeps the tokenizer and the hashes, if they are computed.
-    object.__setattr__(placed, "params", devices.place(model.params, devices.local_mesh()))
-    return placed
+    return _holding(model, devices.place(model.params, devices.local_mesh()))
+
+
+def own_copy(model: Model) -> Model:
+    """The same model, for code that may assign to the dicts of its weights."""
+    return _holding(model, tensors.own_copy(model.params))
+
+
+def _holding(model: Model, same_params: Params) -> Model:
+    copied = copy.copy(model)  # It keeps the tokenizer and the hashes, if they are computed.
+    object.__setattr__(copied, "params", same_params)
+    return copied
 
 
 def read(name: files.StrPath) -> Model:

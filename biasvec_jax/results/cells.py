@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, get_args
 
 from biasvec_jax import files
 from biasvec_jax.files import Json
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Rule, Selection
+
+Over = Literal["seeds", "categories"]
 
 BASE = "base"
 # The settings that change a subject's vector, but not the training runs that it is made of.
@@ -19,10 +21,13 @@ class Combination(NamedTuple):
     """How one vector is made of a method's vectors for several seeds, or for several categories."""
 
     rule: Rule
-    over: Literal["seeds", "categories"]
+    over: Over
 
     def __str__(self) -> str:
         return f"{self.rule}_over_{self.over}"
+
+
+COMBINATIONS = [Combination(rule, over) for rule in get_args(Rule) for over in get_args(Over)]
 
 
 def method_label(method: str, combination: Combination | None) -> str:

@@ -78,6 +78,12 @@ class Statistic:
     format: str = ".3f"
     sets: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        try:
+            format(0.0, f"+{self.format}")  # Changes are printed with their sign.
+        except ValueError as error:
+            raise BiasVecError(f"The format of {self.name} must be one like .3f, not {self.format!r}.") from error
+
 
 def value_of(statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None) -> float | None:
     """The statistic of the sample itself. None if there are no stimuli, or if one is not finite."""

@@ -65,6 +65,11 @@ class Store:
             raise Damaged(f"{error} Repeat that launch to write it again, or delete it.") from error
         return [Manifest.from_json(record) for record in sorted(records, key=lambda record: record["time"])]
 
+    def intact_launches(self) -> Iterator[Manifest]:
+        """The manifests that can be read, in any order. A launch needs no other to be whole."""
+        records = (self._read("launch", path) for path in self.root.glob("launches/*.json"))
+        return (Manifest.from_json(record) for record in records if record)
+
     def fit(self, key: str) -> FitRecord | None:
         record = self._read("fit", self.root / "fits" / f"{key}.json")
         return FitRecord(**{name: record[name] for name in FitRecord._fields if name in record}) if record else None

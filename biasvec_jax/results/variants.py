@@ -42,6 +42,10 @@ class Variants:
         assignments = {(name, as_text(value)) for settings in everything for name, value in settings.items()}
         self._varied = _repeated(name for name, _ in assignments) | _ALWAYS_NAMED | set(swept)
 
+        givers = {(metric.name, statistic.name) for metric in metrics for statistic in metric.statistics or ()}
+        shared = _repeated(statistic for _, statistic in givers)
+        self._sharing_a_statistic = {metric for metric, statistic in givers if statistic in shared}
+
         uses = {(_kind(metric), test, data) for metric in metrics for test, data in metric.data.items()}
         reused = _repeated((kind, test) for kind, test, _ in uses)
         self._ambiguous_data = {(kind, data) for kind, test, data in uses if (kind, test) in reused}
@@ -59,8 +63,14 @@ class Variants:
         return self._only_varied(self.subject_settings(subject))
 
     def of_test(self, metric: MetricRecord, test: str) -> Json:
-        """The metric's values of the settings that vary, and the data's hash where one name has stood for two tests."""
+        """The metric's values of the settings that vary.
+
+        Also its name, where another metric has a statistic of the same name, and the data's hash, where one name has
+        stood for two tests.
+        """
         varied = self._only_varied(self.metric_settings(metric))
+        if metric.name in self._sharing_a_statistic:
+            varied["from"] = metric.name
         data = metric.data.get(test) or next(iter(metric.data.values()), "")  # A task's groups share its data.
         if (_kind(metric), data) in self._ambiguous_data:
             varied["data"] = data[:6]

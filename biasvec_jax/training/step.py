@@ -47,16 +47,17 @@ class Measured(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Loss:
-    """An objective's loss as a static argument. It is equal for equal objectives, whatever their own `==` says."""
+    """An objective's loss as a static argument of the compiled step, which losses with one `key` share."""
 
     key: Hashable
     at_slots: Callable[[Forward, Params, Batch, Params], jax.Array] = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, objective: Objective) -> "_Loss":
-        # Settings know a function by its name alone, and in a notebook that can come to mean another.
-        functions = tuple(id(value) for value in extensions.attributes(objective).values() if callable(value))
-        return cls((type(objective), files.digest(extensions.all_settings(objective)), functions), objective.loss)
+        if extensions.is_built_in(objective):
+            return cls((type(objective), files.digest(extensions.all_settings(objective))), objective.loss)
+        # A user's loss may read a global or a private attribute that has changed since, so each run traces it anew.
+        return cls(object(), objective.loss)
 
 
 _WHOLE = PartitionSpec()
@@ -123,8 +124,11 @@ def _mean_loss(loss: _Loss, forward: Forward, batch: Batch, base: Params) -> _Me
     @jax.value_and_grad
     def of_part(params: Params, part: Batch) -> jax.Array:
         losses = loss.at_slots(forward, params, part, base)
-        if jnp.shape(losses) not in (part.used.shape, ()):
-            raise BiasVecError(f"A loss must have the shape {part.used.shape} of the slots, not {jnp.shape(losses)}.")
+        if jnp.shape(losses) != part.used.shape:
+            raise BiasVecError(
+                f"A loss must have the shape {part.used.shape} of the slots, not {jnp.shape(losses)}. Do not take "
+                "their mean: some slots are padding. To penalise the weights, add that number to each slot's loss."
+            )
         return jnp.where(part.used, losses, 0).sum() / count
 
     def value_and_gradient(params: Params) -> tuple[jax.Array, Params]:

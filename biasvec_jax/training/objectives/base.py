@@ -15,8 +15,7 @@ from biasvec_jax.tensors import Params
 class Objective(Extension, abc.ABC):
     """How sentences become a batch, and the loss on that batch. It knows nothing of the loop or the devices.
 
-    To change only the loss, subclass `LanguageModelling`. Runs whose objectives have the same class and settings share
-    one compiled step.
+    To change only the loss, subclass `LanguageModelling`.
     """
 
     @abc.abstractmethod
@@ -45,8 +44,8 @@ class Objective(Extension, abc.ABC):
             base: the weights that training started from. No gradient reaches them.
 
         Returns:
-            [M] A loss for each slot. Training minimises their mean over the used slots of the whole step. A scalar
-            counts as the loss of every slot, which suits a penalty on the weights.
+            [M] A loss for each slot. Training minimises their mean over the used slots of the whole step, so a
+            penalty on the weights is added to each.
         """
 
     def slots_per_row(self, model: Model, sentences: Sequences, row_length: int) -> int:
