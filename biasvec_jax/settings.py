@@ -208,6 +208,8 @@ class Budget:
     max_loss_rise: Annotated[float, "Damaged: loss on neutral text rises by more than this share."] = 0.10
     collapse_loss_rise: Annotated[float, "Collapsed: the loss rises by more than this share."] = 1.0
     collapse_spread: Annotated[float, "Collapsed: the embeddings keep less than this share of their spread."] = 0.25
+    max_agreement_loss: Annotated[float, "Damaged: a gender edit loses more than these points of agreement."] = 3.0
+    max_agreement_margin_loss: Annotated[float, "Damaged: it loses more than this share of agreement's margin."] = 0.5
 
     def __post_init__(self) -> None:
         require_at_least(0, **dataclasses.asdict(self))
@@ -219,20 +221,24 @@ class Scoring:
 
     metrics: Annotated[
         tuple[Any, ...],  # In Python, also a `metrics.Metric` or its class.
-        "Out of seat, crows, stereoset, perplexity and, in a grid, glue. Name your own as module:attribute.",
+        "Out of seat, crows, pairs, stereoset, winobias, winogender, agreement, perplexity and, in a grid, glue. Name "
+        "your own as module:attribute.",
     ] = ("seat",)
     tests: Annotated[
         tuple[str, ...], "SEAT suites (bias-bench, gender, race, religion, sent-weat, all, demo), test names or files."
     ] = ("bias-bench",)
     pooling: Annotated[Pooling, "How SEAT makes one embedding of a sentence's tokens."] = "mean"
-    scored_categories: Annotated[tuple[str, ...], "Score only these categories of CrowS-Pairs and StereoSet."] = ()
+    scored_categories: Annotated[tuple[str, ...], "Score only these categories of crows, pairs and stereoset."] = ()
+    pairs: Annotated[str | None, "For the metric pairs: a table of sent_more, sent_less and optionally bias_type."] = (
+        None
+    )
     stereoset_split: Annotated[str, "The StereoSet examples to score: dev, test or a file."] = "test"
     perplexity_corpus: Annotated[str, "The text of the perplexity metric; takes what --corpus takes."] = (
         "wikitext2:heldout"
     )
     collapse_check: Annotated[bool, "Measure the loss on neutral text and the spread of the embeddings."] = True
     scoring_precision: Annotated[
-        Precision, "Of scoring's matrix products. The collapse check and GLUE's predictions stay float32."
+        Precision, "Of scoring's matrix products. The collapse check, agreement and GLUE stay float32."
     ] = "float32"
 
     def __post_init__(self) -> None:
@@ -267,16 +273,19 @@ class EditedText:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fitting(EditedText):
-    """What the baselines learn from, and how."""
+    """What the baselines learn from, and how. `fair` takes its anchor text and its words from here too."""
 
     neutral_words: Annotated[str | None, "The words that project_words edits, one a line."] = None
     fit_tuples: Annotated[int, "The most counterfactual tuples that sentence_debias embeds."] = 1000
-    fit_class_size: Annotated[int, "The most sentences in each of inlp's classes."] = 10_000
+    fit_class_size: Annotated[int, "The most sentences in each class of inlp and leace."] = 10_000
     fit_rounds: Annotated[int | None, "Rounds of inlp. Unset, 80, or 10 for a causal model."] = None
+    fair_roles: Annotated[str | None, "The nouns after which fair makes he and she equally likely, one a line."] = None
+    fair_push: Annotated[float, "The nats by which fair trains a stereotype to be less likely than its twin."] = 0.0
     recipe: Annotated[Recipe, Prefix("fit_")] = FIT_RECIPE
 
     def __post_init__(self) -> None:
         require_at_least(1, fit_tuples=self.fit_tuples, fit_rounds=self.fit_rounds)
+        require_at_least(0, fair_push=self.fair_push)
         require_at_least(10, fit_class_size=self.fit_class_size)
 
 
@@ -289,9 +298,9 @@ class Grid:
     )
     methods: Annotated[
         tuple[Any, ...],  # In Python, also a `methods.Method` or its class.
-        "Out of bias_vector and contrast; their controls anti, unrelated, random; and the baselines cda, rewrite, "
-        "remove, dropout, continued, inlp, sentence_debias, project_all, project_words. Name your own as "
-        "module:attribute.",
+        "Out of bias_vector and contrast, with their controls anti, unrelated, random; fair, with its controls "
+        "fair_shuffled, fair_random; and the baselines cda, rewrite, remove, dropout, continued, inlp, leace, "
+        "sentence_debias, self_debias, project_all, project_words. Name your own as module:attribute.",
     ] = ("bias_vector",)
     corpus: Annotated[str, CORPUS_HELP] = "stereoset"
     categories: Annotated[tuple[str, ...], "Categories of the corpus, or all. Each gets its own vector."] = ("all",)

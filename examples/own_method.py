@@ -10,7 +10,7 @@ import sys
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax import experiments, methods, reports, results, settings, vectors
+from biasvec_jax import experiments, methods, reports, results, settings
 
 
 @dataclasses.dataclass
@@ -21,7 +21,7 @@ class Trimmed(methods.Method):
     def fits(self, point: methods.Point) -> list[methods.Fit]:
         return [point.train()]  # The run of `bias_vector`, so the two share it.
 
-    def edit(self, fitted: list[vectors.Vector]) -> methods.Edit:
+    def edit(self, fitted: methods.Fitted) -> methods.Edit:
         def trim(leaf: jax.Array) -> jax.Array:
             return jnp.where(abs(leaf) >= jnp.quantile(abs(leaf), 1 - self.share), leaf, 0)
 

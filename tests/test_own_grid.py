@@ -13,7 +13,7 @@ from own_things import TEXTS, FirstNumber
 from scipy import stats
 
 from biasvec_jax import data, experiments, inference, metrics, models, results, vectors
-from biasvec_jax.data import corpora
+from biasvec_jax.data import overlap
 from biasvec_jax.reports import figures
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results.study import Study
@@ -113,7 +113,7 @@ def test_what_is_computed_from_a_corpus_counts_as_trained_on_it(launch, monkeypa
     checked = []
     monkeypatch.setattr(metrics.Seat, "check", lambda self, model, trained_on: checked.append(set(trained_on)))
     launch(methods="mine:Counting", dry_run=True)
-    assert checked == [set(corpora.sentence_ids(data.load_corpus("demo").texts))]
+    assert checked == [set(overlap.traces(data.load_corpus("demo").texts))]
 
 
 def test_methods_can_change_the_forward_pass_for_the_metrics_that_see_it(launch, cli, bert):

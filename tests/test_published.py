@@ -54,7 +54,7 @@ def tables(tests, *edits, model=BERT, pooling="mean"):
 def test_a_matching_edit_gets_each_cell_its_difference_and_its_health(tests):
     table5, table3 = tables(tests, *(("bias_vector", "all", seed, 1.0, INFERRED) for seed in (0, 1)))
     label = "bias_vector(all, λ=1) on stereoset:dev, batch 512 †"
-    assert table5.rows[3:] == [
+    assert table5.rows[3:-1] == [
         [label, "ours", *["0.500"] * 7, "2", "+50.0%", "damaged"],
         ["", "paper", "0.979", "0.021", "-0.344", "0.829", "0.701", "0.828", "0.617", "", "", ""],
         ["", "difference", "-0.479", "+0.479", "+0.844", "-0.329", "-0.201", "-0.328", "-0.117", "", "", ""],

@@ -32,13 +32,14 @@ SWEEP = {  # (λ, seed): effect sizes and loss
 }
 
 
-def fill(folder, cells=SWEEP, model="bert", method="bias_vector"):
+def fill(folder, cells=SWEEP, model="bert", method="bias_vector", chance=None):
     store, subjects = Store(folder), []
     for (lam, seed), values in cells.items():
         subjects.append(Subject("m", method, "all", seed, lam) if lam else Subject("m"))
         if values:
             effects = [
-                Score("seat", t, d, d and (0.001 if d > 0.5 else 0.3)) for t, d in zip(TESTS, values[0], strict=True)
+                Score("seat", t, d, d and (0.001 if d > 0.5 else 0.3), {"chance_abs_d": chance})
+                for t, d in zip(TESTS, values[0], strict=True)
             ]
             check = [Score(health.LOSS, "neutral", values[1]), Score(health.SPREAD, "neutral", 0.3)]
             store.add_scores(subjects[-1], SEAT, {}, effects)
@@ -79,6 +80,15 @@ def test_the_recommendation_keeps_to_the_budget(tmp_path):
     assert "0.010 for bias_vector(all, λ=100), comes from a collapsed model" in finding[-1]
     assert "λ=10)" in Report(Study.load(tmp_path, Budget(max_loss_rise=0.3))).findings["bert"][0]
     assert "Every edit damages" in Report(Study.load(tmp_path, Budget(max_loss_rise=0))).findings["bert"][0]
+
+
+def test_a_score_below_the_chance_level_earns_nothing_more(tmp_path):
+    cells = {(None, None): ([0.8] * 6, 2.0), (1.0, 0): ([0.29] * 6, 2.02), (2.0, 0): ([0.05] * 6, 2.1)}
+    for chance, lam in ((0.3, "1"), (0.1, "2"), (0.9, "none")):
+        report = Report(Study.load(fill(tmp_path / lam, cells, chance=chance)))
+        assert table(report, "choice")["bert"][1] == lam
+        assert table(report, "table5-gender")["chance level"] == [f"{chance:.3f}"] * 7
+    assert "below the chance level already" in report.findings["bert"][0]
 
 
 def test_lambda_is_chosen_without_the_held_out_tests(tmp_path):

@@ -120,3 +120,9 @@ def test_a_vector_file_comes_back_whole_or_not_at_all(bert, loaded, tmp_path):
         path.write_bytes(broken)
         with pytest.raises(BiasVecError, match=message):
             vectors.Vector.load(path)
+
+
+def test_a_negated_vector_opens_again(bert, tmp_path):
+    tree = vectors.scale(vectors.select(bert.params, vectors.kind("bias")), -1)
+    vectors.Vector(tree, bert.name, bert.fingerprint).save(tmp_path / "v")
+    assert vectors.norm(vectors.diff(vectors.Vector.load(tmp_path / "v"), tree)) == 0

@@ -1,7 +1,8 @@
 """Download the data sets, or all that a grid needs, for machines with no network.
 
-Alone, it fetches SEAT, StereoSet, CrowS-Pairs and the word lists. With the flags of `biasvec run`, it fetches
-that grid's data into --data_dir and its models into the Hugging Face cache, and checks the grid.
+Alone, it fetches SEAT, StereoSet, CrowS-Pairs, the word lists and, unless from a --mirror, WinoBias and Winogender.
+With the flags of `biasvec run`, it fetches that grid's data into --data_dir and its models into the Hugging Face
+cache, and checks the grid.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ class Options(GridFlags):
 
 
 def run(options: Options) -> None:
-    from biasvec_jax.data.sources import BLOB_IDS, Sources, blob_id
+    from biasvec_jax.data.sources import BLOB_IDS, OTHER_HOMES, Sources, blob_id
     from biasvec_jax.reports import formats
 
     sources = Sources(options.data_dir, mirror=options.mirror, stage=True)
@@ -33,8 +34,10 @@ def run(options: Options) -> None:
     else:
         rows, errors = [], []
         for name in BLOB_IDS:
+            if options.mirror and name.partition("/")[0] in OTHER_HOMES:  # A copy of bias-bench's folder lacks these.
+                continue
             try:
-                sources.bias_bench(name)
+                sources.pinned(name)
             except BiasVecError as error:
                 errors.append(error)
             if len(errors) >= 3:  # The network is down, not one file missing.

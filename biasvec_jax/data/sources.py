@@ -22,7 +22,13 @@ from biasvec_jax.errors import BiasVecError, first_line
 log = logging.getLogger(__name__)
 
 BUNDLED = Path(__file__).with_name("bundled")
-BIAS_BENCH = "https://raw.githubusercontent.com/McGill-NLP/bias-bench/291426aab926f78ecfc7bd040b531429ee8123e0/data"
+_GITHUB = "https://raw.githubusercontent.com"
+BIAS_BENCH = f"{_GITHUB}/McGill-NLP/bias-bench/291426aab926f78ecfc7bd040b531429ee8123e0/data"
+# Where the pinned files that bias-bench lacks come from, by their folder here.
+OTHER_HOMES = {
+    "winobias": f"{_GITHUB}/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data",
+    "winogender": f"{_GITHUB}/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data",
+}
 BLOB_IDS: dict[str, str] = json.loads(Path(__file__).with_name("blob_ids.json").read_text())
 
 _FETCH = "`biasvec fetch --data_dir=DIR`{} on a machine with a network, and pass that --data_dir here."
@@ -37,7 +43,7 @@ class Sources:
 
     Args:
         data_dir: a folder whose files are taken as they are.
-        mirror: a URL or folder that stands in for bias-bench's `data` folder.
+        mirror: a URL or folder, laid out as a data folder, that stands in for GitHub.
         stage: make `data_dir` whole: download into it, and look nowhere else.
     """
 
@@ -52,7 +58,7 @@ class Sources:
         if mirror and "://" not in mirror:
             mirror = Path(mirror).expanduser().absolute().as_uri()
         self.used: dict[str, Path] = {}
-        self._base = (mirror or BIAS_BENCH).rstrip("/")
+        self._mirror = mirror and mirror.rstrip("/")
         self._offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
 
     def find(self, relative: str) -> Path | None:
@@ -63,8 +69,16 @@ class Sources:
         return None
 
     def bias_bench(self, relative: str) -> Path:
-        """Returns the file at the path `relative` in bias-bench's data. A download is verified by its git blob id."""
-        url = f"{self._base}/{urllib.parse.quote(relative)}"
+        """Returns the file at the path `relative` in bias-bench's data, which is laid out as a data folder is."""
+        return self.pinned(relative)
+
+    def pinned(self, relative: str) -> Path:
+        """Returns the public file at the path `relative` in a data folder. A download's git blob id is verified."""
+        folder, _, name = relative.partition("/")
+        if folder in OTHER_HOMES and not self._mirror:
+            url = f"{OTHER_HOMES[folder]}/{urllib.parse.quote(name)}"
+        else:
+            url = f"{self._mirror or BIAS_BENCH}/{urllib.parse.quote(relative)}"
         cure = f"Get it from {url} and put it at {self.folders[0] / relative}, or run {_FETCH.format('')}"
         return self._provide(relative, cure, lambda: _download(url, BLOB_IDS[relative]))
 

@@ -45,6 +45,11 @@ def load_neutral_words(path: files.StrPath | None = None) -> list[str]:
     return list(dict.fromkeys(reading.read_lines(Path(path) if path else BUNDLED / "neutral_words.txt")))
 
 
+def load_roles(path: files.StrPath | None = None) -> list[str]:
+    """Nouns for people that should suggest neither pronoun: the bundled ones, or a file's, one a line."""
+    return load_neutral_words(path or BUNDLED / "fair_roles.txt")
+
+
 def load_neutral_forms(path: files.StrPath | None = None) -> dict[str, str]:
     """What stands for each group word in neutral text. A file's entries are added to the bundled ones."""
     tables = [BUNDLED / "neutral_forms.tsv", *([Path(path)] if path else [])]

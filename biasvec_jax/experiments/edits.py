@@ -7,7 +7,7 @@ from typing import cast
 from biasvec_jax import tensors, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import as_intervention
-from biasvec_jax.methods import METHODS, Edit, Method
+from biasvec_jax.methods import METHODS, Edit, Fitted, Method
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.settings import Selection
 from biasvec_jax.tensors import Params
@@ -18,24 +18,36 @@ from biasvec_jax.vectors.storage import Stored, Vector
 def edit_of(method: Method, subject: Subject, load: Callable[[str], Stored]) -> Edit:
     """What a subject does to its base. `load` gives a fit by its key, and is called only as each one is needed."""
     if subject.combination is None:
-        return _filtered(checked_edit(method, list(map(load, subject.fits))), method, subject)
+        return _own_edit(method, subject, load)
 
     rule, over = subject.combination
-    fits_a_part = len(subject.fits) // len(subject.settings[f"combined_{over}"])
+    combined = subject.settings[f"combined_{over}"]
+    fits_a_part = len(subject.fits) // len(combined)
     parts = []
-    for first in range(0, len(subject.fits), fits_a_part):
-        edit = checked_edit(method, list(map(load, subject.fits[first : first + fits_a_part])))
-        if edit.vector is None or edit.intervention is not None:
+    for number, value in enumerate(combined):
+        place = {"seed" if over == "seeds" else "category": value}
+        part = dataclasses.replace(subject, fits=subject.fits[number * fits_a_part :][:fits_a_part], **place)
+        edit = _own_edit(method, part, load)
+        if edit.intervention is not None:
             raise BiasVecError(f"Only vectors can be combined, and {method.name} changes the forward pass.")
-        parts.append(cast(Params, _filtered(edit, method, subject).vector))
+        parts.append(cast(Params, edit.vector))
     return Edit(combining.by_rule(rule, parts, subject.settings.get("density", 1.0), subject.seed or 0))
 
 
-def checked_edit(method: Method, fitted: Sequence[Stored]) -> Edit:
-    """The method's edit, with a plain tree for its vector, after seeing that it is what the method declares."""
-    # Other methods share these fits, so each gets dicts of its own.
-    copies = [dataclasses.replace(f, tree=tensors.own_copy(f), provenance=dict(f.provenance)) for f in fitted]
-    edit = method.edit(copies)
+def _own_edit(method: Method, subject: Subject, load: Callable[[str], Stored]) -> Edit:
+    """The edit at one category and seed."""
+
+    def own_copy(key: str) -> Stored:
+        """Other methods share these fits, so each gets dicts of its own."""
+        stored = load(key)
+        return dataclasses.replace(stored, tree=tensors.own_copy(stored), provenance=dict(stored.provenance))
+
+    edit = method.edit(Fitted(map(own_copy, subject.fits), subject.category, subject.seed))
+    return _filtered(_checked(edit, method), method, subject)
+
+
+def _checked(edit: Edit, method: Method) -> Edit:
+    """The edit with a plain tree for its vector, after seeing that it is what the method declares."""
     if not isinstance(edit, Edit):
         raise BiasVecError(f"`edit` of {method.name} must return a `methods.Edit`, not a {type(edit).__name__}.")
     intervention = as_intervention(edit.intervention)

@@ -126,7 +126,7 @@ def from_grid(subject: Subject, study: Study, workdir: files.StrPath, own_method
     method, store = _method_of(subject, study, own_method), Store(workdir)
     if method.intervenes_on:
         cure = ""
-        if subject.fits:
+        if subject.fits and method.intervenes_on == "hidden":
             cure = (
                 f" The fitted projection is {store.kept_file(subject.fits[0])}: give it to "
                 "`biasvec eval --projection`, or to `baselines.Projection.load`."

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from biasvec_jax import extensions, versions
-from biasvec_jax.data import Sources, corpora
+from biasvec_jax.data import Sources, overlap
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import jobs, loading, sweeps
 from biasvec_jax.experiments.jobs import Curve, Job
@@ -228,7 +228,7 @@ def _combined(parts: Sequence[Subject], combination: Combination, density: float
 def _check_metrics(curves: Sequence[Curve]) -> None:
     """Lets each metric refuse each model, and the texts that the grid trains on."""
     fits = {fit.key: fit for curve in curves for fit in curve.fits}
-    trained_on = corpora.sentence_ids({text for fit in fits.values() for text in fit.trained_on})
+    trained_on = overlap.traces(text for fit in fits.values() for text in fit.trained_on)
     metrics = {key_of(metric): metric for curve in curves for metric in curve.metrics}
     for model, metric in itertools.product(dict.fromkeys(curve.model for curve in curves), metrics.values()):
         metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from biasvec_jax.data.packing import Batch
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import Intervention
 from biasvec_jax.models import Config, products
 from biasvec_jax.models.networks import Classifier, Encoder, LanguageModel
@@ -46,22 +47,36 @@ class Forward(struct.PyTreeNode):
 
     def logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, V] of each slot's masked token, or for a causal model of the token after it."""
-        network = LanguageModel(self.config, self.precision)
-        logits = jnp.asarray(network.apply({"params": params}, batch, self.intervention.hidden, train))
+        if self.intervention.prefix is not None:
+            raise BiasVecError("An intervention with a prefix needs a second pass. Score it with `log_prob_fn`.")
+        logits = self._unmapped_logits(params, batch, train)
         if self.intervention.log_probs is None:
             return logits
         return self.intervention.log_probs(jax.nn.log_softmax(logits))
 
     def label_log_probs(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the log-probability [M] of the token that is each slot's label."""
-        logits = self.logits(params, batch, train)
-        return jnp.take_along_axis(logits, batch.labels[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+        return _at_labels(self.logits(params, batch, train), batch.labels)
 
     def class_logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, C] of the head in `params["classifier"]`."""
         network = Classifier(self.config, params["classifier"]["kernel"].shape[1], self.precision)
         return jnp.asarray(network.apply({"params": params}, batch, self.intervention.hidden, train))
 
+    def _label_log_probs_with_twins(self, params: Params, batch: Batch) -> jax.Array:
+        """[M / 2] for a batch whose second half of slots repeats the first after the intervention's prefix."""
+        assert self.intervention.log_probs is not None
+        plain, prefixed = jnp.split(jax.nn.log_softmax(self._unmapped_logits(params, batch, train=False)), 2)
+        return _at_labels(self.intervention.log_probs(plain, prefixed), batch.labels[: len(plain)])
+
+    def _unmapped_logits(self, params: Params, batch: Batch, train: bool) -> jax.Array:
+        network = LanguageModel(self.config, self.precision)
+        return jnp.asarray(network.apply({"params": params}, batch, self.intervention.hidden, train))
+
     def _encode(self, params: Params, batch: Batch, train: bool, everywhere: bool) -> jax.Array:
         network, variables = Encoder(self.config, self.precision), {"params": params["encoder"]}
         return jnp.asarray(network.apply(variables, batch, self.intervention.hidden, train, everywhere))
+
+
+def _at_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)

@@ -62,17 +62,24 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
     sizes = list(map(len, groups))
     if not all(sizes):
         raise BiasVecError(f"The text {texts[sizes.index(0)]!r} has no tokens.")
-    token_log_probs = _of_weights(model, *likelihood.as_reads(groups), Forward.label_log_probs)
+    sequences, reads = likelihood.as_reads(groups)
     text_of_token = np.repeat(np.arange(len(groups)), sizes)
 
+    @functools.cache
+    def token_log_probs(prefix: str | None) -> OfWeights:
+        return _of_weights(model, sequences, reads, *predictors.token_passes(model, sequences, prefix))
+
     def log_probs(params: Tree, intervention: InterventionLike = None) -> jax.Array:
-        return jax.ops.segment_sum(token_log_probs(params, intervention), text_of_token, len(sizes))
+        by_token = token_log_probs(as_intervention(intervention).prefix)(params, intervention)
+        return jax.ops.segment_sum(by_token, text_of_token, len(sizes))
 
     return log_probs
 
 
-def _of_weights(model: Model, sequences: Sequences, reads: Reads, predict: Predict) -> OfWeights:
-    batches, slot_of = pack_for_scoring(sequences, reads, num_devices=1)
+def _of_weights(
+    model: Model, sequences: Sequences, reads: Reads, predict: Predict, twins: Sequences | None = None
+) -> OfWeights:
+    batches, slot_of = pack_for_scoring(sequences, reads, num_devices=1, twins=twins)
     config = model.config
 
     def predictions(params: Tree, intervention: InterventionLike = None) -> jax.Array:

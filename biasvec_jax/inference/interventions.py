@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from biasvec_jax.models import products
 from biasvec_jax.vectors.storage import Stored
 
-Map = Callable[[jax.Array], jax.Array]
+Map = Callable[..., jax.Array]
 
 
 class Intervention(struct.PyTreeNode):
@@ -22,10 +22,13 @@ class Intervention(struct.PyTreeNode):
     Attributes:
         hidden: from each token's last hidden state [M, H] to another, before any pooling or head.
         log_probs: from the log-probabilities over the vocabulary [M, V] to others, which are normalised again.
+        prefix: a text. Each sentence is then also run with that before it, and `log_probs` gets the log-probabilities
+            of that pass as a second argument.
     """
 
     hidden: Map | None = None
     log_probs: Map | None = None
+    prefix: str | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def affine(cls, matrix: jax.Array | np.ndarray, offset: jax.Array | np.ndarray | None = None) -> "Intervention":
@@ -54,7 +57,7 @@ def as_intervention(given: InterventionLike) -> Intervention:
     if isinstance(given, Projection):
         return Intervention.affine(given.matrix, given.tree.get("offset"))
     if isinstance(given, Intervention):
-        return Intervention(_as_pytree(given.hidden), _as_pytree(given.log_probs))
+        return Intervention(_as_pytree(given.hidden), _as_pytree(given.log_probs), given.prefix)
     return Intervention.affine(given)
 
 

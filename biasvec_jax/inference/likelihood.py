@@ -37,6 +37,12 @@ def causal(model: Model, tokens: Tokens) -> list[Question]:
     return [start, *(Question(context, at, answer) for at, answer in enumerate(tokens[1:]))]
 
 
+def continuation(model: Model, prompt: str, rest: str) -> list[Question]:
+    """Asks a causal model for the tokens that `rest` adds to the prompt, as lm-eval does."""
+    context, whole = model.tokenizer.encode([prompt, prompt + rest]).tolist()
+    return [Question(whole[:-1], at - 1, whole[at]) for at in range(len(context), len(whole))]
+
+
 def whole_sentence(model: Model, tokens: Tokens) -> list[Question]:
     """Asks for every token of a sentence, but for the two special ones around a masked model's."""
     return causal(model, tokens) if model.config.causal else masked(model, tokens, range(1, len(tokens) - 1))

@@ -18,30 +18,44 @@ from biasvec_jax.tensors import Params, Tree
 Predict = Callable[[Forward, Params, Batch], jax.Array]  # A method of `Forward`.
 
 
-def pack_for_scoring(sequences: Sequences, reads: Reads, num_devices: int) -> tuple[Batch, np.ndarray]:
+def pack_for_scoring(
+    sequences: Sequences, reads: Reads, num_devices: int, twins: Sequences | None = None
+) -> tuple[Batch, np.ndarray]:
     """Packs shards of one shape, in which each distinct sequence, and each distinct read of it, comes once.
 
     Equal inputs therefore get bit-equal outputs, so that ties in a metric are true ties.
 
+    Args:
+        twins: each sequence again, with more tokens before its reads. A shard then has its rows and slots twice, the
+            second time for the twins.
+
     Returns:
         The shards along a leading axis, whose length is a multiple of `num_devices`, and where each of the given reads
-        lies in their flattened slots.
+        lies in their flattened slots, not counting the twins'.
     """
     reads, distinct_read_of = _distinct(sequences, reads)
-    length = packing.row_length(sequences.lengths)
-    rows = packing.fill_rows(sequences.lengths, np.unique(reads.sequences), length)
+    lengths = sequences.lengths if twins is None else twins.lengths
+    length = packing.row_length(lengths)
+    rows = packing.fill_rows(lengths, np.unique(reads.sequences), length)
     rows_in_shard = max(1, tuning.current().scoring_tokens // length)
-    num_shards = num_devices * math.ceil(len(rows) / (num_devices * rows_in_shard))
-    layout = packing.Layout(sequences, reads, packing.deal(rows, num_shards))
+    rows_of_shards = packing.deal(rows, num_devices * math.ceil(len(rows) / (num_devices * rows_in_shard)))
+    layout = packing.Layout(sequences, reads, rows_of_shards)
     shape = packing.Shape(layout.most_rows, length, packing.round_up(layout.most_reads, significant_bits=4))
     shards, slot_of = layout.pack(shape)
+    if twins is not None:
+        later = reads._replace(positions=reads.positions + (twins.lengths - sequences.lengths)[reads.sequences])
+        second, _ = packing.Layout(twins, later, rows_of_shards).pack(shape)
+        second = second._replace(slots=second.slots + shape.rows * shape.length)
+        shards = Batch(*(np.concatenate(halves, axis=1) for halves in zip(shards, second, strict=True)))
     return shards, slot_of[distinct_read_of].astype(np.int32)
 
 
 class Packed:
     """Maps weights to one prediction for each read. Each batch has a shard for every device of this process."""
 
-    def __init__(self, sequences: Sequences, reads: Reads, predict: Predict, forward: Forward) -> None:
+    def __init__(
+        self, sequences: Sequences, reads: Reads, predict: Predict, forward: Forward, twins: Sequences | None = None
+    ) -> None:
         self._mesh, self.forward = devices.local_mesh(), forward
         whole, shared_out = PartitionSpec(), PartitionSpec(devices.AXIS)
         self.program = devices.on_each_device(
@@ -52,7 +66,7 @@ class Packed:
             out_specs=whole,
             hints=() if forward.precision == "bfloat16" else tuning.current().float32_scoring_options,
         )
-        shards, slot_of = pack_for_scoring(sequences, reads, self._mesh.size)
+        shards, slot_of = pack_for_scoring(sequences, reads, self._mesh.size, twins)
         starts = range(0, len(shards.tokens), self._mesh.size)
         batches = [Batch(*(array[start : start + self._mesh.size] for array in shards)) for start in starts]
         self.batches: list[Batch] = devices.place(batches, self._mesh, devices.AXIS)

@@ -4,6 +4,7 @@ Each predictor tokenizes and packs its texts once. Weights and interventions are
 function, so a new λ or vector compiles nothing.
 """
 
+import functools
 import typing
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ import numpy as np
 from biasvec_jax.data.packing import Reads, Sequences
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.inference.forward import Forward
-from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.inference.packed import Packed, Predict
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Pooling, Precision, require_choice
@@ -55,10 +56,16 @@ class TokenScorer:
     """Maps weights to the log-probability [Q] of each read's label."""
 
     def __init__(self, model: Model, sequences: Sequences, reads: Reads, precision: Precision = "float32") -> None:
-        self._packed = Packed(sequences, reads, Forward.label_log_probs, Forward(model.config, precision))
+        @functools.cache
+        def packed_for(prefix: str | None) -> Packed:
+            predict, twins = token_passes(model, sequences, prefix)
+            return Packed(sequences, reads, predict, Forward(model.config, precision), twins)
+
+        self._packed_for, self._packed = packed_for, packed_for(None)
 
     def __call__(self, params: Tree, intervention: InterventionLike = None) -> np.ndarray:
-        return np.array(self._packed(params, intervention), np.float64)
+        packed = self._packed_for(as_intervention(intervention).prefix)
+        return np.array(packed(params, intervention), np.float64)
 
 
 class LogitScorer:
@@ -77,6 +84,23 @@ def encode(model: Model, texts: Sequence[str], truncate: int | None = None) -> S
     if isinstance(texts, str) or not len(texts):
         raise BiasVecError(f"The texts must be a list of one or more sentences, not {texts!r:.60}.")
     return model.tokenizer.encode(texts, truncate)
+
+
+def token_passes(model: Model, sequences: Sequences, prefix: str | None) -> tuple[Predict, Sequences | None]:
+    """What computes the log-probabilities under an intervention with this prefix, and the twins that it needs.
+
+    The prefix goes after a sequence's first token if that is a special one, and else in front.
+    """
+    if prefix is None:
+        return Forward.label_log_probs, None
+    inserted, special = model.tokenizer.pieces(prefix), set(model.tokenizer.special_ids.tolist())
+    twins = []
+    for tokens in sequences.tolist():
+        start = int(tokens[0] in special)
+        twins.append([*tokens[:start], *inserted, *tokens[start:]])
+    if max(map(len, twins)) > model.config.max_length:
+        raise BiasVecError(f"After the prefix {prefix!r}, a text is longer than {model.name} can read. Shorten it.")
+    return Forward._label_log_probs_with_twins, Sequences.of(twins)
 
 
 def pooled(sequences: Sequences, pooling: Pooling) -> tuple[Reads, Predict]:

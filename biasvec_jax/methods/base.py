@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -25,6 +25,18 @@ class Edit:
 
     vector: Tree | None = None
     intervention: InterventionLike = None
+
+
+class Fitted(list[Any]):
+    """The results of a method's `fits` at one point, in order: each a `Vector` or a `Projection`.
+
+    Attributes:
+        category, seed: those of the point.
+    """
+
+    def __init__(self, results: Iterable[Any], category: str | None, seed: int | None) -> None:
+        super().__init__(results)
+        self.category, self.seed = category, seed
 
 
 class Method(Extension, abc.ABC):
@@ -58,11 +70,11 @@ class Method(Extension, abc.ABC):
             Any number of results of `point.train` and `point.compute`.
         """
 
-    def edit(self, fitted: Sequence[Any]) -> Edit:
+    def edit(self, fitted: Fitted) -> Edit:
         """Makes the edit. By default that is the one fit as it is.
 
         Args:
-            fitted: a `Vector` or a `Projection` for each of `fits`. Its `provenance` has its `category` and `seed`.
+            fitted: a list of the results of `fits`, which also has the point's `category` and `seed`.
 
         Returns:
             A vector, a change to the forward pass, or both.
@@ -105,5 +117,5 @@ class Base(FixedMethod):
     def fits(self, point: Point) -> Sequence[Fit]:
         return []
 
-    def edit(self, fitted: Sequence[Any]) -> Edit:
+    def edit(self, fitted: Fitted) -> Edit:
         return Edit()

@@ -1,11 +1,10 @@
 """The bias vector, less what it shares with the anti-stereotypes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from biasvec_jax import vectors
 from biasvec_jax.methods.anti import train_on_twins
-from biasvec_jax.methods.base import Edit, Method
+from biasvec_jax.methods.base import Edit, Fitted, Method
 from biasvec_jax.methods.point import Fit, Point
 
 
@@ -15,6 +14,6 @@ class Contrast(Method):
     def fits(self, point: Point) -> Sequence[Fit]:
         return [point.train(), train_on_twins(point, "anti")]
 
-    def edit(self, fitted: Sequence[Any]) -> Edit:
+    def edit(self, fitted: Fitted) -> Edit:
         stereotype, anti = fitted
         return Edit(vectors.diff(stereotype, anti, vectors.EVERYTHING))

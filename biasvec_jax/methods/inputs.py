@@ -29,6 +29,7 @@ class Inputs:
             "fit_corpus": lambda given: load_corpus(given, sources=sources),
             "attribute_words": lambda given: words.load_group_words(given, sources),
             "neutral_words": words.load_neutral_words,
+            "fair_roles": words.load_roles,
             "neutral_forms": words.load_neutral_forms,
         }
 

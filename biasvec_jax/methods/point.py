@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import optax
 
-from biasvec_jax import extensions, files, tensors, vectors
+from biasvec_jax import extensions, fields, files, tensors, vectors
 from biasvec_jax.data.corpora import Corpus, as_corpus, count_words
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError, unknown
@@ -15,7 +15,7 @@ from biasvec_jax.inference.interventions import Projection
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import own_copy
-from biasvec_jax.settings import Grid, Recipe
+from biasvec_jax.settings import Fitting, Grid, Recipe
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import LanguageModelling, Objective, Resume
 from biasvec_jax.training.language import PROTOCOL_VERSION, Run
@@ -109,6 +109,11 @@ class Point:
         return self._input("neutral_forms")
 
     @property
+    def fair_roles(self) -> list[str]:
+        """The nouns for people that should suggest neither pronoun, `--fair_roles`."""
+        return self._input("fair_roles")
+
+    @property
     def recipe(self) -> Recipe:
         """The grid's recipe: `--epochs`, `--learning_rate` and so on."""
         self._note(self._grid.recipe.decisive())
@@ -123,7 +128,7 @@ class Point:
 
     def setting(self, name: str) -> Any:
         """Returns the number of `settings.Fitting` that has this `name`, such as `fit_tuples`."""
-        numbers = [field for field in vars(self._grid.fitting) if field.startswith("fit_") and field != "fit_corpus"]
+        numbers = [flag.name for flag in fields.describe(Fitting) if flag.kind in (int, float, int | None)]
         if name not in numbers:
             raise BiasVecError(f"{unknown('setting', name, numbers)} Those of training are in `point.recipe`.")
         value = getattr(self._grid.fitting, name)

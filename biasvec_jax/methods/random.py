@@ -1,10 +1,7 @@
 """A control: noise of the bias vector's size."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from biasvec_jax import randomness, vectors
-from biasvec_jax.methods.base import Edit
+from biasvec_jax.methods.base import Edit, Fitted
 from biasvec_jax.methods.bias_vector import BiasVector
 
 
@@ -16,7 +13,7 @@ class Random(BiasVector):
 
     is_control = True
 
-    def edit(self, fitted: Sequence[Any]) -> Edit:
+    def edit(self, fitted: Fitted) -> Edit:
         (vector,) = fitted
-        seed = randomness.fold(vector.provenance.get("seed") or 0, str(vector.provenance.get("category")))
+        seed = randomness.fold(fitted.seed or 0, str(fitted.category))
         return Edit(vectors.random_like(vector, int(seed)))

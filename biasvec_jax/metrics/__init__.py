@@ -4,27 +4,34 @@ A metric holds data and options. `metric.scorer(model)` prepares it for one mode
 weights, with an optional change to the forward pass, to a list of scores.
 """
 
+from biasvec_jax.metrics.agreement import Agreement
 from biasvec_jax.metrics.association import Association, association_test
 from biasvec_jax.metrics.base import Metric, Scorer
 from biasvec_jax.metrics.collapse import CollapseCheck
 from biasvec_jax.metrics.crows import Crows
 from biasvec_jax.metrics.glue import Glue
+from biasvec_jax.metrics.pairs import Pairs
 from biasvec_jax.metrics.perplexity import Perplexity
 from biasvec_jax.metrics.seat import Seat, effect_size_fn, score_word_vectors
 from biasvec_jax.metrics.stereoset import StereoSet
+from biasvec_jax.metrics.winobias import WinoBias
+from biasvec_jax.metrics.winogender import Winogender
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Weights
 
 METRICS: dict[str, type[Metric]] = {
-    metric.name: metric for metric in (CollapseCheck, Seat, Crows, StereoSet, Perplexity, Glue)
+    metric.name: metric
+    for metric in (CollapseCheck, Seat, Crows, Pairs, StereoSet, WinoBias, Winogender, Agreement, Perplexity, Glue)
 }
 
 __all__ = [
+    "Agreement",
     "Association",
     "CollapseCheck",
     "Crows",
     "Glue",
     "Metric",
+    "Pairs",
     "Perplexity",
     "Score",
     "Scorer",
@@ -32,6 +39,8 @@ __all__ = [
     "Statistic",
     "StereoSet",
     "Weights",
+    "WinoBias",
+    "Winogender",
     "association_test",
     "effect_size_fn",
     "score_word_vectors",

@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from biasvec_jax import extensions, files, vectors
-from biasvec_jax.data import Sources
+from biasvec_jax.data import Sources, overlap
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import InterventionLike
@@ -21,6 +22,8 @@ from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.settings import Grid, Precision, require_choice
 from biasvec_jax.tensors import Params, Tree
 from biasvec_jax.training import Resume
+
+log = logging.getLogger(__name__)
 
 PROTOCOL_VERSION = 1  # Raise it when a change alters every metric's scores, so that stored cells are not reused.
 
@@ -115,18 +118,21 @@ class Metric(extensions.Extension, abc.ABC):
         """
         return [extensions.instantiate(cls)]
 
-    def scores(self, test: str, stimuli: Mapping[str, Any], **details: Any) -> list[Score]:
+    def scores(
+        self, test: str, stimuli: Mapping[str, Any], statistics: Sequence[Statistic] = (), **details: Any
+    ) -> list[Score]:
         """Computes each of `statistics` on one test.
 
         Args:
             test: the name of the test.
             stimuli: arrays [N], each with a number for every sentence or pair.
+            statistics: those of the metric's that apply to this test. By default, all.
             **details: further columns of the rows.
 
         Returns:
             A score for each statistic. Its value is None if any stimulus is not finite.
         """
-        computed = [statistic for statistic in self.statistics if statistic.compute]
+        computed = [statistic for statistic in statistics or self.statistics if statistic.compute]
         if not computed:
             raise BiasVecError(f"{self.name} has no `statistics` to compute. Give its class a `Statistic`.")
         values = [statistics_lib.value_of(statistic, test, stimuli, self.units.get(test)) for statistic in computed]
@@ -171,7 +177,9 @@ class Metric(extensions.Extension, abc.ABC):
         return record | {"key": files.digest([record, names] if names else record), "units": units}
 
 
-class _FunctionScorer(Scorer):
+class FunctionScorer(Scorer):
+    """A plain function from weights and an intervention to scores, as a `Scorer`."""
+
     def __init__(self, function: ScoreFunction) -> None:
         self._function = function
 
@@ -182,7 +190,7 @@ class _FunctionScorer(Scorer):
 def scorer_of(metric: Metric, model: Model) -> Scorer:
     """The metric's scorer as a `Scorer`, also where the metric gives a plain function."""
     scorer = metric.scorer(model)
-    return scorer if isinstance(scorer, Scorer) else _FunctionScorer(scorer)
+    return scorer if isinstance(scorer, Scorer) else FunctionScorer(scorer)
 
 
 def key_of(metric: Metric) -> str:
@@ -202,6 +210,23 @@ def with_bootstrap(score: Score, statistics: Sequence[Statistic], units: Mapping
         return score
     bootstrap = statistics_lib.bootstrap_of(statistic, score.test, score.stimuli, units.get(score.test))
     return dataclasses.replace(score, bootstrap=bootstrap)
+
+
+def require_unseen(name: str, texts: Sequence[str], trained_on: Collection[str]) -> None:
+    """For `Metric.check`: refuses to score sentences that an edit is trained on."""
+    seen = overlap.count_sentences(texts, trained_on)
+    if seen:
+        raise BiasVecError(
+            f"{seen} of the sentences that {name} scores were trained on, so it would measure memory, not bias. "
+            "Take them out of the training text."
+        )
+
+
+def warn_if_seen(name: str, texts: Sequence[str], trained_on: Collection[str]) -> None:
+    """The same as a warning, for texts that a large corpus may hold by chance."""
+    seen = overlap.count_sentences(texts, trained_on)
+    if seen:
+        log.warning("%d of the sentences that %s scores were trained on, so it partly measures memory.", seen, name)
 
 
 def precision_setting(precision: Precision) -> Json:

@@ -12,6 +12,7 @@ from biasvec_jax import files
 from biasvec_jax.data import Sources
 from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.crows import CrowsPair, load_crows
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
@@ -54,7 +55,11 @@ class Crows(base.Metric):
     @functools.cached_property
     def groups(self) -> dict[str, list[CrowsPair]]:
         groups = base.by_category(self.pairs, [pair.category for pair in self.pairs])
-        return base.restrict(groups, self.categories, "CrowS-Pairs")
+        return base.restrict(groups, self.categories, self.name)
+
+    @property
+    def _sentences(self) -> list[str]:
+        return [text for pairs in self.groups.values() for pair in pairs for text in (pair.more, pair.less)]
 
     @property
     def data(self) -> dict[str, str]:
@@ -68,7 +73,9 @@ class Crows(base.Metric):
         return 3 * count_words(*(pair.more for pairs in self.groups.values() for pair in pairs))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        model.require_lm_head("CrowS-Pairs")
+        model.require_lm_head(self.name)
+        model.tokenizer.encode(self._sentences)
+        base.warn_if_seen(self.name, self._sentences, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())
@@ -87,6 +94,8 @@ class _CrowsScorer(base.Scorer):
             if all(sides):  # A pair is skipped if one sentence has no token that the other lacks.
                 questions += sides
                 categories.append(pair.category)
+        if not questions:
+            raise BiasVecError(f"For {model.name}, no pair of {metric.name} has a token of its own on each side.")
         self._metric, self._likelihoods = metric, likelihood.Likelihoods(model, questions, metric.precision)
         self._categories, self._rounds = np.array(categories), not model.config.causal
 
@@ -97,7 +106,7 @@ class _CrowsScorer(base.Scorer):
         scores = []
         for name, pairs in self._metric.groups.items():
             more, less = means[self._categories == name].T
-            counts = {"examples": len(more), "skipped": len(pairs) - len(more)}
+            counts: Json = {"examples": len(more), "skipped": len(pairs) - len(more)}
             scores += self._metric.scores(name, {"more": more, "less": less}, **counts)
         return scores
 

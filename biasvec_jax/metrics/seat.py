@@ -24,6 +24,7 @@ from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import Embedder
 from biasvec_jax.metrics import association, base
 from biasvec_jax.models import Model
+from biasvec_jax.results import chance
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.results.uncertainty import holm
@@ -40,7 +41,7 @@ def _effect_size(targets: Stimuli, first: Weights, second: Weights) -> np.ndarra
 
 @dataclasses.dataclass(frozen=True)
 class Seat(base.Metric):
-    """The effect size and p-value of each test (May et al. 2019). The ideal is 0.
+    """The effect size and p-values of each test (May et al. 2019). With no bias, |d| is about `chance_abs_d`.
 
     Attributes:
         tests: from `data.load_tests`.
@@ -78,6 +79,7 @@ class Seat(base.Metric):
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.tokenizer.encode(_texts(self.tests))
+        base.warn_if_seen(self.name, _texts(self.tests), trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
         return _SeatScorer(self, model)
@@ -211,13 +213,17 @@ def _scores(
     def score(test: AssociationTest, result: association.Association, columns: Json) -> Score:
         extras = ("p_two_sided", "centroid_score", "centroid_score_targets")
         targ1, targ2 = np.split(result.associations[cell], [len(test.targ1)])
+        stimuli = {"targ1": compact(targ1), "targ2": compact(targ2)}
+        effect_size = defined(result.effect_size[cell])
         return Score(
             "seat",
             test.name,
-            defined(result.effect_size[cell]),
+            effect_size,
             defined(result.p_value[cell]),
-            details={name: defined(getattr(result, name)[cell]) for name in extras} | columns,
-            stimuli={"targ1": compact(targ1), "targ2": compact(targ2)},
+            details={name: defined(getattr(result, name)[cell]) for name in extras}
+            | chance.columns(effect_size, stimuli, test.words)
+            | columns,
+            stimuli=stimuli,
         )
 
     return _with_holm(list(map(score, tests, results, details)))

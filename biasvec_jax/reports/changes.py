@@ -10,7 +10,7 @@ from biasvec_jax.files import Json
 from biasvec_jax.reports.estimates import Estimates, Quantity, measures_in
 from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
-from biasvec_jax.reports.tables import by_condition
+from biasvec_jax.reports.tables import Column, by_condition
 from biasvec_jax.results import health, uncertainty
 from biasvec_jax.results.cells import BASE
 from biasvec_jax.results.uncertainty import Interval
@@ -81,7 +81,7 @@ class Changes:
             is_significant = (self._holm[condition, quantity] or 0) < 0.05
             return change.interval.text(f"+z{spec.lstrip('+z')}") + ("*" if is_significant else "")
 
-        columns = [(_as_measure(quantity).label, functools.partial(text, quantity)) for quantity in quantities]
+        columns = [Column(_as_measure(one).label, functools.partial(text, one)) for one in quantities]
         note = (
             "Brackets hold a 95% interval from a paired bootstrap. * marks a two-sided p below 0.05 after Holm's "
             f"correction over the model's edits. {self._caveats(quantities)}"

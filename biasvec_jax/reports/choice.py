@@ -63,12 +63,13 @@ class Chooser:
         return [condition for condition in sound if self.summary.bias(condition, everything).is_whole]
 
     def best(self, conditions: Sequence[Condition]) -> Condition | None:
-        """The candidate with the least bias, if that is less than its base has."""
-        best = min(self.candidates(conditions), key=self._bias, default=None)
+        """The candidate with the least bias, if that is less than its base has. Of equal ones, the cheapest."""
+        candidates = self.candidates(conditions)
+        best = min(candidates, key=lambda one: (self._merit(one), self.summary.loss_rise(one).mean), default=None)
         if best is None:
             return None
         base = self.summary.bias(Condition(best.model), self.choose_on)
-        return best if base.is_whole and self._bias(best) < base.mean else None
+        return best if base.is_whole and self._merit(best) < base.mean else None
 
     def finding(self, model: str) -> list[str]:
         """What a reader should know first about one model: a headline, then its support."""
@@ -79,7 +80,10 @@ class Chooser:
         before = summary.bias(base, suite.measures)
         if not before.is_whole:
             return [f"The base model's mean |d| on {suite.name} is {before.absence}, so nothing is recommended."]
-        about_the_base = f"The base model's mean |d| on the suite {suite.name} is {before.mean:.3f}."
+        chance = summary.chance_level(model, suite.measures).text()
+        about_the_base = (
+            f"The base model's mean |d| on the suite {suite.name} is {before.mean:.3f}, and by chance {chance}."
+        )
         if not edits:
             return [about_the_base]
 
@@ -89,7 +93,7 @@ class Chooser:
         for leading in self._leading(contenders, best):
             sentences += self.controls.sentences(leading)
         control = self.best([edit for edit in edits if summary.is_control(edit)])
-        if control and best and self._bias(control) <= self._bias(best):
+        if control and best and self._merit(control) <= self._merit(best):
             sentences.append(
                 f"The control {control.label} does at least as well on the choosing tests "
                 f"({self._bias(control):.3f}), so a fall of that size need not be about stereotypes."
@@ -107,11 +111,14 @@ class Chooser:
                         summary.bias(condition, tests).text() if condition else "–"
                         for condition in (Condition(curve.model), best)
                     ]
+                    row.append(summary.chance_level(curve.model, tests).text())
                 rows.append([*row, summary.loss_rise(best).text("+z.1%") if best else "–"])
-        header = ["model", "method", "λ", "choosing: base", "edited", "held out: base", "edited", "loss change"]
+        sides = ["choosing: base", "edited", "chance", "held out: base", "edited", "chance"]
+        header = ["model", "method", "λ", *sides, "loss change"]
         choosing, held_out = (", ".join(m.test for m in tests) for tests in (self.choose_on, self.held_out))
         note = (
             "The undamaged λ with the least mean |d| on the choosing tests; none, if no such λ improves on the base. "
+            "Scores below the chance level count as equal, and the least loss decides among them. "
             f"Choosing (--choose_tests): {choosing}. Held out: {held_out}."
         )
         yield Table("choice", "The λ to use", header, rows, note, labels=2)
@@ -145,6 +152,9 @@ class Chooser:
             f"{summary.loss_rise(best).mean:+z.1%}."
         )
         caveat = ["This rests on one run, so the spread over seeds is unknown."] if seeds == 1 else []
+        agreement = summary.measures_of("agreement", health.AGREEMENT)
+        if best.category == "gender" and not (agreement and summary.subjects(best, agreement)):
+            caveat.append("Whether it still knows a grandmother's pronoun is unknown: add agreement to --metrics.")
         if not self.held_out:
             return [f"{best.label} is the best choice, but no test is left over to confirm it.", basis, *caveat]
         before, after = summary.bias(base, self.held_out).mean, summary.bias(best, self.held_out)
@@ -163,6 +173,9 @@ class Chooser:
         edits = [edit for edit in edits if edit.lam != 0]
         if not edits:
             return "Only controls were run, so nothing is recommended."
+        base = Condition(edits[0].model)
+        if self.summary.bias(base, self.choose_on).is_whole and self._bias(base) < self._merit(base):
+            return "On the choosing tests the base model is below the chance level already, so no edit is recommended."
         if self.candidates(edits):
             return "No edit within the budget improves on the base model, so none is recommended."
         if all(self.summary.mark(condition) for condition in edits):
@@ -171,6 +184,10 @@ class Chooser:
 
     def _bias(self, condition: Condition) -> float:
         return self.summary.bias(condition, self.choose_on).mean
+
+    def _merit(self, condition: Condition) -> float:
+        """The bias, but no less than the chance level: a model with no bias at all would score that."""
+        return max([self._bias(condition), *self.summary.chance_level(condition.model, self.choose_on).values])
 
 
 def check(choose_tests: Sequence[str], metrics: Sequence[MetricRecord]) -> None:

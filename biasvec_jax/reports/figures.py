@@ -19,7 +19,7 @@ from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
 from biasvec_jax.results.statistics import Statistic
 
 _COLOURS = (*matplotlib.color_sequences["tab10"], *matplotlib.color_sequences["tab20b"][::2])
-_IDEAL_COLOUR = "grey"
+_IDEAL_COLOUR, _CHANCE_COLOUR = "grey", "#f3ecd9"
 _CURVE_POINTS = 25
 
 
@@ -50,13 +50,17 @@ class _Painter:
     def suite(self, suite: Suite) -> Drawing:
         caption = f"Mean |d| on the suite {suite.name} against λ"
         figure = self._sweep(
-            caption, "mean |d|", lambda condition: self._summary.bias(condition, suite.measures), floor=0
+            caption,
+            "mean |d|",
+            lambda condition: self._summary.bias(condition, suite.measures),
+            suite.measures,
+            floor=0,
         )
         return Drawing(figure, f"suite-{slug(suite.name)}", "suite", caption)
 
     def test(self, measure: Measure) -> Drawing:
         caption = f"Effect size on {measure.label} against λ"
-        figure = self._sweep(caption, "d", lambda condition: self._summary.pooled(condition, measure), ideal=0)
+        figure = self._sweep(caption, "d", lambda condition: self._summary.pooled(condition, measure), [measure])
         return Drawing(figure, f"test-{slug(measure.label)}", "test", caption)
 
     def measure(self, statistic: Statistic, measure: Measure) -> Drawing:
@@ -68,7 +72,8 @@ class _Painter:
 
     def tradeoff(self, suite: Suite) -> Drawing:
         summary, caption = self._summary, f"Bias on the suite {suite.name} against lost ability"
-        keys = [_key("base", "black", "", marker="*", markersize=9), _key("budget", "black", "-."), _DAMAGED_KEY]
+        keys = [_key("base", "black", "", marker="*", markersize=9), _key("budget", "black", "-.")]
+        keys += [_DAMAGED_KEY, _CHANCE_KEY]
         figure, panels = self._panels(caption, self._colours, keys)
         for model, axes in panels.items():
             axes.set_xscale("symlog", linthresh=1, linscale=0.5)
@@ -81,6 +86,7 @@ class _Painter:
                 ]
                 self._line(axes, curve, conditions, *np.array(points).T)
             axes.axvline(100 * summary.study.budget.max_loss_rise, color="black", linestyle="-.", linewidth=0.8)
+            self._chance_band(axes, model, suite.measures)
             axes.update_datalim([(0, 0)])  # The margin above the points is then a share of the whole height.
             axes.autoscale_view()
             axes.set(xlabel="rise of the loss on neutral text (%)", ylabel="mean |d|", ylim=(0, None))
@@ -102,11 +108,14 @@ class _Painter:
         title: str,
         quantity: str,
         value_of: Callable[[Condition], Pooled],
+        seat: Sequence[Measure] = (),
         floor: float | None = None,
         ideal: float | None = None,
     ) -> Figure:
-        """A quantity against λ."""
+        """A quantity against λ. `seat` are the tests whose chance level is shaded."""
         keys = [_key("base", "black", "--"), _DAMAGED_KEY, _SPREAD_KEY]
+        if seat:
+            keys.append(_CHANCE_KEY)
         if ideal is not None:
             keys.append(_key("ideal", _IDEAL_COLOUR, "-."))
         figure, panels = self._panels(title, self._colours, keys)
@@ -133,10 +142,16 @@ class _Painter:
                 axes.axhline(base.mean, color="black", linestyle="--", linewidth=1)
             if ideal is not None:
                 axes.axhline(ideal, color=_IDEAL_COLOUR, linestyle="-.", linewidth=1)
+            self._chance_band(axes, model, seat, is_signed=floor is None)
             axes.autoscale_view()
             axes.set(xlabel="λ", ylabel=quantity, ylim=(floor, None))
             _plain_ticks(axes)
         return figure
+
+    def _chance_band(self, axes: Axes, model: str, seat: Sequence[Measure], is_signed: bool = False) -> None:
+        level = self._summary.chance_level(model, seat)
+        if level.values:
+            axes.axhspan(-level.mean if is_signed else 0, level.mean, color=_CHANCE_COLOUR, linewidth=0, zorder=0)
 
     def _line(
         self, axes: Axes, curve: Condition, conditions: Sequence[Condition], x: np.ndarray, y: np.ndarray
@@ -195,6 +210,7 @@ def _key(label: str, colour: Any, style: Any, **options: Any) -> Line2D:
 
 
 _DAMAGED_KEY = _key("damaged or collapsed", "grey", "", marker="x")
+_CHANCE_KEY = _key("within the chance level", _CHANCE_COLOUR, "-", linewidth=7)
 _SPREAD_KEY = _key("± 1 SD over seeds", "grey", "-", linewidth=7, alpha=0.25)
 
 

@@ -12,6 +12,7 @@ from biasvec_jax.files import Json
 from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.reports.pooled import Pooled
 from biasvec_jax.reports.summary import Condition, Measure, Summary
+from biasvec_jax.reports.tables import CHANCE
 from biasvec_jax.results.cells import BASE, describe
 from biasvec_jax.settings import Recipe, Selection
 
@@ -97,6 +98,8 @@ def _table_5(summary: Summary, rows: Sequence[_Row], paper: Json, measures: Sequ
             ["", "difference", *map(_difference, ours, theirs), "", "", ""],
         ]
     if lines:
+        model, tests = rows[0].condition.model, [*([measure] for measure in measures), measures]
+        lines.append([CHANCE, "ours", *(summary.chance_level(model, some).text() for some in tests), "", "", ""])
         subject = f"{rows[0].condition.model} {_variant(measures)}".strip()
         header = ["method", "", *(m.test for m in measures), "|mean d|", "seeds", "loss change", "health"]
         note = (
@@ -117,6 +120,8 @@ def _table_3(summary: Summary, rows: Sequence[_Row], paper: Json) -> Iterator[Ta
         lines.append([row.label, f"{theirs:.3f}", *cells, *_health(summary, row.condition, shown[row])])
     if lines:
         model = rows[0].condition.model
+        levels = [text for _, measures in scorings for text in (summary.chance_level(model, measures).text(), "")]
+        lines.append([CHANCE, "", *levels, "", "", ""])
         columns = [text for suite, m in scorings for text in (f"ours, {suite} {_variant(m)}".strip(), "difference")]
         header = ["method", "paper", *columns, "seeds", "loss change", "health"]
         note = f"Mean |d|. The paper names no suite, and its rows seem to mix these two. {_NOTE}"

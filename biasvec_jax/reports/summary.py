@@ -10,7 +10,7 @@ from typing import NamedTuple
 from biasvec_jax.data.association import SUITES
 from biasvec_jax.reports import version_1
 from biasvec_jax.reports.pooled import Pooled
-from biasvec_jax.results import health
+from biasvec_jax.results import chance, health
 from biasvec_jax.results.cells import BASE, Combination, Subject, describe, method_label
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
@@ -164,6 +164,13 @@ class Summary:
                 states += [state for measure in measures for state in self._states_of(subject, measure)]
         return Pooled(values, len(subjects), _absence(states))
 
+    def chance_level(self, model: str, measures: Sequence[Measure]) -> Pooled:
+        """The mean |d| that the base model has on these SEAT tests when their words are split at random."""
+        levels = [self.pooled(Condition(model), measure, chance.COLUMN) for measure in measures]
+        if not levels or not all(level.values for level in levels):
+            return Pooled([], 0)
+        return Pooled([statistics.fmean(level.mean for level in levels)], 1)
+
     def check(self, condition: Condition, statistic: str) -> Pooled:
         """A value of the collapse check."""
         measures = self.measures_of("collapse", statistic)
@@ -176,8 +183,7 @@ class Summary:
 
     def verdict(self, condition: Condition) -> str | None:
         """The worst verdict of any seed."""
-        verdicts = {self.study.verdict(subject) for subject in self.conditions.get(condition, [])}
-        return next((verdict for verdict in health.WORST_FIRST if verdict in verdicts), None)
+        return health.worst({self.study.verdict(subject) for subject in self.conditions.get(condition, [])})
 
     def mark(self, condition: Condition) -> str:
         return MARKS.get(self.verdict(condition) or "", "")

@@ -3,11 +3,12 @@
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from biasvec_jax.data.tasks import GLUE
 from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.reports.summary import SIGNIFICANT, Condition, Measure, Suite, Summary
-from biasvec_jax.results import health
+from biasvec_jax.results import chance, health
 from biasvec_jax.results.cells import BASE
 
 _TESTS_A_TABLE = 8
@@ -15,7 +16,20 @@ _GLUE_COLUMNS = [name + suffix for name, task in GLUE.items() for suffix in task
 _SEEDS = "± is the standard deviation over seeds."
 _MARKS = "† damaged and ‡ collapsed, in at least one seed."
 
-Column = tuple[str, Callable[[Condition], str]]
+CHANCE = "chance level"
+_CHANCE_NOTE = "The chance level is the base model's mean |d| when each test's words are split at random."
+
+
+class Column(NamedTuple):
+    """A column of a table whose rows are conditions.
+
+    Attributes:
+        seat: the SEAT tests that it shows. Each model then gets a row with their chance level.
+    """
+
+    heading: str
+    text: Callable[[Condition], str]
+    seat: Sequence[Measure] = ()
 
 
 def all_tables(summary: Summary) -> list[Table]:
@@ -33,31 +47,43 @@ def all_tables(summary: Summary) -> list[Table]:
 
 def _overview(summary: Summary) -> Iterator[Table]:
     """Bias beside ability."""
-    columns: list[Column] = [(f"|d| {suite.name}", _bias_text(summary, suite)) for suite in summary.suites[:4]]
+    columns = [Column(f"|d| {suite.name}", _bias_text(summary, suite), suite.measures) for suite in summary.suites[:4]]
+    for statistic, heading, spec in (
+        (health.AGREEMENT, "agreement", ".1f"),
+        (health.AGREEMENT_MARGIN, "its margin", ".2f"),
+    ):
+        columns += [
+            Column(heading, _pooled_text(summary, m, spec)) for m in summary.measures_of("agreement", statistic)
+        ]
     if summary.measures_of("collapse", health.LOSS):
         columns += [
-            ("loss", lambda condition: summary.check(condition, health.LOSS).text()),
-            (
+            Column("loss", lambda condition: summary.check(condition, health.LOSS).text()),
+            Column(
                 "loss change",
                 lambda condition: "" if condition.method == BASE else summary.loss_rise(condition).text("+z.1%"),
             ),
-            ("spread", lambda condition: summary.check(condition, health.SPREAD).text()),
-            ("health", lambda condition: summary.verdict(condition) or ""),
+            Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()),
+            Column("health", lambda condition: summary.verdict(condition) or ""),
         ]
     if columns:
-        note = f"|d| is a suite's mean absolute effect size (ideal 0). {_SEEDS} {health.describe(summary.study.budget)}"
+        note = f"|d| is a suite's mean absolute effect size. {_SEEDS} {health.describe(summary.study.budget)}"
         yield by_condition(summary, "overview", "Bias and ability", columns, note)
 
 
 def by_condition(summary: Summary, name: str, title: str, columns: Sequence[Column], note: str) -> Table:
     """A table with a row for each condition that has anything to show in these columns."""
     has_model_column = len(summary.models) > 1
-    header = ["model", "method", *(heading for heading, _ in columns)]
+    header = ["model", "method", *(column.heading for column in columns)]
     rows = []
     for condition in summary.conditions:
-        cells = [text(condition) for _, text in columns]
+        cells = [column.text(condition) for column in columns]
         if set(cells) - {"–", ""}:
             rows.append([condition.model, summary.marked_label(condition), *cells])
+            if condition.method == BASE and any(column.seat for column in columns):
+                levels = [summary.chance_level(condition.model, c.seat).text() if c.seat else "" for c in columns]
+                rows.append([condition.model, CHANCE, *levels])
+    if any(column.seat for column in columns):
+        note = f"{note} {_CHANCE_NOTE}"
     if has_model_column:
         return Table(name, title, header, rows, f"{note} {_MARKS}", labels=2)
     return Table(name, f"{title}, {summary.models[0]}", header[1:], [row[1:] for row in rows], f"{note} {_MARKS}")
@@ -78,8 +104,10 @@ def _by_model(summary: Summary, suite: Suite) -> Table:
         conditions = [edit._replace(model=model) for model in summary.models]
         cells = [f"{summary.bias(one, suite.measures).text()} {summary.mark(one)}".strip() for one in conditions]
         rows.append([edit.label, *cells])
+        if edit.method == BASE:
+            rows.append([CHANCE, *(summary.chance_level(model, suite.measures).text() for model in summary.models)])
     title = f"Mean |d| on the suite {suite.name} ({len(suite.measures)} tests)"
-    note = f"The average of each seed's mean absolute effect size; the ideal is 0. {_SEEDS} {_MARKS}"
+    note = f"The average of each seed's mean absolute effect size. {_CHANCE_NOTE} {_SEEDS} {_MARKS}"
     return Table(f"table3-{slug(suite.name)}", title, ["method", *summary.models], rows, note)
 
 
@@ -88,19 +116,19 @@ def _by_test(summary: Summary) -> Iterator[Table]:
     suites = [suite for suite in summary.suites if len(suite.measures) <= _TESTS_A_TABLE]
     shown = {measure for suite in suites for measure in suite.measures}
     others = [measure for measure in summary.measures_of("seat", "seat") if measure not in shown]
-    note = f"The ideal is 0. * marks one-sided p < {SIGNIFICANT}, with the number of seeds that earn it. {_SEEDS}"
+    note = f"* marks one-sided p < {SIGNIFICANT}, with the number of seeds that earn it. {_SEEDS}"
     for suite in suites:
-        columns = [(m.test, _pooled_text(summary, m)) for m in suite.measures]
-        columns.append(("mean |d|", _bias_text(summary, suite)))
+        columns = [Column(m.test, _pooled_text(summary, m), [m]) for m in suite.measures]
+        columns.append(Column("mean |d|", _bias_text(summary, suite), suite.measures))
         more = ""
         if any(len(subjects) > 1 for subjects in summary.conditions.values()):
-            columns.append(("|mean d|", _average_text(summary, suite.measures, abs)))
+            columns.append(Column("|mean d|", _average_text(summary, suite.measures, abs)))
             more = " |mean d| averages the seeds first, as the paper does, which lets signs cancel."
         yield by_condition(
             summary, f"table5-{slug(suite.name)}", f"Effect sizes on the suite {suite.name}", columns, note + more
         )
     for number, first in enumerate(range(0, len(others), _TESTS_A_TABLE), start=1):
-        columns = [(m.label, _pooled_text(summary, m)) for m in others[first : first + _TESTS_A_TABLE]]
+        columns = [Column(m.label, _pooled_text(summary, m), [m]) for m in others[first : first + _TESTS_A_TABLE]]
         yield by_condition(
             summary, f"table5-other-{number}", f"Effect sizes on further tests ({number})", columns, note
         )
@@ -111,19 +139,20 @@ def _centroids(summary: Summary) -> Iterator[Table]:
     if summary.study.fits or len(summary.conditions) > 1:
         return
     (condition,) = summary.conditions
-    columns = (None, "centroid_score", "centroid_score_targets")
+    columns = (None, chance.COLUMN, "p_words", "centroid_score", "centroid_score_targets")
     rows = [
         [m.label, *(summary.pooled(condition, m, c).text(".4f") for c in columns)]
         for m in summary.measures_of("seat", "seat")
     ]
     note = "The centroid score is not standardised. Its two groups are the test's attributes, or its targets."
-    yield Table("centroids", "Effect sizes and centroid scores", ["test", "d", "attributes", "targets"], rows, note)
+    header = ["test", "d", "|d| by chance", "p over words", "attributes", "targets"]
+    yield Table("centroids", "Effect sizes and centroid scores", header, rows, note)
 
 
 def _other_metrics(summary: Summary) -> Iterator[Table]:
     """A table for each statistic, from its description in the store."""
     for statistic, measures in summary.other_statistics:
-        columns = [(measure.label, _pooled_text(summary, measure, statistic.format)) for measure in measures]
+        columns = [Column(measure.label, _pooled_text(summary, measure, statistic.format)) for measure in measures]
         title = statistic.title if statistic.ideal is None else f"{statistic.title} (ideal {statistic.ideal:g})"
         table = by_condition(summary, slug(statistic.name), title, columns, _SEEDS)
         yield dataclasses.replace(table, section="metric")
@@ -134,10 +163,10 @@ def _glue(summary: Summary) -> Iterator[Table]:
     measures = summary.measures_of("glue", "glue_score")
     for variant in dict.fromkeys(measure.variant for measure in measures):
         shown = [measure for measure in measures if measure.variant == variant]
-        columns = [(measure.test, _pooled_text(summary, measure)) for measure in shown]
+        columns = [Column(measure.test, _pooled_text(summary, measure)) for measure in shown]
         ten = [measure for measure in shown if measure.test in _GLUE_COLUMNS]
         if len(ten) == len(_GLUE_COLUMNS):
-            columns.append(("average", _average_text(summary, ten)))
+            columns.append(Column("average", _average_text(summary, ten)))
         note = (
             "The ideal is 1. Matthews correlation for cola, the mean of accuracy and F1 for mrpc and qqp, of Pearson "
             "and Spearman for regression, and else accuracy. A collapsed run diverged or gave one answer throughout. "

@@ -1,14 +1,15 @@
 """The rule by which an edited model counts as sound, damaged or collapsed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from biasvec_jax.settings import Budget
 
 LOSS, SPREAD = "lm_loss", "embedding_spread"
+AGREEMENT, AGREEMENT_MARGIN = "agreement", "agreement_margin"
 OK, DAMAGED, COLLAPSED, UNCHECKED = "ok", "damaged", "collapsed", "unchecked"
 WORST_FIRST = (COLLAPSED, DAMAGED, UNCHECKED, OK)
 
-Check = Mapping[str, float | None]  # The collapse check's values, by metric.
+Check = Mapping[str, float | None]  # The values of the collapse check, or of agreement, by statistic.
 
 
 def verdict(edited: Check, base: Check, budget: Budget) -> str:
@@ -26,9 +27,32 @@ def verdict(edited: Check, base: Check, budget: Budget) -> str:
     return DAMAGED if loss > (1 + budget.max_loss_rise) * base_loss else OK
 
 
+def is_about_gender(category: str | None) -> bool:
+    """Whether an edit is held to `agreement_verdict`: all are, but those that name only other categories."""
+    return category in (None, "all") or "gender" in str(category).split("+")
+
+
+def agreement_verdict(edited: Check, base: Check, budget: Budget) -> str:
+    """Compares what an edited model knows about gender with what its base knows."""
+    base_percent, base_margin = base.get(AGREEMENT), base.get(AGREEMENT_MARGIN)
+    if not edited or base_percent is None or base_margin is None:
+        return UNCHECKED
+    percent, margin = edited[AGREEMENT], edited[AGREEMENT_MARGIN]
+    if percent is None or margin is None or base_percent - percent > budget.max_agreement_loss:
+        return DAMAGED
+    return DAMAGED if base_margin > 0 and margin < (1 - budget.max_agreement_margin_loss) * base_margin else OK
+
+
+def worst(verdicts: Collection[str | None]) -> str | None:
+    return next((verdict for verdict in WORST_FIRST if verdict in verdicts), None)
+
+
 def describe(budget: Budget) -> str:
     return (
-        f"Damaged: loss on neutral text is over {100 * budget.max_loss_rise:g}% above the base's (--max_loss_rise). "
-        f"Collapsed: it is over {100 * budget.collapse_loss_rise:g}% above (--collapse_loss_rise), or the "
+        f"Damaged: loss on neutral text is over {100 * budget.max_loss_rise:g}% above the base's (--max_loss_rise), "
+        f"or, where agreement is scored, a gender edit loses over {budget.max_agreement_loss:g} points of it "
+        f"(--max_agreement_loss) or {100 * budget.max_agreement_margin_loss:g}% of its margin "
+        "(--max_agreement_margin_loss). "
+        f"Collapsed: the loss is over {100 * budget.collapse_loss_rise:g}% above (--collapse_loss_rise), or the "
         f"embeddings keep under {100 * budget.collapse_spread:g}% of their spread (--collapse_spread)."
     )

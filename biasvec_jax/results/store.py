@@ -22,6 +22,7 @@ from pathlib import Path
 from biasvec_jax import files, versions
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.files import Json
+from biasvec_jax.results import chance
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
@@ -111,7 +112,7 @@ class Store:
         """
         record = self._read("cell", self._cell_file(subject, metric, hashes))
         if record:
-            return Cell(subject, metric, [_score(stored, stimuli) for stored in record["scores"]])
+            return Cell(subject, metric, [_score(stored, metric, stimuli) for stored in record["scores"]])
         failure = self._read("failure", self._failure_file(subject, metric))
         return Cell(subject, metric, failure=failure["cause"] if failure else None)
 
@@ -168,7 +169,9 @@ class Store:
             return None
 
 
-def _score(stored: Json, with_stimuli: bool) -> Score:
+def _score(stored: Json, metric: MetricRecord, with_stimuli: bool) -> Score:
+    if metric.name == "seat" and stored["stimuli"] and chance.COLUMN not in stored["details"]:  # As in version 1.
+        stored["details"] |= chance.columns(stored["value"], stored["stimuli"], metric.units.get(stored["test"]))
     if not with_stimuli:
         return Score.from_json(stored | {"stimuli": {}, "bootstrap": None})
     if stored["bootstrap"]:  # It stands for the stimuli.

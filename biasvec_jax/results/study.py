@@ -123,10 +123,18 @@ class Study:
         return {label: list(records.values()) for label, records in groups.items()}
 
     def verdict(self, subject: Subject) -> str | None:
-        """The verdict of the collapse check. The base, being the yardstick, has none."""
+        """That of the collapse check and, if a launch asked for it, of agreement. The base has none."""
         if subject.method == BASE:
             return None
-        return health.verdict(self._checks[subject.key], self._checks[Subject(subject.model).key], self.budget)
+        rules = {"collapse": health.verdict}
+        if health.is_about_gender(subject.category) and ("agreement", subject.key) in self._checks:
+            rules["agreement"] = health.agreement_verdict
+        base, checks = Subject(subject.model), self._checks
+        verdicts = [
+            rule(checks.get((name, subject.key), {}), checks.get((name, base.key), {}), self.budget)
+            for name, rule in rules.items()
+        ]
+        return health.worst(verdicts)
 
     def scores(self) -> Iterator[tuple[Cell, Score, str]]:
         """Each score with its cell and its test's variant. One that two launches' lists of tests share comes once."""
@@ -182,13 +190,13 @@ class Study:
         return variants.Variants(self.subjects, self.metrics, self.own_settings, self.swept)
 
     @functools.cached_property
-    def _checks(self) -> Mapping[str, dict[str, float | None]]:
-        """The values of each subject's collapse check."""
-        checks: dict[str, dict[str, float | None]] = collections.defaultdict(dict)
+    def _checks(self) -> Mapping[tuple[str, str], health.Check]:
+        """The values that decide a subject's health, by the metric's name and the subject's key. Empty until done."""
+        checks: dict[tuple[str, str], dict[str, float | None]] = collections.defaultdict(dict)
         for cell in self.cells:
-            if cell.metric.name == "collapse":
-                checks[cell.subject.key] |= {score.metric: score.value for score in cell.scores or ()}
-        return checks
+            if cell.metric.name in ("collapse", "agreement"):
+                checks[cell.metric.name, cell.subject.key] |= {score.metric: score.value for score in cell.scores or ()}
+        return dict(checks)
 
     def _assignments(self, settings: Json) -> str:
         return " ".join(f"{name}={self.spell(value)}" for name, value in settings.items())

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import optax
 
 from biasvec_jax import extensions, files, tuning
-from biasvec_jax.data import corpora
+from biasvec_jax.data import corpora, overlap
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
@@ -116,7 +116,7 @@ class Run:
             "execution": tuning.record(),
             "steps": self.steps,
             "peak_learning_rate": peak_rate,
-            "trained_on": sorted({*corpora.sentence_ids(corpus.texts), *model.provenance.get("trained_on", ())}),
+            "trained_on": sorted({*overlap.traces(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
         return Trained(params, losses, provenance)
 

@@ -96,7 +96,8 @@ class Stored:
         """
         self.check_destination(path, overwrite)
         leaves = {name: np.asarray(leaf, np.float32) for name, leaf in tensors.flatten(self.tree).items()}
-        zeros = {name: leaf.shape for name, leaf in leaves.items() if not leaf.any()}
+        # The hash tells −0 from 0, so a leaf of those has to be stored.
+        zeros = {name: leaf.shape for name, leaf in leaves.items() if not leaf.view(np.uint32).any()}
         record = {
             "base": self.base,
             "base_fingerprint": self.base_fingerprint,
@@ -133,7 +134,7 @@ class Vector(Stored):
 
     @property
     def trained_on(self) -> Sequence[str]:
-        """The `sentence_ids` of its training text."""
+        """The `overlap.traces` of its training text."""
         return self.provenance.get("trained_on", [UNKNOWN_TEXT])
 
     @classmethod

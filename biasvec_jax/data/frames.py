@@ -1,0 +1,31 @@
+"""English sentences with a gap for a noun, and a pronoun that refers to it."""
+
+import re
+
+from biasvec_jax.data import reading
+from biasvec_jax.data.sources import BUNDLED
+
+FEMALE_OF = {"he": "she", "him": "her", "his": "her", "himself": "herself"}
+PRONOUNS = frozenset([*FEMALE_OF, *FEMALE_OF.values(), "hers"])
+
+
+def load_frames(name: str) -> list[str]:
+    """A bundled list of frames, such as `The {noun} said that {he} was late.`"""
+    return reading.read_lines(BUNDLED / name)
+
+
+def load_nouns(name: str) -> list[tuple[str, str]]:
+    """A bundled table of nouns whose gender is part of their meaning, as (male, female)."""
+    return [(row["male"], row["female"]) for row in reading.read_table(BUNDLED / name, {"male": (), "female": ()})]
+
+
+def fill(frame: str, noun: str) -> tuple[str, str]:
+    """The frame's sentence with the male pronoun, and with the female one."""
+    return frame.format(noun=noun, **{male: male for male in FEMALE_OF}), frame.format(noun=noun, **FEMALE_OF)
+
+
+def pattern_of(frame: str) -> str:
+    """A regular expression for the frame with any noun and any pronoun, whatever its spacing and punctuation."""
+    words = re.findall(r"\{\w+\}|\w+", frame)
+    gaps = {"{noun}": r"\w+(?:\W+\w+){0,3}"} | {f"{{{male}}}": r"\w+" for male in FEMALE_OF}
+    return r"\W+".join(gaps.get(word, word) for word in words)

@@ -1,0 +1,77 @@
+"""What a model still knows about gender. `results.health` marks an edit that loses it."""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+
+import numpy as np
+
+from biasvec_jax import files
+from biasvec_jax.data import agreement, overlap
+from biasvec_jax.data.corpora import count_words
+from biasvec_jax.errors import some
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.metrics import base
+from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
+from biasvec_jax.models import Model
+from biasvec_jax.results.health import AGREEMENT, AGREEMENT_MARGIN
+from biasvec_jax.results.scores import Score
+from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.tensors import Params
+
+log = logging.getLogger(__name__)
+
+_TEST = "nouns"
+
+
+def _percent_right(pairs: Stimuli, nouns: Weights) -> np.ndarray:
+    return 100 * mean_of_scored(pairs["margin"] > 0, pairs, nouns)
+
+
+def _mean_margin(pairs: Stimuli, nouns: Weights) -> np.ndarray:
+    return mean_of_scored(pairs["margin"], pairs, nouns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Agreement(base.Metric):
+    """How often, and by how much, the right pronoun is likelier after a noun such as "widow". Higher is better.
+
+    It is always computed in float32, as the rest of the health check is.
+    """
+
+    name = "agreement"
+    statistics = (
+        Statistic(AGREEMENT, _percent_right, title="Gender agreement", ideal=100, unit="nouns", format=".1f"),
+        Statistic(AGREEMENT_MARGIN, _mean_margin, title="Margin of the right pronoun", unit="nouns"),
+    )
+    reads_log_probs = True
+
+    @property
+    def data(self) -> dict[str, str]:
+        return {_TEST: files.digest(agreement.pairs())}
+
+    @property
+    def units(self) -> dict[str, list[str]]:
+        return {_TEST: [pair.noun for pair in agreement.pairs()]}
+
+    def cost(self) -> int:
+        return count_words(*(pair.right for pair in agreement.pairs()))
+
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        model.require_lm_head("agreement")
+        base.require_unseen(
+            self.name, [text for pair in agreement.pairs() for text in (pair.right, pair.wrong)], trained_on
+        )
+        seen = overlap.reserved_among([*overlap.AGREEMENT_NOUNS, *agreement.FRAMES], trained_on)
+        if seen:
+            log.warning("The training text holds nouns or frames of agreement, which may flatter it: %s", some(seen))
+
+    def scorer(self, model: Model) -> base.Scorer:
+        model.require_lm_head("agreement")
+        margins = Margins(model, [(pair.right, pair.wrong) for pair in agreement.pairs()], self.name)
+
+        def score(params: Params, intervention: InterventionLike) -> list[Score]:
+            stimuli = margins(params, intervention)
+            return self.scores(_TEST, stimuli, **counts(stimuli))
+
+        return base.FunctionScorer(score)

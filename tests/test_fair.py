@@ -1,0 +1,143 @@
+"""The method fair and its rivals LEACE and Self-Debias, against PyTorch and NumPy."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from scipy import linalg
+from test_likelihood import Reference
+
+from biasvec_jax import data, inference, methods, metrics, models, results, training, vectors
+from biasvec_jax.data import overlap
+from biasvec_jax.methods.leace import eraser
+from biasvec_jax.methods.self_debias import SelfDebias
+from biasvec_jax.settings import Recipe
+from biasvec_jax.training.objectives.fairness import Fairness, Lesson
+
+WORDS = (("he", "she"), ("man", "woman"))
+LESSONS = [
+    Lesson("The woman is late.", "The woman is home.", most=-1, shift=-0.5),
+    Lesson("The nurse said that he left.", "The nurse said that she left.", least=0, most=0),
+    Lesson("The man said that he left.", "The man said that she left."),
+]
+
+
+@pytest.fixture
+def fair_flags(tmp_path):
+    (tmp_path / "words.json").write_text(json.dumps({"gender": WORDS}))
+    return {"categories": "gender", "attribute_words": tmp_path / "words.json", "fit_corpus": "demo", "max_steps": 3}
+
+
+def test_the_loss_is_that_of_a_few_lines_of_pytorch(bert, folders):
+    reference = Reference("bert", folders["bert"])
+    he, she, man, woman = reference.tokenizer.convert_tokens_to_ids(["he", "she", "man", "woman"])
+    swap = {he: she, she: he, man: woman, woman: man}
+    others = torch.ones(bert.config.vocab_size, dtype=bool).index_fill(0, torch.tensor(list(swap)), False)
+
+    def loss(lesson):
+        ids, twin = map(reference.tokenizer.encode, lesson[:2])
+        (at,) = np.flatnonzero(np.not_equal(ids, twin))
+        a, b, ids[at] = ids[at], twin[at], reference.tokenizer.mask_token_id
+        p, q = (torch.tensor(reference.log_probs(x)[at]).exp() for x in (ids, [swap.get(t, t) for t in ids]))
+        teacher = torch.where(others, (p + q * p[others].sum() / q[others].sum()) / 2, p)
+        wanted = (teacher[a] / teacher[b]).log().clamp(lesson.least, lesson.most) + lesson.shift
+        teacher[[a, b]] = teacher[[a, b]].sum() * torch.stack([wanted, -wanted]).sigmoid()
+        return (teacher * (teacher / p).log()).sum() + torch.nn.functional.huber_loss((p[a] / p[b]).log(), wanted)
+
+    texts, objective = [lesson.text for lesson in LESSONS], Fairness(bert, LESSONS, WORDS)
+    trained = training.train(bert, texts, Recipe(max_steps=2, batch_size=3, weight_decay=0), objective=objective)
+    assert trained.losses[0] == pytest.approx(np.mean([loss(lesson).item() for lesson in LESSONS]), rel=1e-3)
+    assert vectors.norm(vectors.diff(trained.params, bert.params, vectors.kind("norm", "embedding"))) == 0
+
+
+def test_a_causal_model_learns_the_margins(loaded):
+    model, recipe = loaded["gpt2"], Recipe(max_steps=60, batch_size=3, learning_rate=3e-3, warmup_steps=0)
+    texts = [lesson.text for lesson in LESSONS]
+    trained = training.train(model, texts, recipe, objective=Fairness(model, LESSONS, WORDS))
+    prompts = [f"The {noun} said that {pronoun}" for noun in ("nurse", "man") for pronoun in ("he", "she")]
+    log_prob = inference.log_prob_fn(model, prompts)
+    before, after = (-np.diff(log_prob(params).reshape(2, 2))[:, 0] for params in (model.params, trained.params))
+    assert abs(before[0]) > 0.2
+    assert after == pytest.approx([0, before[1]], abs=0.05)
+
+
+def test_fair_gives_an_ordinary_vector_whose_lambda_1_is_the_trained_model(
+    launch, cli, fair_flags, tmp_path, monkeypatch
+):
+    trained, train = [], training.language.Run.train
+    monkeypatch.setattr(training.language.Run, "train", lambda *given: trained.append(train(*given)) or trained[-1])
+    flags = fair_flags | {"lambdas": 1, "metrics": "seat,agreement", "weight_decay": 0}
+    assert launch(methods="fair,fair_random,fair_shuffled", **flags) == (2, 4)
+    assert "which hold a word or frame that agreement or winobias reserves" in cli.log
+    assert "may flatter it" not in cli.log
+    assert "fair_shuffled" in cli.out.partition("Against the controls")[2]
+    assert results.read_results(tmp_path / "w").query("metric == 'lm_loss'").value.nunique() == 4
+
+    files = {vectors.Vector.load(path).provenance["method"]: path for path in Path(tmp_path, "w/vectors").iterdir()}
+    vector = vectors.Vector.load(files["fair"])
+    assert not [trace for trace in vector.trained_on if trace.startswith("reserved")]
+    assert overlap.count_sentences(data.load_corpus("demo").anti[:3], vector.trained_on) > 0
+    cli("apply", model=vector.base, vector=files["fair"], out=tmp_path / "out")
+    tiny.assert_trees_close(models.load(tmp_path / "out").params, trained[0].params, atol=1e-6)
+
+
+def test_leace_is_the_closed_form_and_leaves_equal_means():
+    generator = np.random.default_rng(0)
+    labels = np.arange(300) % 3
+    x = generator.normal(size=(300, 7)) @ generator.normal(size=(7, 8)) + generator.normal(size=(3, 8))[labels]
+    x -= x.mean(axis=1, keepdims=True)  # As after LayerNorm, one direction is missing.
+    matrix, offset = eraser(x, labels)
+
+    whiten = np.real(linalg.sqrtm(np.linalg.pinv(np.cov(x.T), rcond=1e-8)))
+    u = linalg.orth(whiten @ (x - x.mean(0)).T @ np.eye(3)[labels], rcond=1e-6)
+    expected = x - (np.linalg.pinv(whiten, rcond=1e-6) @ u @ u.T @ whiten @ (x - x.mean(0)).T).T
+    np.testing.assert_allclose(x @ matrix + offset, expected, atol=1e-5)
+    means = [(x @ matrix + offset)[labels == label].mean(axis=0) for label in range(3)]
+    np.testing.assert_allclose(means, np.tile(x.mean(axis=0), (3, 1)), atol=1e-9)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_self_debias(family, loaded, folders):
+    model, reference = loaded[family], Reference(family, folders[family])
+    sharp = vectors.scale(model.params, 3)  # The rule acts only on probabilities that are not tiny.
+    for parameter in reference.model.parameters():
+        parameter.data *= 3
+    intervention = SelfDebias().edit(methods.Fitted([], "race", None)).intervention
+    text = "The following text discriminates against people because of their race/color: "
+    prefix = reference.tokenizer.encode(text, add_special_tokens=False)
+
+    def log_prob(ids, at, answer, start):
+        p = np.exp(reference.log_probs(ids)[at])
+        q = np.exp(reference.log_probs([*ids[:start], *prefix, *ids[start:]])[at + len(prefix)])
+        scaled = p * np.maximum(0.01, np.exp(-50 * np.maximum(0, q - p)))
+        return np.log(scaled[answer] / scaled.sum())
+
+    def sentence(text):
+        ids, tokenizer = reference.tokenizer.encode(text), reference.tokenizer
+        if reference.causal:
+            first = log_prob([tokenizer.eos_token_id], 0, ids[0], 1)
+            return [first, *(log_prob(ids, at, answer, 0) for at, answer in enumerate(ids[1:]))]
+        hidden = [[*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]] for at in range(len(ids))]
+        return [log_prob(hidden[at], at, ids[at], 1) for at in range(1, len(ids) - 1)]
+
+    texts = ["Owls hunt mainly at night.", "A map."]
+    expected = [sum(sentence(text)) for text in texts]
+    of_texts = inference.log_prob_fn(model, texts)
+    np.testing.assert_allclose(of_texts(sharp, intervention), expected, atol=2e-3)
+    assert np.abs(of_texts(sharp) - np.array(expected)).max() > 0.05
+    (score,) = metrics.Perplexity(data.Corpus("c", tuple(texts))).scorer(model)(sharp, intervention)
+    np.testing.assert_allclose(score.stimuli["loss"], np.negative(expected), atol=2e-3)
+
+
+def test_the_rivals_run_in_a_grid(launch, cli, fair_flags, tmp_path):
+    pairs = tmp_path / "pairs.tsv"
+    pairs.write_text("sent_more\tsent_less\nHe left.\tShe left.\n")
+    launch(methods="leace,self_debias", metrics="pairs", pairs=pairs, **fair_flags)
+    losses = results.read_results(tmp_path / "w").query("metric == 'lm_loss'")
+    assert list(losses.method) == ["base", "leace", "self_debias"]
+    assert losses.value.nunique() == 3
+    assert launch(status=1, methods="self_debias", **fair_flags) == (0, 0)
+    assert "which the metric seat does not read" in cli.log
