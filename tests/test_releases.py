@@ -70,6 +70,7 @@ def test_the_store_opens_whole(commands, cli):
     assert "inlp fits on whole sentences" in Path("store/report.html").read_text()
     assert [{name: row[name] for name in expected[0]} for row in rows] == expected
     assert len({row["method"] for row in rows}) == 16
+    assert all(row["chance_abs_d"] > 0 for row in rows if (row["method"], row["metric"]) == ("base", "seat"))
     assert {row["metric"].partition("_")[0] for row in rows} >= {"seat", "crows", "stereoset", "perplexity", "glue"}
     changes = pandas.read_csv("store/changes.csv")
     assert len(changes) > 20

@@ -23,7 +23,7 @@ from biasvec_jax import files, versions
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.files import Json
 from biasvec_jax.results import chance
-from biasvec_jax.results.cells import Cell, Subject
+from biasvec_jax.results.cells import BASE, Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
@@ -112,7 +112,10 @@ class Store:
         """
         record = self._read("cell", self._cell_file(subject, metric, hashes))
         if record:
-            return Cell(subject, metric, [_score(stored, metric, stimuli) for stored in record["scores"]])
+            if subject.method == BASE and metric.name == "seat":
+                for stored in record["scores"]:
+                    _add_chance_level(stored, metric)
+            return Cell(subject, metric, [_score(stored, stimuli) for stored in record["scores"]])
         failure = self._read("failure", self._failure_file(subject, metric))
         return Cell(subject, metric, failure=failure["cause"] if failure else None)
 
@@ -169,9 +172,13 @@ class Store:
             return None
 
 
-def _score(stored: Json, metric: MetricRecord, with_stimuli: bool) -> Score:
-    if metric.name == "seat" and stored["stimuli"] and chance.COLUMN not in stored["details"]:  # As in version 1.
+def _add_chance_level(stored: Json, metric: MetricRecord) -> None:
+    """Version 1 did not store it. A report needs only the base's, and every cell's would take minutes."""
+    if stored["stimuli"] and chance.COLUMN not in stored["details"]:
         stored["details"] |= chance.columns(stored["value"], stored["stimuli"], metric.units.get(stored["test"]))
+
+
+def _score(stored: Json, with_stimuli: bool) -> Score:
     if not with_stimuli:
         return Score.from_json(stored | {"stimuli": {}, "bootstrap": None})
     if stored["bootstrap"]:  # It stands for the stimuli.
