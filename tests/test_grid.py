@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 import shutil
 import types
 
@@ -120,7 +121,7 @@ def test_a_failed_cell_stops_nothing_and_is_tried_again(launch, cli, tmp_path, m
     launch(status=1, keep_vectors="none")
     base, edited = cli.rows("status", workdir=tmp_path / "w")
     assert (base["done"], edited["done"], edited["failed"]) == (2, 3, 1)
-    assert edited["causes"] == "RuntimeError: The device fell over"
+    assert re.fullmatch(r"RuntimeError in \S+test_grid.py, line \d+: The device fell over", edited["causes"])
     assert launch(keep_vectors="none") == (0, 1)
     assert not any((tmp_path / "w/failures").iterdir())
 

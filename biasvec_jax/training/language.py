@@ -61,6 +61,7 @@ class Run:
         if self.optimizer is not None and not isinstance(self.optimizer, optax.GradientTransformation):
             raise BiasVecError(f"The optimizer must be one of optax's, as `optax.sgd(0.1)`, not {self.optimizer!r}.")
         self.objective.check(self.model)
+        extensions.all_settings(self.objective)  # Better to refuse now what the provenance could not hold.
         if not self.corpus.texts:
             raise BiasVecError(f"{self.corpus.name} has no text to train on.")
         if self.steps == 1 and self.recipe.warmup_steps and self.optimizer is None:
