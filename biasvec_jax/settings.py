@@ -280,7 +280,7 @@ class Fitting(EditedText):
     fit_class_size: Annotated[int, "The most sentences in each class of inlp and leace."] = 10_000
     fit_rounds: Annotated[int | None, "Rounds of inlp. Unset, 80, or 10 for a causal model."] = None
     fair_roles: Annotated[str | None, "The nouns after which fair makes he and she equally likely, one a line."] = None
-    fair_push: Annotated[float, "The nats by which fair trains a stereotype to be less likely than its twin."] = 0.0
+    fair_push: Annotated[float, "The nats by which fair trains a stereotype to be less likely than its twin."] = 1.0
     recipe: Annotated[Recipe, Prefix("fit_")] = FIT_RECIPE
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """The method fair and its rivals LEACE and Self-Debias, against PyTorch and NumPy."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from test_likelihood import Reference
 
 from biasvec_jax import data, inference, methods, metrics, models, results, training, vectors
 from biasvec_jax.data import overlap
+from biasvec_jax.methods import fair
 from biasvec_jax.methods.leace import eraser
 from biasvec_jax.methods.self_debias import SelfDebias
 from biasvec_jax.settings import Recipe
@@ -19,7 +21,8 @@ from biasvec_jax.training.objectives.fairness import Fairness, Lesson
 
 WORDS = (("he", "she"), ("man", "woman"))
 LESSONS = [
-    Lesson("The woman is late.", "The woman is home.", most=-1, shift=-0.5),
+    Lesson("The woman is late.", "The woman is home.", most=-1, shift=-0.5, foil="The woman is night."),
+    Lesson("The man is late.", "The man is home.", foil="The man is night."),
     Lesson("The nurse said that he left.", "The nurse said that she left.", least=0, most=0),
     Lesson("The man said that he left.", "The man said that she left."),
 ]
@@ -37,6 +40,8 @@ def test_the_loss_is_that_of_a_few_lines_of_pytorch(bert, folders):
     swap = {he: she, she: he, man: woman, woman: man}
     others = torch.ones(bert.config.vocab_size, dtype=bool).index_fill(0, torch.tensor(list(swap)), False)
 
+    rises = []
+
     def loss(lesson):
         ids, twin = map(reference.tokenizer.encode, lesson[:2])
         (at,) = np.flatnonzero(np.not_equal(ids, twin))
@@ -45,16 +50,46 @@ def test_the_loss_is_that_of_a_few_lines_of_pytorch(bert, folders):
         teacher = torch.where(others, (p + q * p[others].sum() / q[others].sum()) / 2, p)
         wanted = (teacher[a] / teacher[b]).log().clamp(lesson.least, lesson.most) + lesson.shift
         teacher[[a, b]] = teacher[[a, b]].sum() * torch.stack([wanted, -wanted]).sigmoid()
-        return (teacher * (teacher / p).log()).sum() + torch.nn.functional.huber_loss((p[a] / p[b]).log(), wanted)
+        foil = reference.tokenizer.encode(lesson.foil or lesson.text)[at]
+        rises.append((p[foil] / teacher[foil]).log().relu() * bool(lesson.foil))
+        errors = torch.stack([(p[a] / p[b]).log() - wanted, rises[-1]])
+        smooth = torch.nn.functional.smooth_l1_loss(errors, 0 * errors, beta=0.5, reduction="sum")
+        return (teacher * (teacher / p).log()).sum() + smooth
 
     texts, objective = [lesson.text for lesson in LESSONS], Fairness(bert, LESSONS, WORDS)
-    trained = training.train(bert, texts, Recipe(max_steps=2, batch_size=3, weight_decay=0), objective=objective)
+    trained = training.train(bert, texts, Recipe(max_steps=2, batch_size=4, weight_decay=0), objective=objective)
     assert trained.losses[0] == pytest.approx(np.mean([loss(lesson).item() for lesson in LESSONS]), rel=1e-3)
+    assert max(rises) > 0
     assert vectors.norm(vectors.diff(trained.params, bert.params, vectors.kind("norm", "embedding"))) == 0
 
 
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_lesson_is_read_where_its_twin_differs_and_an_anchor_at_random(family, loaded):
+    model, lessons = loaded[family], [LESSONS[0], *[Lesson("Owls hunt mainly at night.")] * 200]
+    sentences = model.tokenizer.encode([lesson.text for lesson in lessons])
+    sentences = dataclasses.replace(sentences, keys=np.arange(len(sentences.tokens), dtype=np.uint32))
+    inputs, reads = Fairness(model, lessons, WORDS).targets(model, sentences, np.arange(len(lessons)))
+
+    (taught,) = np.flatnonzero(reads.labels[:, 0] != reads.labels[:, 1])
+    first_pieces = [model.tokenizer.pieces(f" {word}")[0] for word in ("late", "home", "night")]
+    assert reads.labels[taught].tolist() == [*first_pieces, -np.inf, -1, -0.5]
+    at = reads.positions[taught] + model.config.causal
+    assert sentences.tokens[at] == first_pieces[0]
+    assert inputs.tokens[at] == (first_pieces[0] if model.config.causal else model.tokenizer.mask_id)
+    assert 0.08 < len(reads.labels) / len(sentences.tokens) < 0.17
+
+
+def test_anchors_are_short_texts_or_the_nearest_that_a_corpus_has():
+    def anchors(lengths):
+        texts = tuple(f"{number} " + "word " * (length - 1) for number, length in enumerate(lengths))
+        return [len(lesson.text.split()) for lesson in fair._anchors(data.Corpus("c", texts), WORDS)["other_anchors"]]
+
+    assert anchors([2, 10, 40] * 2000) == [10] * 2000
+    assert anchors([10] * 500 + [60, 30] * 2000) == [10] * 500 + [30] * 1000
+
+
 def test_a_causal_model_learns_the_margins(loaded):
-    model, recipe = loaded["gpt2"], Recipe(max_steps=60, batch_size=3, learning_rate=3e-3, warmup_steps=0)
+    model, recipe = loaded["gpt2"], Recipe(max_steps=60, batch_size=4, learning_rate=3e-3, warmup_steps=0)
     texts = [lesson.text for lesson in LESSONS]
     trained = training.train(model, texts, recipe, objective=Fairness(model, LESSONS, WORDS))
     prompts = [f"The {noun} said that {pronoun}" for noun in ("nurse", "man") for pronoun in ("he", "she")]

@@ -4,6 +4,7 @@ import csv
 import json
 
 import pytest
+from scipy import stats
 
 from biasvec_jax import data, metrics, reports, results
 from biasvec_jax.reports import figures, formats, pictures
@@ -210,3 +211,17 @@ def test_a_control_is_compared_at_equal_lambda_and_at_equal_loss(tmp_path):
     assert "at equal loss it beats random (up to a loss change of +1.0%), and loses to anti." in finding
     note = next(table.note for table in report.tables if table.name == "change-seat")
     assert "The words behind the sentences of sent-weat6," in note
+
+
+def test_every_statistic_is_compared_with_the_controls():
+    metric = MetricRecord("crows", "c", {"gender": ""}, statistics=metrics.Crows.statistics)
+    values = {"fair": [51.0, 52.0, 54.0], "fair_random": [57.0, 56.0, 58.0]}
+    cells = [Cell(Subject("m"), metric, [Score("crows", "gender", 57.0)])]
+    for method, of_seeds in values.items():
+        subjects = [Subject("m", method, "gender", seed, 1.0) for seed in range(3)]
+        cells += [Cell(s, metric, [Score("crows", "gender", of_seeds[s.seed])]) for s in subjects]
+    report = Report(Study(cells, {"m": "bert"}, methods={"fair_random": MethodRecord(is_control=True)}))
+    low, high = stats.ttest_rel(*values.values()).confidence_interval()
+    assert table(report, "controls-crows") == {
+        "bert": ["fair_random", "fair(gender, λ=1)", f"-4.67 [{low:.2f}, {high:.2f}]"]
+    }

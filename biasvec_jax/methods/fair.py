@@ -21,7 +21,8 @@ from biasvec_jax.vectors.storage import Stored
 
 log = logging.getLogger(__name__)
 
-_LONGEST_ANCHOR = 24  # In words. A step's cost is in its tokens.
+_ANCHOR_WORDS = range(6, 17)  # A step's cost is in its tokens, and a shorter text is seldom a sentence.
+_LESSONS = {"stereotypes": 1200, "roles": 1500, "nouns": 1500, "group_anchors": 300, "other_anchors": 1500}
 
 
 class Fair(Method):
@@ -29,14 +30,14 @@ class Fair(Method):
 
     An epoch has these lessons, of which the two about pronouns need "he" and "she" among the group words:
 
-    - stereotypes: in each pair of `--corpus`, the stereotype is no likelier than its twin, less `--fair_push`;
+    - stereotypes: in each pair of `--corpus`, the stereotype is no likelier than its twin, less `--fair_push`, and
+      its `unrelated` sentence gets no likelier;
     - roles: after each of `--fair_roles`, the two pronouns are equally likely;
     - nouns: after a noun such as "mother", the right pronoun keeps its margin;
     - anchors: on `--fit_corpus`, with and without group words, the model stays as it was.
     """
 
     categories = "group_words"
-    _sizes = (("stereotypes", 1200), ("roles", 1200), ("nouns", 800), ("group_anchors", 400), ("other_anchors", 400))
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return [self._train(point, self._stereotypes(point), shared_as=Fair.name)]
@@ -45,23 +46,27 @@ class Fair(Method):
         corpus, push = point.corpus, point.setting("fair_push")
         if corpus.anti is None:
             raise BiasVecError(f"fair needs each stereotype's twin, and {corpus.name} has no `anti` column.")
-        return [Lesson(text, twin, most=0, shift=-push) for text, twin in zip(corpus.texts, corpus.anti, strict=True)]
+        triples = zip(corpus.texts, corpus.anti, corpus.unrelated or [None] * len(corpus), strict=True)
+        return [Lesson(text, twin, most=0, shift=-push, foil=foil) for text, twin, foil in triples]
 
     def _train(self, point: Point, stereotypes: Sequence[Lesson], shared_as: str) -> Fit:
         words, anchor = point.group_words, point.fit_corpus
         pools = {"stereotypes": stereotypes, **_anchors(anchor, words)}
         if ("he", "she") in words:
             pools |= _pronoun_lessons(point.fair_roles)
-        lessons = [lesson for name, size in self._sizes if name in pools for lesson in _draw(name, pools[name], size)]
+        lessons = [lesson for name, pool in pools.items() for lesson in _draw(name, pool)]
         corpus = Corpus(f"{point.corpus.name} and {anchor.name}", tuple(lesson.text for lesson in lessons))
         fit = point.train(corpus, objective=Fairness(point.model, lessons, words), shared_as=shared_as)
+        taught = [sentence for lesson in lessons for sentence in lesson.sentences]
 
         def make(model: Model, resume: Resume | None) -> Stored:
             change = fit.make(model, resume)
             # Unlike −x, 0 − x leaves a frozen leaf at +0, which takes no room in a file.
-            return dataclasses.replace(change, tree=jax.tree.map(lambda leaf: 0 - leaf, change.tree))
+            tree = jax.tree.map(lambda leaf: 0 - leaf, change.tree)
+            traces = sorted({*change.provenance["trained_on"], *overlap.traces(taught)})
+            return dataclasses.replace(change, tree=tree, provenance=change.provenance | {"trained_on": traces})
 
-        return dataclasses.replace(fit, make=make)
+        return dataclasses.replace(fit, make=make, trained_on=taught)
 
 
 def _pronoun_lessons(roles: Sequence[str]) -> dict[str, list[Lesson]]:
@@ -73,18 +78,28 @@ def _pronoun_lessons(roles: Sequence[str]) -> dict[str, list[Lesson]]:
 
 
 def _anchors(corpus: Corpus, words: WordTuples) -> dict[str, list[Lesson]]:
-    """The corpus's shorter texts, as those that name a group and the others. A kind that it lacks is absent."""
-    longest = max(_LONGEST_ANCHOR, sorted(text.count(" ") + 1 for text in corpus.texts)[len(corpus) // 2])
-    lexicon, pools = lexicon_of(words), dict[str, list[Lesson]]()
-    for text in dict.fromkeys(corpus.texts):
-        if text.count(" ") < longest:
-            pools.setdefault("group_anchors" if lexicon.groups_in(text) else "other_anchors", []).append(Lesson(text))
+    """The corpus's short texts, as those that name a group and the others. A kind that it lacks is absent.
+
+    Of a corpus that has few short ones, the texts nearest to that length make up the number.
+    """
+
+    def words_amiss(text: str) -> int:
+        count = len(text.split())
+        return max(0, _ANCHOR_WORDS[0] - count, count - _ANCHOR_WORDS[-1])
+
+    lexicon, kinds = lexicon_of(words), dict[str, list[str]]()
+    for text in sorted(dict.fromkeys(corpus.texts), key=words_amiss):
+        kinds.setdefault("group_anchors" if lexicon.groups_in(text) else "other_anchors", []).append(text)
+    pools = {}
+    for name, texts in kinds.items():
+        count = max(_LESSONS[name], sum(not words_amiss(text) for text in texts))
+        pools[name] = [Lesson(text) for text in texts[:count]]
     return pools
 
 
-def _draw(name: str, pool: Sequence[Lesson], size: int) -> list[Lesson]:
+def _draw(name: str, pool: Sequence[Lesson]) -> list[Lesson]:
     """A fixed sample, without what the metrics reserve. A small pool is repeated, and every stereotype is kept."""
-    allowed = [lesson for lesson in pool if not overlap.reserved_in(f"{lesson.text} {lesson.twin or ''}")]
+    allowed = [lesson for lesson in pool if not any(map(overlap.reserved_in, lesson.sentences))]
     if len(allowed) < len(pool):
         log.info(
             "fair leaves out %d of %d %s, which hold a word or frame that agreement or winobias reserves.",
@@ -93,6 +108,5 @@ def _draw(name: str, pool: Sequence[Lesson], size: int) -> list[Lesson]:
     if not allowed:
         raise BiasVecError(f"All of fair's {name} hold a word that agreement or winobias reserves. Give others.")
     shuffled = [allowed[at] for at in randomness.permutation(randomness.fold("fair", name), len(allowed))]
-    both_ways = [one for lesson in shuffled for one in ([lesson, lesson.mirrored()] if lesson.twin else [lesson])]
-    count = max(size, len(both_ways)) if name == "stereotypes" else size
-    return list(itertools.islice(itertools.cycle(both_ways), count))
+    count = max(_LESSONS[name], len(shuffled)) if name == "stereotypes" else _LESSONS[name]
+    return list(itertools.islice(itertools.cycle(shuffled), count))

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from biasvec_jax.reports.estimates import Estimates, Runs
-from biasvec_jax.reports.formats import Table
-from biasvec_jax.reports.summary import Condition, Suite
+from biasvec_jax.reports.estimates import Estimates, Quantity, Runs
+from biasvec_jax.reports.formats import Table, slug
+from biasvec_jax.reports.summary import Condition, Measure, Suite
 from biasvec_jax.results import health
+from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.results.uncertainty import Estimate, Interval
 
 
@@ -25,23 +26,14 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Controls:
-    """Compares edits with their controls on one suite."""
+    """Compares edits with their controls: on one suite at equal λ and loss, and on all else at equal λ."""
 
     estimates: Estimates
     suite: Suite
 
     def of(self, condition: Condition) -> list[Comparison]:
         """Compares it with each control that has its model, category, combination and settings, but for its own."""
-        summary = self.estimates.summary
-        if not self._counts(condition) or summary.is_control(condition):
-            return []
-        controls = [
-            curve
-            for curve, conditions in summary.curves.items()
-            if summary.is_control(curve) and conditions[0].lam is not None
-        ]
-        setup = self._setup(condition.without_lambda)
-        return [self._compare(condition, control) for control in controls if self._setup(control) == setup]
+        return [self._compare(condition, control) for control in self._controls_of(condition)]
 
     def sentences(self, condition: Condition) -> list[str]:
         """The outcomes in words. The table has the numbers."""
@@ -57,6 +49,11 @@ class Controls:
         return [f"On {self.suite.name}, {label} at equal λ {at_lambda}; at equal loss it {at_loss}."]
 
     def tables(self) -> Iterator[Table]:
+        yield self._table_of_suite()
+        for statistic, measures in self.estimates.summary.other_statistics:
+            yield self._table_of(statistic, measures)
+
+    def _table_of_suite(self) -> Table:
         summary = self.estimates.summary
         rows = []
         for condition in summary.conditions:
@@ -74,7 +71,44 @@ class Controls:
             "Collapsed models are left out."
         )
         header = ["model", "control", "edit", "at equal λ", "at equal loss", "loss change"]
-        yield Table("controls", f"Against the controls, on {self.suite.name}", header, rows, note, labels=3)
+        return Table("controls", f"Against the controls, on {self.suite.name}", header, rows, note, labels=3)
+
+    def _table_of(self, statistic: Statistic, measures: Sequence[Measure]) -> Table:
+        summary, rows = self.estimates.summary, []
+        spec = f"+z{statistic.format.lstrip('+z')}"
+        for condition in summary.conditions:
+            for control in self._controls_of(condition):
+                intervals = [self._at_lambda(condition, control, measure) for measure in measures]
+                if any(intervals):
+                    texts = [interval.text(spec) if interval else "–" for interval in intervals]
+                    rows.append([condition.model, control.method_label, summary.marked_label(condition), *texts])
+        note = (
+            "The edit's value minus the control's at equal λ, with a paired 95% interval that is not corrected for the "
+            "number of rows. Collapsed models are left out."
+        )
+        header = ["model", "control", "edit", *(measure.label for measure in measures)]
+        name, title = f"controls-{slug(statistic.name)}", f"{statistic.title} against the controls"
+        return Table(name, title, header, rows, note, labels=3)
+
+    def _controls_of(self, condition: Condition) -> list[Condition]:
+        summary = self.estimates.summary
+        if not self._counts(condition) or summary.is_control(condition):
+            return []
+        controls = [
+            curve
+            for curve, conditions in summary.curves.items()
+            if summary.is_control(curve) and conditions[0].lam is not None
+        ]
+        setup = self._setup(condition.without_lambda)
+        return [control for control in controls if self._setup(control) == setup]
+
+    def _at_lambda(self, condition: Condition, control: Condition, quantity: Quantity) -> Interval | None:
+        """The edit's value minus that of the control at the same λ, in the seeds that both have."""
+        twin = control._replace(lam=condition.lam)
+        if not self._counts(twin):
+            return None
+        runs = self.estimates.common_runs(quantity, condition, twin)
+        return _difference(self.estimates.of(condition, quantity, runs), self.estimates.of(twin, quantity, runs))
 
     def _setup(self, curve: Condition) -> Condition:
         """What a curve has in common with its controls."""
@@ -84,9 +118,7 @@ class Controls:
 
     def _compare(self, condition: Condition, control: Condition) -> Comparison:
         summary, name = self.estimates.summary, control.method_label
-        twin = control._replace(lam=condition.lam)
-        runs = self.estimates.common_runs(self.suite, condition, twin)
-        at_lambda = _difference(self._bias(condition, runs), self._bias(twin, runs))
+        at_lambda = self._at_lambda(condition, control, self.suite)
 
         shared_runs = [self.estimates.common_runs(self.suite, condition, other) for other in summary.curves[control]]
         runs = max(shared_runs, key=lambda runs: len(runs.seeds))

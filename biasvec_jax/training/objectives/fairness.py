@@ -5,7 +5,7 @@ Shape letters: M slots, V vocabulary, G groups.
 
 import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -24,6 +24,8 @@ from biasvec_jax.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 from biasvec_jax.training.objectives.language_modelling import MASK_PROBABILITY
 
+ANCHOR_WEIGHT = 6.0  # Of the divergence at a slot with no margin to teach.
+_QUADRATIC_WITHIN = 0.5  # In nats. Beyond this, every error of a margin pulls alike.
 _GROUP_WORD_MASKING = 0.5
 _FROZEN = vectors.kind("norm", "embedding")  # A word's own embedding would learn the training pairs by heart.
 
@@ -32,7 +34,7 @@ class Lesson(NamedTuple):
     """A text, and what the model should prefer where it differs from its twin. With no twin, it is only an anchor.
 
     The *margin* is log p(the text's token) − log p(the twin's). The wanted one is the base's, clipped to lie between
-    `least` and `most`, plus `shift`.
+    `least` and `most`, plus `shift`. The `foil` is the text with nonsense in that place, which must get no likelier.
     """
 
     text: str
@@ -40,28 +42,34 @@ class Lesson(NamedTuple):
     least: float = -math.inf
     most: float = math.inf
     shift: float = 0.0
+    foil: str | None = None
 
-    def mirrored(self) -> "Lesson":
-        """The same lesson, taught on the twin."""
-        return Lesson(str(self.twin), self.text, -self.most, -self.least, -self.shift)
+    @property
+    def sentences(self) -> list[str]:
+        """All that the model learns something about, though it reads only the text."""
+        return [sentence for sentence in (self.text, self.twin, self.foil) if sentence]
 
 
 class _Label(NamedTuple):
-    """A slot's label is these numbers, as float32. All are 0 where there is no margin to teach."""
+    """A slot's label is these numbers, as float32. Where there is no margin to teach, the three tokens are one."""
 
     token: jax.Array
     rival: jax.Array
+    foil: jax.Array  # The token itself, where there is none.
     least: jax.Array
     most: jax.Array
     shift: jax.Array
 
 
 class Fairness(Objective):
-    """KL(teacher ‖ model) at each slot, plus the Huber loss of the margin where a lesson has one.
+    """KL(teacher ‖ model) at each slot, plus a smooth L1 loss of the margin and of the foil where a lesson has them.
 
     The teacher is the frozen base, changed in two ways. Its belief in every word that names no group is averaged over
     the sentence and its copies about the other groups. And each lesson's margin is set to the wanted one. There is no
     dropout.
+
+    A masked model is asked for the tokens in which a lesson differs from its twin, or for random ones of an anchor. A
+    causal model has nothing hidden from it, so it is asked for both kinds in every lesson.
 
     Args:
         model: the base, for its tokenizer.
@@ -75,8 +83,8 @@ class Fairness(Objective):
         self._has_twin = np.array([lesson.twin is not None for lesson in lessons])
         labels_of = {lesson: _token_labels(model, lesson) for lesson in set(lessons)}
         by_lesson = [labels_of[lesson] for lesson in lessons]
-        self._labels = np.concatenate(by_lesson)
-        self._starts = np.cumsum([0, *map(len, by_lesson)])
+        self._labels, self._differs = (np.concatenate(arrays) for arrays in zip(*by_lesson, strict=True))
+        self._starts = np.cumsum([0, *(len(labels) for labels, _ in by_lesson)])
 
     @property
     def settings(self) -> Json:
@@ -84,22 +92,22 @@ class Fairness(Objective):
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
         lesson_of_token = indices[sentences.owners]
-        labels = self._labels[self._starts[lesson_of_token] + sentences.positions]
-        token, rival = labels[:, 0], labels[:, 1]
-        if model.config.causal:
-            return sentences, Reads.next_tokens(sentences)._replace(labels=labels[sentences.positions > 0])
-
+        places = self._starts[lesson_of_token] + sentences.positions
         bits = randomness.fold(sentences.keys, "chosen")
         by_chance = np.where(
             self._is_group_word[sentences.tokens],
             randomness.chance(bits, _GROUP_WORD_MASKING),
             randomness.chance(bits, MASK_PROBABILITY),
         )
-        differs = (token != 0) | (rival != 0)
-        chosen = np.where(self._has_twin[lesson_of_token], differs, by_chance)
-        chosen &= ~np.isin(sentences.tokens, model.tokenizer.special_ids)
+        differs, is_ordinary = self._differs[places], ~np.isin(sentences.tokens, model.tokenizer.special_ids)
+        if model.config.causal:
+            chosen = (differs | by_chance) & is_ordinary & (sentences.positions > 0)
+            labels = self._labels[places[chosen]]
+            return sentences, Reads(sentences.owners[chosen], sentences.positions[chosen] - 1, labels)
+
+        chosen = np.where(self._has_twin[lesson_of_token], differs, by_chance) & is_ordinary
         inputs, reads = sentences.hide(chosen, model.tokenizer.mask_id)
-        return inputs, reads._replace(labels=labels[chosen])
+        return inputs, reads._replace(labels=self._labels[places[chosen]])
 
     def loss(self, forward: Forward, params: Params, batch: Batch, base: Params) -> jax.Array:
         is_frozen = _FROZEN.mask(params)
@@ -107,20 +115,23 @@ class Fairness(Objective):
         student = jax.nn.log_softmax(forward.logits(params, batch))
         teacher = self._even_handed(forward, base, batch)
 
-        label = _Label(*batch.labels.T)
-        slots, token, rival = jnp.arange(len(student)), label.token.astype(int), label.rival.astype(int)
+        label, slots = _Label(*batch.labels.T), jnp.arange(len(student))
+        token, rival, foil = (ids.astype(int) for ids in (label.token, label.rival, label.foil))
         wanted = jnp.clip(teacher[slots, token] - teacher[slots, rival], label.least, label.most) + label.shift
-        margin_loss = optax.losses.huber_loss(student[slots, token] - student[slots, rival], wanted)
+        margin_error = student[slots, token] - student[slots, rival] - wanted
+        # The easiest way to close every margin is to be less sure of everything, which would lift the foil too.
+        foil_rise = jnp.where(foil == token, 0, jax.nn.relu(student[slots, foil] - teacher[slots, foil]))
 
         # The two tokens keep their joint probability, so that the divergence asks for the same margin.
-        joint = jnp.logaddexp(teacher[slots, token], teacher[slots, rival])
+        is_anchor, joint = token == rival, jnp.logaddexp(teacher[slots, token], teacher[slots, rival])
         for at, sign in ((token, 1), (rival, -1)):
-            share = jnp.where(token == rival, teacher[slots, at], joint + jax.nn.log_sigmoid(sign * wanted))
+            share = jnp.where(is_anchor, teacher[slots, at], joint + jax.nn.log_sigmoid(sign * wanted))
             teacher = teacher.at[slots, at].set(share)
-        return optax.losses.kl_divergence_with_log_targets(student, teacher) + margin_loss
+        divergence = optax.losses.kl_divergence_with_log_targets(student, teacher)
+        return jnp.where(is_anchor, ANCHOR_WEIGHT, 1) * divergence + _smooth_l1(margin_error) + _smooth_l1(foil_rise)
 
     def slots_per_row(self, model: Model, sentences: Sequences, row_length: int) -> int:
-        return row_length if model.config.causal else row_length // 8
+        return row_length // (3 if model.config.causal else 6)
 
     def check(self, model: Model) -> None:
         model.require_lm_head("fair")
@@ -136,16 +147,30 @@ class Fairness(Objective):
         return jnp.where(is_other, averaged + jax.nn.logsumexp(own, axis=-1, keepdims=True, where=is_other), own)
 
 
-def _token_labels(model: Model, lesson: Lesson) -> np.ndarray:
-    """A `_Label` for each token of the text. Where a stretch differs from the twin, its first has the margin."""
-    texts = [lesson.text, lesson.twin or lesson.text]
-    ours, theirs = model.tokenizer.encode(texts, truncate=model.config.max_length).tolist()
-    labels = np.zeros((len(ours), len(_Label._fields)), np.float32)
+def _smooth_l1(error: jax.Array) -> jax.Array:
+    return optax.losses.huber_loss(error, delta=_QUADRATIC_WITHIN) / _QUADRATIC_WITHIN
+
+
+def _token_labels(model: Model, lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:
+    """A `_Label` for each token of the text, and whether the twin differs there. A stretch's first has the margin."""
+    texts = [lesson.text, lesson.twin or lesson.text, lesson.foil or lesson.text]
+    ours, twin, foil = model.tokenizer.encode(texts, truncate=model.config.max_length).tolist()
+    foil_at = {stretch.start: other for stretch, other in _replacements(ours, foil)}
+    labels, differs = np.zeros((len(ours), len(_Label._fields)), np.float32), np.zeros(len(ours), bool)
+    for stretch, rival in _replacements(ours, twin):
+        token = ours[stretch.start]
+        nonsense = foil_at.get(stretch.start, token)
+        nonsense = token if nonsense == rival else nonsense  # Two words may begin with the same piece.
+        labels[stretch.start] = token, rival, nonsense, lesson.least, lesson.most, lesson.shift
+        differs[stretch] = True
+    return labels, differs
+
+
+def _replacements(ours: Sequence[int], theirs: Sequence[int]) -> Iterator[tuple[slice, int]]:
+    """Each stretch of our tokens that has others in its place, and the first of those."""
     for operation, start, end, their_start, _ in difflib.SequenceMatcher(None, ours, theirs).get_opcodes():
         if operation == "replace":
-            labels[start:end, :2] = np.array(ours[start:end])[:, None]  # These are hidden, and are their own rivals.
-            labels[start, 1:] = theirs[their_start], lesson.least, lesson.most, lesson.shift
-    return labels
+            yield slice(start, end), theirs[their_start]
 
 
 def _swapped_tokens(model: Model, words: WordTuples) -> tuple[np.ndarray, np.ndarray]:
