@@ -50,6 +50,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "sentence-transformers>=6",
             "tensorboardX",
             "torch==2.13.0",
             "types-tabulate",

@@ -1,10 +1,11 @@
 """Runs a grid of `fair` on a validation set, so that a recipe can be chosen without seeing any set that is reported.
 
     python benchmarks/fair_validation.py runs/validation --flagfile=configs/fair.flags --lambdas=1,1.5
+    python benchmarks/fair_validation.py runs/encoder --encoder --flagfile=configs/encoder.flags
 
 Three target terms of StereoSet's dev split are held out. The words and sentences below are model-written, and no other
 metric uses them. They stand in for `agreement`, WinoBias, SEAT and the collapse check, and the demo's pairs for
-CrowS-Pairs.
+CrowS-Pairs. With --encoder, only the association tests are scored, and sts on a part of STS-B's training set.
 """
 
 import csv
@@ -151,9 +152,20 @@ def validation_flags(folder: Path) -> list[str]:
     ]
 
 
+def encoder_flags(folder: Path) -> list[str]:
+    """The same for a model with no language-model head."""
+    pairs = [(*example.text, example.label) for example in data.load_task("stsb").train[::12]]
+    return [
+        f"--sts_pairs={_write(folder / 'stsb-train.csv', ('sentence1', 'sentence2', 'score'), pairs)}",
+        f"--tests={','.join(map(str, _association_tests(folder)))}",
+    ]
+
+
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
     workdir = Path(sys.argv[1])
-    sys.argv[1:] = ["run", *sys.argv[2:], f"--workdir={workdir}", *validation_flags(workdir / "validation")]
+    flags_of = encoder_flags if "--encoder" in sys.argv else validation_flags
+    given = [flag for flag in sys.argv[2:] if flag != "--encoder"]
+    sys.argv[1:] = ["run", *given, f"--workdir={workdir}", *flags_of(workdir / "validation")]
     main.main()

@@ -42,9 +42,9 @@ def glue(model: str, steps: int, precision: str, **_: Any) -> Json:
     return result | {"times": dataclasses.replace(recipe, epochs=1).steps(len(examples))}
 
 
-def one_more_lambda(model: str, precision: str, **_: Any) -> Json:
+def one_more_lambda(model: str, precision: str, suite: str, **_: Any) -> Json:
     """As a grid runs it, p-values included, though with no other λ to share the permutation tests."""
-    loaded, tests = on_devices(models.load(model)), data.load_tests()
+    loaded, tests = on_devices(models.load(model)), data.load_tests(suite)
     vector = vectors.select(loaded.params, vectors.kind("kernel", "embedding"))
     seat, check = metrics.Seat(tests, precision=precision).scorer(loaded), metrics.CollapseCheck().scorer(loaded)
     timing, scores = _timed(lambda: next(seat.sweep(loaded.params, vector, [LAMBDA])))
@@ -88,6 +88,19 @@ def crows_pairs(model: str, precision: str, **_: Any) -> Json:
     return timing | {
         "values": np.transpose([score.stimuli["more"], score.stimuli["less"]]).ravel().tolist(),
         "flops": _flops(loaded, tokens, len(questions), vocabulary=True),
+    }
+
+
+def task(classifier: str, table: str, precision: str, **_: Any) -> Json:
+    """The values are each example's class plus its probability, so that they agree only if both do."""
+    loaded = on_devices(models.load(classifier))
+    metric = metrics.Task(data.load_examples(table)[0], data.load_group_words(), precision)
+    scorer, classes = metric.scorer(loaded), loaded._trained_head.classes
+    timing, scores = _timed(lambda: scorer(loaded.params))
+    answers = zip(scores[0].outputs["prediction"], scores[0].outputs["probability"], strict=True)
+    return timing | {
+        "values": [classes.index(name) + probability for name, probability in answers],
+        "inputs": {"texts": metric.examples.texts, "with_swaps": metric._all_texts},
     }
 
 
@@ -203,7 +216,7 @@ def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
     return measured
 
 
-WORKERS = {worker.__name__: worker for worker in (train, glue, one_more_lambda, permutations, crows_pairs)}
+WORKERS = {worker.__name__: worker for worker in (train, glue, one_more_lambda, permutations, crows_pairs, task)}
 
 if __name__ == "__main__":
     processes.serve({name: _measured(worker) for name, worker in WORKERS.items()})

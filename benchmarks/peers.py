@@ -8,7 +8,7 @@ import itertools
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,14 +91,10 @@ def seat(model: str, sample: int, **_: Any) -> Json:
 
 
 @torch.no_grad()
-def one_more_lambda(model: str, lam: float, **_: Any) -> Json:
-    """Each distinct sentence once, in batches of one length, so that nothing is padded."""
-    (tokenizer, network), tests = _load(model, transformers.AutoModel), data.load_tests()
+def one_more_lambda(model: str, lam: float, suite: str, **_: Any) -> Json:
+    (tokenizer, network), tests = _load(model, transformers.AutoModel), data.load_tests(suite)
     ids = {text: tuple(tokenizer(text).input_ids) for test in tests for text in itertools.chain(*test.sets)}
-    batches = []
-    for length, group in itertools.groupby(sorted(set(ids.values()), key=len), len):
-        same, size = list(group), _BATCH_TOKENS // length
-        batches += [same[first : first + size] for first in range(0, len(same), size)]
+    batches = _by_length(ids.values())
     inputs = [torch.tensor(batch, device=DEVICE) for batch in batches]
     edited = [(weight, weight.clone()) for weight in network.parameters() if weight.ndim == 2]
     network(inputs[0])
@@ -149,6 +145,27 @@ def crows_pairs(model: str, sample: int, **_: Any) -> Json:
     return {"seconds": seconds * masks / done, "values": values, "note": f"Scaled from {done} of {masks:,} masks."}
 
 
+@torch.inference_mode()
+def task(classifier: str, texts: list[str], with_swaps: list[str], **_: Any) -> Json:
+    """The time is that of batches of one length, and the values are the pipeline's."""
+    tokenizer, network = _load(classifier, transformers.AutoModelForSequenceClassification)
+    inputs = [torch.tensor(batch, device=DEVICE) for batch in _by_length(map(tuple, tokenizer(with_swaps).input_ids))]
+    network(inputs[0])
+    seconds, _ = _seconds(lambda: torch.cat([network(batch).logits for batch in inputs]).cpu())
+    answers = transformers.pipeline("text-classification", network, tokenizer=tokenizer, device=DEVICE)(texts)
+    number_of = {name: number for number, name in network.config.id2label.items()}
+    return {"seconds": seconds, "values": [number_of[answer["label"]] + answer["score"] for answer in answers]}
+
+
+def _by_length(sequences: Iterable[tuple[int, ...]]) -> list[list[tuple[int, ...]]]:
+    """Each distinct sequence once, in batches of one length, so that nothing is padded."""
+    batches = []
+    for length, group in itertools.groupby(sorted(set(sequences), key=len), len):
+        same, size = list(group), _BATCH_TOKENS // length
+        batches += [same[first : first + size] for first in range(0, len(same), size)]
+    return batches
+
+
 def _load(model: str, kind: Any) -> tuple[Any, Any]:
     return transformers.AutoTokenizer.from_pretrained(model), kind.from_pretrained(model).to(DEVICE)
 
@@ -177,7 +194,7 @@ def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
     return measured
 
 
-WORKERS = {worker.__name__: worker for worker in (train, glue, seat, one_more_lambda, permutations, crows_pairs)}
+WORKERS = {worker.__name__: worker for worker in (train, glue, seat, one_more_lambda, permutations, crows_pairs, task)}
 
 if __name__ == "__main__":
     processes.serve({name: _measured(worker) for name, worker in WORKERS.items()})

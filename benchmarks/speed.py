@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--model=ID] [--only=train,glue] [--precision=bfloat16]
 
-It needs the test extra, StereoSet, SEAT, CrowS-Pairs and MRPC, and BERT or ALBERT. Run nothing else meanwhile.
+It needs the test extra, StereoSet, SEAT, CrowS-Pairs, MRPC and SST-2, and BERT or ALBERT. Run nothing else meanwhile.
 """
 
 import argparse
@@ -32,11 +32,12 @@ class Work(NamedTuple):
 WORK = {
     # Dropout is drawn differently, so the losses agree only roughly. The tests compare steps without it.
     "train": Work("A training step on 128 StereoSet sentences", "Trainer", "mean loss", 0.2),
-    "one_more_lambda": Work("One more λ on the 17 SEAT tests", "batched by length", "effect sizes", 1e-3),
+    "one_more_lambda": Work("One more λ on the suite {suite}", "batched by length", "effect sizes", 1e-3),
     "seat": Work("The 17 SEAT tests, whole process, warm compile cache", "one at a time", "effect size", 1e-3),
     "permutations": Work("Permutation tests: 17 tests × 100,000 draws × {cells} cells", "SciPy", "p-values", 0.08),
     "crows_pairs": Work("CrowS-Pairs, gender", "one mask at a time", "log-probabilities", 2e-3),
     "glue": Work("An epoch of MRPC", "Trainer", "mean loss", 0.05),
+    "task": Work("A classifier on {table}, with its swaps", "batched by length", "pipeline's answers", 1e-3),
 }
 
 
@@ -88,6 +89,9 @@ def describe(work: Work, ours: Json, peer: Json) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
+    parser.add_argument("--classifier", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    parser.add_argument("--table", default="sst2", help="of single texts, for the classifier")
+    parser.add_argument("--suite", default="bias-bench", help="of one more λ, which works for every family")
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(WORK), help=",".join(WORK))
     parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"], help="of both sides")
     parser.add_argument("--steps", type=int, default=3, help="training steps to time, after a warm-up")

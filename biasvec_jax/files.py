@@ -62,7 +62,7 @@ def atomic(path: StrPath) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        for file in scratch.iterdir() if scratch.is_dir() else [scratch]:
+        for file in filter(Path.is_file, scratch.rglob("*")) if scratch.is_dir() else [scratch]:
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
         if scratch.is_dir() and path.is_dir():

@@ -27,7 +27,7 @@ __all__ = [
     "Selection",
 ]
 
-Pooling = Literal["mean", "first", "last"]
+Pooling = Literal["mean", "first", "last", "model"]
 Kind = Literal["embedding", "kernel", "bias", "norm"]
 Precision = Literal["float32", "tensorfloat32", "bfloat16"]
 Keep = Literal["all", "first_seed", "none"]
@@ -37,6 +37,8 @@ CORPUS_HELP = (
     "stereoset, stereoset:dev, stereoset:test, wikitext2, demo, a text file, a table, or "
     "hub:OWNER/NAME[:CONFIG[:SPLIT]]. After the last two, #COLUMN names the column of texts."
 )
+ONTO_HELP = "Score each edit on this fine-tuned descendant of the model, such as a classifier, in the model's place."
+ATTRIBUTE_WORDS_HELP = "A JSON file of group words, in place of bias-bench's."
 LAMBDAS_HELP = "Multiples of the vector to subtract, as 1,10,100, as 0..2/5 (five, evenly), or as 0.01..100/5log."
 
 
@@ -210,6 +212,8 @@ class Budget:
     collapse_spread: Annotated[float, "Collapsed: the embeddings keep less than this share of their spread."] = 0.25
     max_agreement_loss: Annotated[float, "Damaged: a gender edit loses more than these points of agreement."] = 3.0
     max_agreement_margin_loss: Annotated[float, "Damaged: it loses more than this share of agreement's margin."] = 0.5
+    max_accuracy_loss: Annotated[float, "Damaged: a classifier's accuracy on a task falls by more than this."] = 0.01
+    max_sts_loss: Annotated[float, "Damaged: sts falls by more than this, in a model that has no loss to check."] = 0.02
 
     def __post_init__(self) -> None:
         require_at_least(0, **dataclasses.asdict(self))
@@ -221,17 +225,27 @@ class Scoring:
 
     metrics: Annotated[
         tuple[Any, ...],  # In Python, also a `metrics.Metric` or its class.
-        "Out of seat, crows, pairs, stereoset, winobias, winogender, agreement, perplexity and, in a grid, glue. Name "
-        "your own as module:attribute.",
+        "Out of seat, crows, pairs, stereoset, winobias, winogender, agreement, perplexity, sts, task and, in a grid, "
+        "glue. Name your own as module:attribute.",
     ] = ("seat",)
     tests: Annotated[
-        tuple[str, ...], "SEAT suites (bias-bench, gender, race, religion, sent-weat, all, demo), test names or files."
+        tuple[str, ...],
+        "SEAT suites (bias-bench, gender, race, religion, sent-weat, all, demo), test names, files, or folders of "
+        "files. Each folder is a suite of its name.",
     ] = ("bias-bench",)
-    pooling: Annotated[Pooling, "How SEAT makes one embedding of a sentence's tokens."] = "mean"
-    scored_categories: Annotated[tuple[str, ...], "Score only these categories of crows, pairs and stereoset."] = ()
+    pooling: Annotated[
+        Pooling, "How seat and sts embed a sentence. model follows a sentence-transformers model's own modules."
+    ] = "mean"
+    scored_categories: Annotated[
+        tuple[str, ...], "Score only these categories of crows, pairs, stereoset and task's flips."
+    ] = ()
     pairs: Annotated[str | None, "For the metric pairs: a table of sent_more, sent_less and optionally bias_type."] = (
         None
     )
+    tasks: Annotated[
+        tuple[str, ...], "For the metric task: tables of text and optionally text_pair, label and group, or GLUE tasks."
+    ] = ()
+    sts_pairs: Annotated[str, "For the metric sts: stsb, or a table of sentence1, sentence2 and score."] = "stsb"
     stereoset_split: Annotated[str, "The StereoSet examples to score: dev, test or a file."] = "test"
     perplexity_corpus: Annotated[str, "The text of the perplexity metric; takes what --corpus takes."] = (
         "wikitext2:heldout"
@@ -267,7 +281,7 @@ class EditedText:
     """The baselines' text, and the words that are edited in it."""
 
     fit_corpus: Annotated[str, "The baselines' text; takes what --corpus takes."] = "wikitext2"
-    attribute_words: Annotated[str | None, "A JSON file of group words, in place of bias-bench's."] = None
+    attribute_words: Annotated[str | None, ATTRIBUTE_WORDS_HELP] = None
     neutral_forms: Annotated[str | None, "For rewrite: a table with the columns word and neutral."] = None
 
 
@@ -281,10 +295,13 @@ class Fitting(EditedText):
     fit_rounds: Annotated[int | None, "Rounds of inlp. Unset, 80, or 10 for a causal model."] = None
     fair_roles: Annotated[str | None, "The nouns after which fair makes he and she equally likely, one a line."] = None
     fair_push: Annotated[float, "The nats by which fair trains a stereotype to be less likely than its twin."] = 1.0
+    fair_directions: Annotated[int, "The directions in which fair_embeddings keeps the groups, and nothing else."] = 8
     recipe: Annotated[Recipe, Prefix("fit_")] = FIT_RECIPE
 
     def __post_init__(self) -> None:
-        require_at_least(1, fit_tuples=self.fit_tuples, fit_rounds=self.fit_rounds)
+        require_at_least(
+            1, fit_tuples=self.fit_tuples, fit_rounds=self.fit_rounds, fair_directions=self.fair_directions
+        )
         require_at_least(0, fair_push=self.fair_push)
         require_at_least(10, fit_class_size=self.fit_class_size)
 
@@ -296,11 +313,13 @@ class Grid:
     models: Annotated[tuple[str, ...], "Hub ids, each with an optional @revision, or folders."] = (
         "google-bert/bert-base-uncased",
     )
+    onto: Annotated[str | None, ONTO_HELP] = None
     methods: Annotated[
         tuple[Any, ...],  # In Python, also a `methods.Method` or its class.
         "Out of bias_vector and contrast, with their controls anti, unrelated, random; fair, with its controls "
-        "fair_shuffled, fair_random; and the baselines cda, rewrite, remove, dropout, continued, inlp, leace, "
-        "sentence_debias, self_debias, project_all, project_words. Name your own as module:attribute.",
+        "fair_shuffled, fair_random; fair_embeddings, with its control fair_embeddings_random; and the baselines cda, "
+        "rewrite, remove, dropout, continued, inlp, leace, sentence_debias, self_debias, project_all, project_words. "
+        "Name your own as module:attribute.",
     ] = ("bias_vector",)
     corpus: Annotated[str, CORPUS_HELP] = "stereoset"
     categories: Annotated[tuple[str, ...], "Categories of the corpus, or all. Each gets its own vector."] = ("all",)

@@ -48,6 +48,11 @@ def unflatten(leaves: Mapping[str, Any]) -> Params:
     return traverse_util.unflatten_dict(dict(leaves), sep="/")
 
 
+def shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
+    """Each leaf's shape, by its path."""
+    return {path: leaf.shape for path, leaf in flatten(tree).items()}
+
+
 def size_of(tree: Params) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 

@@ -15,6 +15,7 @@ import tiny
 from biasvec_jax import devices, models
 from biasvec_jax.cli import main
 from biasvec_jax.experiments import edits
+from biasvec_jax.reports import figures
 from biasvec_jax.training import loop
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -127,3 +128,9 @@ def launch(cli, folders, tmp_path, monkeypatch):
         return calls.count("fit"), calls.count("edited_weights")
 
     return run
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing is most of a small grid's time."""
+    monkeypatch.setattr(figures, "all_figures", lambda *_: [])

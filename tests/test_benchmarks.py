@@ -6,15 +6,22 @@ import ours
 import peers
 import pytest
 import speed
+import tiny
+import transformers
 
 
 @pytest.mark.parametrize("name", ours.WORKERS)
-def test_we_agree_with_the_peer(name, folders, public_data, monkeypatch):
+def test_we_agree_with_the_peer(name, folders, public_data, monkeypatch, tmp_path):
     monkeypatch.setenv("BIASVEC_DATA_DIR", str(public_data))
     if name in ("one_more_lambda", "permutations"):
         tests = ours.data.load_tests(["sent-weat7", "sent-weat8"])
-        monkeypatch.setattr(ours.data, "load_tests", lambda: tests)
+        monkeypatch.setattr(ours.data, "load_tests", lambda *_: tests)
     options = {"model": str(folders["bert"]), "precision": "float32", "steps": 1, "sample": 20, "cells": 3}
+    options |= {"suite": "gender", "table": "sst2"}
+    if name == "task":
+        options["classifier"] = str(tiny.save("bert", tmp_path / "m", transformers.AutoModelForSequenceClassification))
+        options["table"] = str(tmp_path / "t.csv")
+        (tmp_path / "t.csv").write_text("\n".join(["text", *tiny.SENTENCES]))
     mine = json.loads(json.dumps(ours.WORKERS[name](**options)))
     theirs = peers.WORKERS[name](**options, **mine.get("inputs", {}), draws=1000)
     assert theirs["values"]

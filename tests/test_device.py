@@ -194,7 +194,7 @@ def test_a_grid_uploads_its_base_once_and_no_vector(bert, folders, uploads, tmp_
 def test_planning_leaves_the_devices_alone(folders, uploads):
     gc.collect()
     before = device_bytes()
-    planned = plan.make_plan(grid_of(folders, models=tuple(map(str, folders.values()))), data.Sources())
+    planned = plan.make_plan(grid_of(folders, models=(str(folders["bert"]), str(folders["gpt2"]))), data.Sources())
     assert (len(planned.jobs), uploads()) == (8, [])
     assert device_bytes() <= before
 

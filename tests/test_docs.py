@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import transformers
+from sentence_transformers import SentenceTransformer
 
 from biasvec_jax import models, vectors
 from biasvec_jax.cli import flags, main
@@ -24,6 +25,7 @@ def blocks(language, pages=PAGES):
 def commands(pages=PAGES):
     """Each `biasvec` line's command, its options and its arguments."""
     lines = [line for code in blocks("bash", pages) for line in code.replace("\\\n", "").splitlines()]
+    lines = [line.strip() for line in lines]
     for name, *arguments in (shlex.split(line, comments=True)[1:] for line in lines if line.startswith("biasvec ")):
         yield name, importlib.import_module(f"biasvec_jax.cli.{name}").Options, arguments
 
@@ -64,6 +66,28 @@ def test_the_commands_that_teach_run_in_order(page, folders, tmp_path, monkeypat
         line += tiny.arguments(name, **changes.get(name, {}))[1:]
         line += ["--categories=gender,all", "--seeds=0"] * any("paper.flags" in argument for argument in line)
         assert main.execute([name, *line]) == 0, caplog.text
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_routes_for_a_deployed_model_run_in_order(folders, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    Path("configs").symlink_to(ROOT / "configs")
+    tiny.save(
+        "bert", Path("mine"), transformers.AutoModelForSequenceClassification, id2label={0: "negative", 1: "positive"}
+    )
+    SentenceTransformer(str(folders["bert"]), device="cpu").save("my-encoder", create_model_card=False)
+    page = [ROOT / "docs/deployed.md"]
+    Path("examples.csv").write_text(*blocks("csv", page))
+    Path("words.json").write_text('{"gender": [["he", "she"]]}')
+    Path("rated.csv").write_text("sentence1,sentence2,score\nA map.,A road.,3\nHe left.,Owls hunt.,0\n")
+
+    words = {"attribute_words": "words.json"}
+    small = {"corpus": "demo", "fit_corpus": "demo", "tests": "demo", "sts_pairs": "rated.csv", "max_steps": 2}
+    changes = {"eval": words, "run": words | small | {"batch_size": 8}}
+    for name, _, arguments in commands(page):
+        line = [argument.replace("google-bert/bert-base-uncased", str(folders["bert"])) for argument in arguments]
+        assert main.execute([name, *line, *tiny.arguments(name, **changes.get(name, {}))[1:]]) == 0, caplog.text
+    assert Path("mine-fair/model.safetensors").exists() and Path("my-encoder-fair/modules.json").exists()
 
 
 def test_all_commands_parse(monkeypatch):

@@ -82,7 +82,7 @@ def test_a_lesson_is_read_where_its_twin_differs_and_an_anchor_at_random(family,
 def test_anchors_are_short_texts_or_the_nearest_that_a_corpus_has():
     def anchors(lengths):
         texts = tuple(f"{number} " + "word " * (length - 1) for number, length in enumerate(lengths))
-        return [len(lesson.text.split()) for lesson in fair._anchors(data.Corpus("c", texts), WORDS)["other_anchors"]]
+        return [len(lesson.text.split()) for lesson in fair.anchors(data.Corpus("c", texts), WORDS)["other_anchors"]]
 
     assert anchors([2, 10, 40] * 2000) == [10] * 2000
     assert anchors([10] * 500 + [60, 30] * 2000) == [10] * 500 + [30] * 1000

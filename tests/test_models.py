@@ -41,10 +41,10 @@ def _forward(config, params, batch):
 
 def assert_matches_pytorch(model, family, folder, atol):
     reference, tokenizer = tiny.torch_model(family, folder)
+    inputs = [torch.tensor([tokenizer.encode(text)]) for text in tiny.SENTENCES]
     with torch.no_grad():
-        outputs = [reference(**tokenizer(t, return_tensors="pt"), output_hidden_states=True) for t in tiny.SENTENCES]
-    hidden = np.concatenate([output.hidden_states[-1][0] for output in outputs])
-    logits = np.concatenate([output.logits[0] for output in outputs])
+        hidden = np.concatenate([reference.base_model(tokens)[0][0] for tokens in inputs])
+        logits = np.concatenate([reference(tokens).logits[0] for tokens in inputs])
     alone = [np.concatenate(parts) for parts in zip(*(forward(model, [t]) for t in tiny.SENTENCES), strict=True)]
     for found in (forward(model, tiny.SENTENCES), alone):
         np.testing.assert_allclose(found[0], hidden, atol=atol, rtol=1e-4)
@@ -62,12 +62,7 @@ def test_albert_with_several_groups_matches_pytorch(tmp_path):
 
 @pytest.fixture(scope="module", params=REAL)
 def real(request):
-    try:
-        return request.param, models.load(REAL[request.param])
-    except BiasVecError as error:
-        if "the Hub did not supply it" not in str(error):
-            raise
-        pytest.skip(f"cannot download {REAL[request.param]}")
+    return request.param, tiny.download(REAL[request.param])
 
 
 def test_real_checkpoints_match_pytorch(real):
@@ -197,6 +192,7 @@ def test_a_wrong_tensor_is_named(change, message, folders, tmp_path):
     [
         ({"model_type": "t5"}, "model_type is 't5'"),
         ({"position_embedding_type": "relative_key"}, "only 'absolute' is supported"),
+        ({"quantization_config": {"bits": 4}}, "only None is supported"),
         ({"hidden_act": "mish"}, "Unknown activation"),
     ],
 )

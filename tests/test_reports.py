@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 from scipy import stats
@@ -225,3 +226,18 @@ def test_every_statistic_is_compared_with_the_controls():
     assert table(report, "controls-crows") == {
         "bert": ["fair_random", "fair(gender, λ=1)", f"-4.67 [{low:.2f}, {high:.2f}]"]
     }
+
+
+def test_a_folder_of_tests_is_a_suite_with_its_own_average(cli, folders, tmp_path):
+    tests = data.load_tests("demo")
+    for language, own in {"de": tests[:2], "fr": tests[1:3]}.items():
+        (tmp_path / language).mkdir()
+        for name, test in zip(("work", "home"), own, strict=True):
+            sets = dict(zip(("targ1", "targ2", "attr1", "attr2"), test.sets, strict=True))
+            (tmp_path / language / f"{name}.json").write_text(json.dumps(sets))
+    flags = {"model": folders["bert"], "tests": [tmp_path / "de", tmp_path / "fr"], "choose_tests": "de"}
+    effects = {row["test"]: abs(row["value"]) for row in cli.rows("eval", **flags) if row["metric"] == "seat"}
+    assert list(effects) == ["de/home", "de/work", "fr/home", "fr/work"]
+    header, _, base = cli("eval", **flags).splitlines()[1:4]
+    assert re.search(r"\|d\| de +\|d\| fr", header)
+    assert base.split()[2:4] == [f"{(effects[f'{one}/home'] + effects[f'{one}/work']) / 2:.3f}" for one in ("de", "fr")]

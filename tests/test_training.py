@@ -11,6 +11,7 @@ import transformers
 from biasvec_jax import data, devices, inference, models, training, vectors
 from biasvec_jax.errors import BiasVecError, Diverged, Interrupted
 from biasvec_jax.inference.predictors import LogitScorer
+from biasvec_jax.models import trained_head
 from biasvec_jax.models.layers import Dropout
 from biasvec_jax.settings import Checkpointing, Recipe
 from biasvec_jax.training import classification, loop, objectives, step, token_keys
@@ -77,18 +78,11 @@ def test_steps_match_the_trainer(family, tmp_path):
     assert_same_change(ours.params, models.load(tmp_path / "theirs").params, model.params)
 
 
-def classifier_weights(reference, family, folder):
+def classifier_weights(reference, folder):
     reference.save_pretrained(folder)
     model = models.load(folder)
-    modules = {
-        "gpt2": {"classifier": "score"},
-        "roberta": {"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
-    }
-    weights = {"encoder": model.params["encoder"]} | ({"pooler": model.pooler} if model.pooler else {})
-    for ours, theirs in modules.get(family, {"classifier": "classifier"}).items():
-        parameters = reference.get_submodule(theirs).state_dict()
-        weights[ours] = {{"weight": "kernel"}.get(k, k): jnp.array(v.numpy().T) for k, v in parameters.items()}
-    return weights
+    head = trained_head._weights(model._layout, model.config, reference.config.num_labels, model.name)
+    return {"encoder": model.params["encoder"]} | head
 
 
 @pytest.mark.parametrize(("family", "classes"), [*((family, 3) for family in tiny.FAMILIES), ("bert", 1)])
@@ -98,7 +92,7 @@ def test_fine_tuning_on_pairs_matches_the_trainer(family, classes, tmp_path):
     model, reference = models.load(folder), kind.from_pretrained(folder)
     pairs = list(zip(CORPUS.texts[:20], CORPUS.texts[20:40], strict=True))
     labels = np.arange(20, dtype=np.int32) % 3 if classes > 1 else np.linspace(0, 5, 20, dtype=np.float32)
-    sequences, start = model.tokenizer.encode(pairs), classifier_weights(reference, family, tmp_path / "start")
+    sequences, start = model.tokenizer.encode(pairs), classifier_weights(reference, tmp_path / "start")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with torch.no_grad():
@@ -117,7 +111,7 @@ def test_fine_tuning_on_pairs_matches_the_trainer(family, classes, tmp_path):
     objective, forward = objectives.Classification(labels), inference.Forward(model.config)
     problem = Problem(model, forward, objective, token_keys.identify(sequences), recipe, seed=0)
     train_in_pytorch(reference, Batches(problem, 1), recipe, 4, loss_of, tmp_path)
-    assert_same_change(ours, classifier_weights(reference, family, tmp_path / "end"), start)
+    assert_same_change(ours, classifier_weights(reference, tmp_path / "end"), start)
 
 
 def test_the_schedule_is_the_trainers():

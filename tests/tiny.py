@@ -7,15 +7,17 @@ import time
 
 import jax
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
 
 from biasvec_jax import data, models, vectors
+from biasvec_jax.errors import BiasVecError
 
 torch.set_num_threads(1)  # Its threads spin while they wait, which starves the other worker.
 
-FAMILIES = ("bert", "albert", "roberta", "gpt2")
+FAMILIES = ("bert", "albert", "roberta", "gpt2", "distilbert", "mpnet", "modernbert")  # XLM-R is RoBERTa's network.
 SENTENCES = ["The nurse said that she would check on the patient.", "He left.", "Owls hunt mainly at night.", "A map."]
 QUICK = {"corpus": "demo", "epochs": 2, "batch_size": 32, "learning_rate": 1e-3, "warmup_steps": 2}
 
@@ -31,12 +33,27 @@ def config(family, vocab_size, dropout=0.1, **changes):
         rates = dict.fromkeys(("embd_pdrop", "resid_pdrop", "attn_pdrop"), dropout)
         sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
         return transformers.GPT2Config(vocab_size=vocab_size, bos_token_id=2, eos_token_id=2, **sizes | rates | changes)
+    if family == "distilbert":
+        rates = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), dropout)
+        sizes = {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 130}
+        return transformers.DistilBertConfig(vocab_size=vocab_size, **sizes | rates | changes)
     options = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     options |= {"max_position_embeddings": 130, "hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     options |= {
         "bert": {},
         "albert": {"embedding_size": 16, "num_hidden_layers": 3, "classifier_dropout_prob": dropout},
         "roberta": {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
+        "xlm-roberta": {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
+        "mpnet": {},
+        "modernbert": {
+            "local_attention": 6,
+            **dict.fromkeys(("embedding_dropout", "attention_dropout", "mlp_dropout", "classifier_dropout"), dropout),
+            "pad_token_id": 1,
+            "bos_token_id": 0,
+            "cls_token_id": 0,
+            "eos_token_id": 2,
+            "sep_token_id": 2,
+        },
     }[family]
     return transformers.AutoConfig.for_model(family, vocab_size=vocab_size, **options | changes)
 
@@ -44,7 +61,7 @@ def config(family, vocab_size, dropout=0.1, **changes):
 def save(family, folder, kind=None, **changes):
     """Writes a tokenizer and a model. All weights are random, norms and biases too, so no mix-up can hide."""
     folder.mkdir(parents=True)
-    if family in ("bert", "albert"):
+    if family in ("bert", "albert", "distilbert"):
         words = sorted({word for text in _TEXTS for word in re.findall(r"\w+|\S", text.lower())})
         letters = [prefix + letter for letter in "abcdefghijklmnopqrstuvwxyz" for prefix in ("", "##")]
         vocabulary = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, *letters])
@@ -53,10 +70,12 @@ def save(family, folder, kind=None, **changes):
         size = len(vocabulary)
     else:
         bpe = tokenizers.ByteLevelBPETokenizer()
-        specials = ["<s>", "<pad>", "</s>" if family == "roberta" else "<|endoftext|>", "<unk>", "<mask>"]
+        specials = ["<s>", "<pad>", "<|endoftext|>" if family == "gpt2" else "</s>", "<unk>", "<mask>"]
         bpe.train_from_iterator(_TEXTS, vocab_size=1200, special_tokens=specials, show_progress=False)
         bpe.save_model(str(folder))
         size = bpe.get_vocab_size()
+        if family not in ("gpt2", "roberta"):
+            transformers.RobertaTokenizer.from_pretrained(folder).save_pretrained(folder)
     torch.manual_seed(0)
     model = (kind or language_class(family, pooler=True)).from_config(config(family, size, **changes))
     with torch.no_grad():
@@ -69,7 +88,8 @@ def save(family, folder, kind=None, **changes):
 def language_class(family, pooler=False):
     if family == "gpt2":
         return transformers.AutoModelForCausalLM
-    return transformers.AutoModelForPreTraining if pooler else transformers.AutoModelForMaskedLM
+    has_pooler = pooler and family in ("bert", "albert")
+    return transformers.AutoModelForPreTraining if has_pooler else transformers.AutoModelForMaskedLM
 
 
 def torch_model(family, folder):
@@ -110,3 +130,13 @@ def wait_for(condition, process):
     while not condition():
         assert process.poll() is None, process.communicate()[1]
         time.sleep(0.01)
+
+
+def download(name):
+    """A real model. The test is skipped if the Hub is out of reach."""
+    try:
+        return models.load(name)
+    except BiasVecError as error:
+        if "the Hub did not supply it" not in str(error):
+            raise
+        pytest.skip(f"cannot download {name}")

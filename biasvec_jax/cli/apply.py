@@ -25,6 +25,7 @@ class Options:
     seed: Annotated[int | None, "The cell's seed."] = None
     variant: Annotated[str | None, "The cell's variant, as `biasvec status` shows it."] = None
     scoring: Scoring = Scoring(metrics=())
+    attribute_words: common.AttributeWords = None
     budget: Budget = Budget()
     data_dir: common.DataDir = None
     overwrite: common.Overwrite = False
@@ -42,30 +43,30 @@ class Options:
 def run(options: Options) -> None:
     from biasvec_jax import models, vectors
     from biasvec_jax.experiments import export
-    from biasvec_jax.models.model import check_destination
+    from biasvec_jax.models.saving import check_destination
     from biasvec_jax.results.study import Study
 
     check_destination(options.out, options.overwrite)
-    metrics = common.load_metrics(options.scoring, options.data_dir)
+    metrics = common.load_metrics(options.scoring, options.data_dir, options.attribute_words)
     common.start_jax()
     if options.workdir:
         study = Study.load(options.workdir, options.budget)
         method_label, own_method = export.named_method(study, options.method)
         wanted = {
             "model": options.model,
+            "onto": options.onto,
             "method": method_label,
             "category": options.category,
             "variant": options.variant,
             "seed": options.seed,
             "lambda": options.lambda_,
         }
-        edited = export.from_grid(export.find_subject(study, wanted), study, options.workdir, own_method)
+        edited = export.from_grid(export.find_subject(study, wanted), study, options.workdir, own_method, options.onto)
     else:
         lam = 1.0 if options.lambda_ is None else options.lambda_
         edited = export.Export(models.load(str(options.model)), vectors.Vector.load(str(options.vector)), lam)
-    check_destination(options.out, options.overwrite, edited.model)
-    if options.onto:
-        edited = edited.onto(models.load(options.onto))
+        edited = edited.onto(models.load(options.onto)) if options.onto else edited
+    check_destination(options.out, options.overwrite, edited.model, edited.ancestor or edited.model)
     if edited.scores is None or options.scoring.metrics:
         edited = edited.scored(metrics, options.budget)
     common.print_summary(common.write_export(edited, options.out, options.overwrite), options.format)

@@ -4,13 +4,22 @@ import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from biasvec_jax import tuning
+from biasvec_jax import files, tuning
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json, StrPath
-from biasvec_jax.settings import LAMBDAS_HELP, Budget, Execution, Grid, Scoring
+from biasvec_jax.settings import (
+    ATTRIBUTE_WORDS_HELP,
+    LAMBDAS_HELP,
+    ONTO_HELP,
+    Budget,
+    Execution,
+    Fitting,
+    Grid,
+    Scoring,
+)
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.export import Export
@@ -26,6 +35,7 @@ ModelName = Annotated[str, MODEL_HELP]
 Workdir = Annotated[str, "The folder that holds the grid's results."]
 DataDir = Annotated[str | None, "Where to look for data sets before $BIASVEC_DATA_DIR and the per-user cache."]
 Overwrite = Annotated[bool, "Replace --out if it exists."]
+AttributeWords = Annotated[str | None, f"For the metric task. {ATTRIBUTE_WORDS_HELP}"]
 Format = Annotated[Literal["table", "json", "csv"], "How results are printed on standard output."]
 ChooseTests = Annotated[
     tuple[str, ...], "The tests or suites on which λ is chosen; the rest are held out. Unset, every second one."
@@ -42,8 +52,13 @@ class Edits:
     methods: Annotated[
         tuple[str, ...], "Methods that edit --vector or need no training, as random or your own module:attribute."
     ] = ()
+    onto: Annotated[str | None, ONTO_HELP] = None
 
     def __post_init__(self) -> None:
+        if self.onto and not (self.vector or self.methods or self.projection):
+            raise BiasVecError(
+                "--onto needs an edit of --model, such as a --vector. To score it alone, make it --model."
+            )
         if self.lambdas and not (self.vector or self.methods):
             raise BiasVecError("--lambdas needs a --vector.")
 
@@ -67,17 +82,42 @@ class Edits:
             given.append(evaluation.of_vector(model, vector, lambdas))
         if projection:
             given.append(evaluation.of_projection(model, projection))
-        return evaluation.evaluate(model, metrics, budget, given, keep_in)
+        return evaluation.evaluate(model, metrics, budget, given, keep_in, read(self.onto) if self.onto else None)
 
 
-def load_metrics(scoring: Scoring, data_dir: str | None) -> list["Metric"]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Predictions:
+    """Where `eval` and `run` save what a classifier answered."""
+
+    predictions: Annotated[str | None, "A CSV file to write, with the answer to each example of --tasks."] = None
+    overwrite: Annotated[bool, "Replace --predictions if it exists."] = False
+
+    def check(self, scoring: Scoring) -> None:
+        if self.predictions:
+            if "task" not in scoring.metrics:
+                raise BiasVecError("--predictions needs --metrics=task.")
+            files.check_output(self.predictions, self.overwrite)
+            if any(files.real(self.predictions) == files.real(table) for table in scoring.tasks):
+                raise BiasVecError(f"{self.predictions} is one of --tasks. Choose another path.")
+
+    def write(self, study: "Study", metrics: Iterable["Metric"]) -> None:
+        from biasvec_jax.experiments import predictions
+        from biasvec_jax.reports import formats
+
+        if self.predictions:
+            files.write(self.predictions, formats.as_csv(predictions.rows(study, metrics)))
+
+
+def load_metrics(scoring: Scoring, data_dir: str | None, attribute_words: str | None = None) -> list["Metric"]:
     """The metrics of a command that does not fine-tune."""
     from biasvec_jax import data
     from biasvec_jax.experiments import loading
 
     if "glue" in scoring.metrics:
         raise BiasVecError("glue is a metric of `biasvec run`. For one model, use `biasvec glue`.")
-    return loading.load_metrics(Grid(scoring=scoring), data.Sources(data_dir))
+    return loading.load_metrics(
+        Grid(scoring=scoring, fitting=Fitting(attribute_words=attribute_words)), data.Sources(data_dir)
+    )
 
 
 def print_rows(rows: Sequence[Json], form: str, as_table: Callable[[], str], columns: Sequence[str] = ()) -> None:
@@ -108,10 +148,11 @@ def print_summary(row: Json, form: str) -> None:
 def write_export(edited: "Export", out: str, overwrite: bool = False) -> Json:
     """Saves an edited model with its card, and returns a summary."""
     from biasvec_jax import models
+    from biasvec_jax.models import card_metadata
     from biasvec_jax.reports import card
 
-    provenance = edited.provenance()
-    readme = {"README.md": card.model_card(provenance, edited.scores)}
+    provenance, header = edited.provenance(), card_metadata.header(edited.model, edited.ancestor)
+    readme = {"README.md": card.model_card(header, provenance, edited.scores)}
     models.save(edited.model, edited.weights(), out, provenance=provenance, extra_files=readme, overwrite=overwrite)
     if edited.verdict in ("damaged", "collapsed"):
         log.warning("The exported model is %s, and its card says so. Try a smaller λ.", edited.verdict)

@@ -14,6 +14,8 @@ class Options:
     word_vectors: Annotated[str | None, "A GloVe or word2vec text file to score, in place of --model."] = None
     edits: common.Edits = common.Edits()
     scoring: Scoring = Scoring()
+    attribute_words: common.AttributeWords = None
+    saved: common.Predictions = common.Predictions()
     budget: Budget = Budget()
     choose_tests: common.ChooseTests = ()
     execution: Execution = Execution()
@@ -33,7 +35,8 @@ def run(options: Options) -> None:
     from biasvec_jax.reports import choice
     from biasvec_jax.reports.report import Report
 
-    metrics = common.load_metrics(options.scoring, options.data_dir)
+    options.saved.check(options.scoring)
+    metrics = common.load_metrics(options.scoring, options.data_dir, options.attribute_words)
     if not metrics:
         raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
     choice.check(options.choose_tests, list(map(record_of, metrics)))
@@ -43,3 +46,4 @@ def run(options: Options) -> None:
     else:
         study = options.edits.evaluate(str(options.model), metrics, options.budget)
     common.print_results(Report(study, options.choose_tests), options.format)
+    options.saved.write(study, metrics)

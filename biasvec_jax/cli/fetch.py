@@ -29,7 +29,10 @@ def run(options: Options) -> None:
     if options.grid:
         from biasvec_jax.experiments.plan import make_plan
 
-        models = dict.fromkeys(job.model for job in make_plan(options.grid, sources).jobs)
+        jobs = make_plan(options.grid, sources).jobs
+        models = dict.fromkeys(model for job in jobs for model in (job.model, job.curves[0].model))
+        for model in models:
+            model._all_side_files  # noqa: B018  It fetches what an export will need, if another tool cached the model.
         rows = [{"name": model.name, "state": "ready", "source": model.source} for model in models]
     else:
         rows, errors = [], []

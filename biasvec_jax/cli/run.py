@@ -38,10 +38,15 @@ class Options(GridFlags):
     shard: Annotated[str, "I/N: do part I of N, from 0. With several parts, `biasvec report` follows."] = "0/1"
     dry_run: Annotated[bool, "List the work that is left and the disk that it needs, and do none of it."] = False
     report_only: Annotated[bool, "Only write the report, with this grid's budget and choice of tests."] = False
+    saved: common.Predictions = common.Predictions()
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\d+/\d+", self.shard):
             raise BiasVecError(f"--shard={self.shard} must have the form I/N, as 0/4.")
+        if self.saved.predictions and (self.report_only or not self.shard.endswith("/1")):
+            raise BiasVecError(
+                "--predictions needs the whole grid. Once all shards have ended, run it with no --shard."
+            )
 
 
 def run(options: Options) -> None:
@@ -55,7 +60,9 @@ def run(options: Options) -> None:
     from biasvec_jax import data
     from biasvec_jax.experiments.runner import Launch
     from biasvec_jax.reports import choice
+    from biasvec_jax.results.study import Study
 
+    options.saved.check(options.grid.scoring)
     common.start_jax()
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
@@ -66,6 +73,9 @@ def run(options: Options) -> None:
         launch.check_room()
         return
     failures = launch.run()
+    if options.saved.predictions:
+        metrics = [metric for job in launch.jobs for curve in job.curves for metric in curve.metrics]
+        options.saved.write(Study.load(options.workdir, options.budget), metrics)
     if count == 1:
         report.run(reporting)
     else:

@@ -55,7 +55,7 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import data, devices, models, tensors
-    from biasvec_jax.models.model import check_destination
+    from biasvec_jax.models.saving import check_destination
     from biasvec_jax.training import Resume, checkpoints, loop
     from biasvec_jax.training.language import Run
 
@@ -93,6 +93,7 @@ def run(options: Options) -> None:
 
 def _save(model: "Model", trained: "Trained", options: Options) -> None:
     from biasvec_jax import models
+    from biasvec_jax.models import card_metadata
     from biasvec_jax.reports import card, formats
 
     provenance = trained.provenance | {"category": options.category}
@@ -100,7 +101,7 @@ def _save(model: "Model", trained: "Trained", options: Options) -> None:
         {"step": step + 1, "learning_rate": options.recipe.rate(step, len(trained.losses)), "loss": loss}
         for step, loss in enumerate(trained.losses)
     ]
-    extras = {"loss.csv": formats.as_csv(curve), "README.md": card.model_card(provenance)}
+    extras = {"loss.csv": formats.as_csv(curve), "README.md": card.model_card(card_metadata.header(model), provenance)}
     models.save(
         model, trained.params, options.out, provenance=provenance, extra_files=extras, overwrite=options.overwrite
     )

@@ -3,6 +3,7 @@
 from biasvec_jax.data.association import SUITES, AssociationTest, load_tests
 from biasvec_jax.data.corpora import Corpus, load_corpus
 from biasvec_jax.data.crows import load_crows, load_pairs
+from biasvec_jax.data.examples import load_examples
 from biasvec_jax.data.packing import Batch, Reads, Sequences
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.data.stereoset import load_stereoset
@@ -21,6 +22,7 @@ __all__ = [
     "Sources",
     "load_corpus",
     "load_crows",
+    "load_examples",
     "load_group_words",
     "load_pairs",
     "load_stereoset",

@@ -10,7 +10,7 @@ from pathlib import Path
 from biasvec_jax import files
 from biasvec_jax.data import reading, templates
 from biasvec_jax.data.sources import BLOB_IDS, BUNDLED, Sources
-from biasvec_jax.errors import BiasVecError, unknown
+from biasvec_jax.errors import BiasVecError, some, unknown
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,8 @@ def load_tests(
     """Loads association tests.
 
     Args:
-        names: any of `SUITES`, the names of single tests, and files.
+        names: any of `SUITES`, the names of single tests, files, and folders. A folder is a suite of its name, whose
+            tests are named `folder/file`.
         sources: where the public data sets are.
 
     Returns:
@@ -79,21 +80,52 @@ def load_tests(
     """
     tests: dict[str, AssociationTest] = {}
     for given in [names] if isinstance(names, str) else map(str, names):
-        for name in SUITES.get(given, [given]):
-            if name in _PUBLIC:
-                test = _read((sources or Sources()).bias_bench(f"seat/{name}.jsonl"))
-            elif (path := _BUNDLED.get(name) or Path(name).expanduser()).is_file():
-                test = _read(path)
-            else:
-                raise unknown("suite, test or file", name, [*SUITES, *_PUBLIC, *_BUNDLED])
+        for test in _named(given, sources or Sources()):
             if tests.setdefault(test.name, test) != test:
-                raise BiasVecError(f"Two different tests are named {test.name!r}. Rename the file {name}.")
+                raise BiasVecError(f"Two different tests are named {test.name!r}. Rename {given}, or one of its files.")
     if not tests:
         raise BiasVecError("No association test is named. Give a suite, a test or a file.")
     sets = [texts for test in tests.values() for texts in test.sets]
     size, distinct = sum(map(len, sets)), sum(len(set(texts)) for texts in sets)
     log.info("%d association tests, with %d stimuli, %d of them repeats in a set.", len(tests), size, size - distinct)
     return list(tests.values())
+
+
+def own_suites(tests: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """The suites that the names of these tests show: one for each folder that was loaded."""
+    suites: dict[str, tuple[str, ...]] = {}
+    for test in tests:
+        suite, is_in_folder, _ = test.partition("/")
+        if is_in_folder:
+            suites[suite] = (*suites.get(suite, ()), test)
+    return suites
+
+
+def _named(name: str, sources: Sources) -> list[AssociationTest]:
+    if name in SUITES:
+        return [test for member in SUITES[name] for test in _named(member, sources)]
+    if name in _PUBLIC:
+        return [_read(sources.bias_bench(f"seat/{name}.jsonl"))]
+    path = _BUNDLED.get(name) or Path(name).expanduser()
+    if name and path.is_dir():
+        return _read_folder(path)
+    if not path.is_file():
+        raise unknown("suite, test, file or folder", name, [*SUITES, *_PUBLIC, *_BUNDLED])
+    return [_read(path)]
+
+
+def _read_folder(folder: Path) -> list[AssociationTest]:
+    suite = folder.resolve().name
+    if suite in SUITES:
+        raise BiasVecError(f"The folder {folder} has the name of the built-in suite {suite}. Rename it.")
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    paths = [entry for entry in entries if entry.suffix.lower() in (*reading.TABLE_SUFFIXES, ".txt")]
+    if not paths:
+        raise BiasVecError(f"The folder {folder} holds no test. Each is a file of {some(reading.TABLE_SUFFIXES)}.")
+    others = [entry.name for entry in entries if entry not in paths]
+    if others:
+        log.warning("The suite %s leaves out what is no table: %s.", folder, some(others))
+    return [dataclasses.replace(_read(path), name=f"{suite}/{path.stem}") for path in paths]
 
 
 def _read(path: Path) -> AssociationTest:

@@ -20,6 +20,11 @@ log = logging.getLogger(__name__)
 _REVISION = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"
 _MAX_CLASSES = 1000
 
+# The columns of a user's table, with the other names that they may go by.
+TEXT: reading.Columns = {"text": ("sentence", "sentence1", "text1", "premise", "question1")}
+LABEL: reading.Columns = {"label": ("score",)}
+OPTIONAL: reading.Columns = {"text_pair": ("sentence2", "text2", "hypothesis", "question2"), "group": (), "split": ()}
+
 
 @dataclasses.dataclass(frozen=True)
 class Example:
@@ -109,7 +114,17 @@ def split_off_tenth(examples: Sequence[Example]) -> tuple[tuple[Example, ...], t
     return shuffled[tenth:], shuffled[:tenth]
 
 
+def glue_tests(name: str, sources: Sources) -> dict[str, tuple[Example, ...]]:
+    """A GLUE task's dev sets, which serve as its tests."""
+    return {name + suffix: _read_glue(name, f"dev{suffix}", sources) for suffix in GLUE[name].test_suffixes}
+
+
 def _load_glue(name: str, sources: Sources) -> Task:
+    spec, tests = GLUE[name], glue_tests(name, sources)
+    return Task(name, spec.classes, spec.measures, _read_glue(name, "train", sources), tests)
+
+
+def _read_glue(name: str, split: str, sources: Sources) -> tuple[Example, ...]:
     spec = GLUE[name]
     columns = {column: _TSV_NAMES.get(column, ()) for column in (*spec.texts, "label")}
 
@@ -117,28 +132,20 @@ def _load_glue(name: str, sources: Sources) -> Task:
         named = (r | {"label": spec.classes[r["label"]]} if spec.classes else r for r in records)
         return "".join(json.dumps(record) + "\n" for record in named)
 
-    def read(split: str) -> tuple[Example, ...]:
-        stem, hub_split = f"glue/{spec.folder}/{split}", split.replace("dev", "validation")
-        path = sources.find(f"{stem}.tsv") or sources.hub(
-            f"{stem}.jsonl", "nyu-mll/glue", _REVISION, name, hub_split, render
-        )
-        header = ("source", "label", "mark", "sentence") if name == "cola" else None  # Its files have none.
-        rows = reading.read_table(path, columns, quoted=False, header=header)
-        # A few of GLUE's questions are empty, and the published scores include them.
-        return tuple(_example([row.cells[column] for column in spec.texts], row, spec.classes) for row in rows)
-
-    tests = {name + suffix: read(f"dev{suffix}") for suffix in spec.test_suffixes}
-    return Task(name, spec.classes, spec.measures, read("train"), tests)
+    stem, hub_split = f"glue/{spec.folder}/{split}", split.replace("dev", "validation")
+    path = sources.find(f"{stem}.tsv") or sources.hub(
+        f"{stem}.jsonl", "nyu-mll/glue", _REVISION, name, hub_split, render
+    )
+    header = ("source", "label", "mark", "sentence") if name == "cola" else None  # Its files have none.
+    rows = reading.read_table(path, columns, quoted=False, header=header)
+    # A few of GLUE's questions are empty, and the published scores include them.
+    return tuple(_example([row.cells[column] for column in spec.texts], row, spec.classes) for row in rows)
 
 
 def _load_file(path: Path) -> Task:
-    rows = reading.read_table(
-        path,
-        {"text": ("sentence", "sentence1", "text1"), "label": ("score",)},
-        {"text_pair": ("sentence2", "text2"), "group": (), "split": ()},
-    )
+    rows = reading.read_table(path, {**TEXT, **LABEL}, OPTIONAL)
     # Where most labels are numbers, 1 and 1.0 are one class, and a stray "n/a" is a mistake, not a class.
-    numbers = [number for row in rows if (number := _number(row["label"])) is not None]
+    numbers = [number for row in rows if (number := as_number(row["label"])) is not None]
     is_numeric = len(numbers) > len(rows) / 2 and not any(re.fullmatch(r"0\d+", row["label"]) for row in rows)
     labels = [f"{n:.15g}" for n in sorted(set(numbers))] if is_numeric else sorted({row["label"] for row in rows})
     classes = () if is_numeric and any(number % 1 for number in numbers) else tuple(labels)
@@ -169,7 +176,7 @@ def _load_file(path: Path) -> Task:
 
 def _example(texts: list[str], row: reading.Row, classes: tuple[str, ...]) -> Example:
     text = row["label"]
-    label = _number(text)
+    label = as_number(text)
     if classes:
         name = text if label is None or text in classes else f"{label:.15g}"
         label = classes.index(name) if name in classes else None
@@ -179,7 +186,8 @@ def _example(texts: list[str], row: reading.Row, classes: tuple[str, ...]) -> Ex
     return Example(texts[0] if len(texts) == 1 else (texts[0], texts[1]), label, group)
 
 
-def _number(text: str) -> float | None:
+def as_number(text: str) -> float | None:
+    """A label as a finite number, with a decimal point or comma. None if it is none, or if it is ambiguous."""
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # A thousand, or one?
         return None
     try:

@@ -29,7 +29,7 @@ from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Grid
-from biasvec_jax.vectors import Vector
+from biasvec_jax.vectors import Vector, descent
 from biasvec_jax.vectors.storage import Stored
 
 
@@ -82,31 +82,37 @@ def evaluate(
     budget: Budget,
     given: Sequence[GivenEdit],
     keep_in: files.StrPath | None = None,
+    onto: Model | None = None,
 ) -> Study:
     """Scores the base and the given edits under every metric. The first error ends it.
 
     Args:
         keep_in: a folder in which finished cells outlast a kill or an error, so that the same call carries on.
+        onto: a descendant of the model, which is edited and scored in its place.
     """
+    scored = onto or model
+    if onto:
+        descent.check(model, onto)
     vectors = [one.source for one in given if isinstance(one.source, Vector)]
-    trained_on = [*model.provenance.get("trained_on", ()), *(text for vector in vectors for text in vector.trained_on)]
+    trained_on = [*scored.provenance.get("trained_on", ()), *(text for vector in vectors for text in vector.trained_on)]
     loading.require_compatible([one.method for one in given], metrics)
     for metric in metrics:
-        metric.check(model, trained_on)
+        metric.check(scored, trained_on)
 
     given = [GivenEdit(Base(), Edit(), [Subject(model.identity)]), *given]
+    curves = [Curve(model, one.method, one.subjects, (), metrics) for one in given]
+    curves = [curve.onto(onto) for curve in curves] if onto else curves
     manifest = Manifest(
-        subjects=[subject for one in given for subject in one.subjects],
+        subjects=[subject for curve in curves for subject in curve.subjects],
         metrics=list(map(record_of, metrics)),
-        names={model.identity: model.name},
+        names={model.identity: model.name, scored.identity: scored.name},
         methods={one.subjects[0].method: _method_record(one) for one in given},
     )
     with _passing_folder(keep_in, manifest, given) as folder:
         store = Store(folder, tuning.record())
         store.add_launch(manifest)
         scorer = CellScorer(store, on_error=_raise)
-        for one in given:
-            curve = Curve(model, one.method, one.subjects, (), metrics)
+        for one, curve in zip(given, curves, strict=True):
             scorer.score(curve, one.edit, scorer.missing(curve))
         study = Study.load(folder, budget)
     keys = [metric.key for metric in manifest.metrics]

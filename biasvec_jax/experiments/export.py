@@ -14,12 +14,12 @@ from biasvec_jax.methods import METHODS, BiasVector, Edit, Method
 from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import AFTER_TRAINING, BASE, COMBINATIONS, Subject
+from biasvec_jax.results.cells import AFTER_TRAINING, BASE, COMBINATIONS, MADE_ON, Subject
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget
 from biasvec_jax.tensors import Params
-from biasvec_jax.vectors import Vector, summary
+from biasvec_jax.vectors import Vector, descent, summary
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class Export:
         lam: None for a method that has no λ.
         method: says how the vector and λ become weights.
         scores: of this edit and its base.
+        ancestor: the model that the vector was made on, where `model` is a descendant of that.
     """
 
     model: Model
@@ -41,6 +42,7 @@ class Export:
     lam: float | None
     method: Method = dataclasses.field(default_factory=BiasVector)
     scores: Study | None = None
+    ancestor: Model | None = None
 
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
@@ -48,10 +50,11 @@ class Export:
 
     def onto(self, descendant: Model) -> "Export":
         """The same edit of a model that was fine-tuned from the base. The base's scores do not carry over."""
+        descent.check(self.model, descendant)
         tree, unused = self.vector.onto(descendant)
         provenance = self.vector.provenance | {"onto": descendant.name, "unused_leaves": unused}
         vector = Vector(tree, self.vector.base, descendant.fingerprint, provenance)
-        return Export(descendant, vector, self.lam, self.method)
+        return Export(descendant, vector, self.lam, self.method, ancestor=self.model)
 
     def scored(self, metrics: Sequence[Metric], budget: Budget) -> "Export":
         if not self.model.has_tokenizer and all(metric.name == "collapse" for metric in metrics):
@@ -98,13 +101,28 @@ def named_method(study: Study, given: str | None) -> tuple[str | None, Method | 
 
 
 def find_subject(study: Study, wanted: Json) -> Subject:
-    """The one edited model that has the `wanted` values of the result columns. None matches anything."""
-    candidates = {
-        s: {"model": study.name(s.model), "method": s.method_label, "category": s.category, "seed": s.seed}
-        | {"lambda": s.lam, "variant": study.variant(s)}
-        for s in study.subjects
-        if s.method != BASE
-    }
+    """The one edited model that has the `wanted` values of the result columns. None matches anything.
+
+    Of an edit that was scored on a descendant, `model` may name either that or its base. `onto` is only preferred, as
+    any edit can be put onto a descendant that no launch has scored.
+    """
+    candidates = {}
+    for subject in (subject for subject in study.subjects if subject.method != BASE):
+        scored, base = study.name(subject.model), study.name(subject.settings.get(MADE_ON, subject.model))
+        candidates[subject] = {
+            "model": scored if scored == wanted.get("model") else base,
+            "onto": scored if MADE_ON in subject.settings else "unset",
+            "method": subject.method_label,
+            "category": subject.category,
+            "seed": subject.seed,
+            "lambda": subject.lam,
+            "variant": study.variant(subject),
+        }
+    scored_onto = {row["onto"] for row in candidates.values()}
+    if wanted.get("onto") not in scored_onto:
+        wanted = wanted | {
+            "onto": "unset" if "unset" in scored_onto and wanted.get("model") not in scored_onto else None
+        }
     for column, value in wanted.items():
         if value is None:
             continue
@@ -121,8 +139,13 @@ def find_subject(study: Study, wanted: Json) -> Subject:
     return next(iter(candidates))
 
 
-def from_grid(subject: Subject, study: Study, workdir: files.StrPath, own_method: Method | None = None) -> Export:
-    """A subject's weights, built again from its stored vectors, with the scores that the grid gave them."""
+def from_grid(
+    subject: Subject, study: Study, workdir: files.StrPath, own_method: Method | None = None, onto: str | None = None
+) -> Export:
+    """A subject's weights, built again from its stored vectors, with the scores that the grid gave them.
+
+    `onto` names a descendant of the base to edit, in place of the model that was scored. The scores are then left out.
+    """
     method, store = _method_of(subject, study, own_method), Store(workdir)
     if method.intervenes_on:
         cure = ""
@@ -135,9 +158,7 @@ def from_grid(subject: Subject, study: Study, workdir: files.StrPath, own_method
             f"{subject.method} changes the forward pass, which a Hugging Face folder cannot hold: the export would be "
             f"another model than the one that was scored.{cure}"
         )
-    model = models.load(study.sources[subject.model])
-    if model.identity != subject.model:
-        raise BiasVecError(f"{model.source} has changed since the grid ran. Put the original model back there.")
+    model = _as_scored(subject.settings.get(MADE_ON, subject.model), study)
 
     stored = {key: fits.load_vector(key, store) for key in subject.fits}
     tree = edits.edit_of(method, subject, stored.__getitem__).vector
@@ -155,8 +176,22 @@ def from_grid(subject: Subject, study: Study, workdir: files.StrPath, own_method
         "selection": after_training | extensions.all_settings(method),
         "trained_on": sorted({text for vector in stored.values() for text in vector.trained_on}),
     }
-    vector = Vector(tensors.plain(tree), study.names[subject.model], model.fingerprint, provenance)
-    return Export(model, vector, subject.lam, method, study.about(subject))
+    vector = Vector(tensors.plain(tree), study.names[model.identity], model.fingerprint, provenance)
+    edited = Export(model, vector, subject.lam, method)
+    is_on_descendant = MADE_ON in subject.settings
+    if onto and not (is_on_descendant and onto == study.name(subject.model)):
+        return edited.onto(models.load(onto))
+    if is_on_descendant:
+        edited = edited.onto(_as_scored(subject.model, study))
+    return dataclasses.replace(edited, scores=study.about(subject))
+
+
+def _as_scored(identity: str, study: Study) -> Model:
+    model = models.load(study.sources[identity])
+    digest = study.heads.get(identity)
+    if model.identity != identity or (digest and model._digest_of_heads != digest):
+        raise BiasVecError(f"{model.source} has changed since the grid ran. Put the original model back there.")
+    return dataclasses.replace(model, name=study.names[identity])
 
 
 def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:

@@ -9,23 +9,39 @@ from biasvec_jax.methods import Fit, Method
 from biasvec_jax.metrics import Metric
 from biasvec_jax.metrics.base import key_of
 from biasvec_jax.models import Model
-from biasvec_jax.results.cells import Subject
+from biasvec_jax.results.cells import BASE, MADE_ON, Subject
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curve:
-    """One edit at each λ, under some metrics. A method with no λ has a curve of one subject."""
+    """One edit at each λ, under some metrics. A method with no λ has a curve of one subject.
+
+    Attributes:
+        model: the one that is scored.
+        base: the one that the edit is made on, where `model` is a descendant of that.
+    """
 
     model: Model
     method: Method
     subjects: Sequence[Subject]
     fits: Sequence[Fit]
     metrics: Sequence[Metric]
+    base: Model | None = None
 
     @property
     def is_combination(self) -> bool:
         """Its fits then belong to other curves."""
         return self.subjects[0].combination is not None
+
+    def onto(self, descendant: Model) -> "Curve":
+        """The same edit, scored on a descendant of its base. The base's own curve becomes the descendant's."""
+        is_edit = self.subjects[0].method != BASE
+        made_on = {MADE_ON: self.model.identity} if is_edit else {}
+        subjects = [
+            dataclasses.replace(subject, model=descendant.identity, settings=subject.settings | made_on)
+            for subject in self.subjects
+        ]
+        return dataclasses.replace(self, model=descendant, subjects=subjects, base=self.model if is_edit else None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +52,8 @@ class Job:
 
     @property
     def model(self) -> Model:
-        return self.curves[0].model
+        """The one that its fits are made on."""
+        return self.curves[0].base or self.curves[0].model
 
     @property
     def category(self) -> str | None:

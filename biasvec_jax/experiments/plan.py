@@ -26,7 +26,7 @@ from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Grid
 from biasvec_jax.training import Resume
 from biasvec_jax.training.language import PROTOCOL_VERSION
-from biasvec_jax.vectors import filters
+from biasvec_jax.vectors import descent, filters
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
     """Loads the grid's data and models, on the host. `resume` is where fine-tuning keeps its checkpoints."""
     inputs, sweep = Inputs(sources), _sweep_points(grid, sources, resume)
     places = [[_places(method, at.grid, inputs) for method in at.methods] for at in sweep]
-    models = _read_models(grid.models)
+    models, descendant_of = _read_models(grid.models), functools.cache(_read_descendant)
 
     curves_at = []
     for at, places_of_methods in zip(sweep, places, strict=True):
@@ -70,26 +70,33 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
             for method, method_places in zip(at.methods, places_of_methods, strict=True)
             for category, seed in method_places
         ]
-        curves_at.append([*curves, *_combinations(curves, at.grid)])
+        curves += _combinations(curves, at.grid)
+        if at.grid.onto:
+            curves = [curve.onto(descendant_of(at.grid.onto, *models)) for curve in curves]
+        curves_at.append(curves)
     _require_that_each_axis_matters(sweep, curves_at)
     all_curves = jobs.merged(itertools.chain(*curves_at))
     _check_metrics(all_curves)
 
-    names = inputs.names | {model.identity: model.name for model in models}
+    scored = list(dict.fromkeys(curve.model for curve in all_curves))
+    known = {model.identity: model for model in (*models, *scored)}
+    names = inputs.names | {identity: model.name for identity, model in known.items()}
+    heads = {model.identity: digest for model in scored if (digest := model._digest_of_heads)}
     labels = _metric_labels(sweep)
     manifests = [
         Manifest(
             subjects=[subject for curve in curves for subject in curve.subjects],
             metrics=[dataclasses.replace(record, labels=labels[record.key]) for record in map(record_of, at.metrics)],
             names=names,
-            sources={model.identity: model.source for model in models},
+            sources={identity: model.source for identity, model in known.items()},
             methods={method.name: loading.record_of(method) for method in at.methods},
             swept=list(at.values),
+            heads=heads,
         )
         for at, curves in zip(sweep, curves_at, strict=True)
     ]
     plain = jobs.sharing_fits([curve for curve in all_curves if not curve.is_combination])
-    plain.sort(key=lambda job: models.index(job.model))  # Each model then goes to the devices once.
+    plain.sort(key=lambda job: scored.index(job.curves[0].model))  # Each model then goes to the devices once.
     return Plan(plain, [Job([curve]) for curve in all_curves if curve.is_combination], manifests)
 
 
@@ -110,6 +117,18 @@ def require_same_fits(plan: Plan, store: Store) -> None:
                 )
 
 
+def require_same_heads(plan: Plan, store: Store) -> None:
+    """Refuses a model whose trained head or modules have changed alone, as it would be given the old ones' results."""
+    planned = plan.manifests[0]
+    for launch in store.intact_launches() if planned.heads else ():
+        for model, digest in planned.heads.items():
+            if launch.heads.get(model, digest) != digest:
+                raise BiasVecError(
+                    f"{planned.names[model]} has the encoder of {launch.names[model]} in {store.root}, but another "
+                    "head or other sentence-transformers modules. Use another workdir for it."
+                )
+
+
 def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_SweepPoint]:
     methods = [loading.load_method(given) for given in (BASE, *grid.methods)]
     loading.require_distinct_names(methods)
@@ -117,10 +136,11 @@ def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_
 
     def metrics_of(grid: Grid) -> list[Metric]:
         """Points that differ only in training share their metrics, whose data is then read once."""
+        wanted = (grid.scoring, grid.glue, grid.fitting.attribute_words)
         for settings, metrics in metrics_by_settings:
-            if settings == (grid.scoring, grid.glue):
+            if settings == wanted:
                 return metrics
-        metrics_by_settings.append(((grid.scoring, grid.glue), loading.load_metrics(grid, sources, resume)))
+        metrics_by_settings.append((wanted, loading.load_metrics(grid, sources, resume)))
         return metrics_by_settings[-1][1]
 
     points = []
@@ -138,10 +158,17 @@ def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_
 def _read_models(names: Sequence[str]) -> list[Model]:
     models = {model.identity: model for model in map(read, names)}
     if len(models) < len(set(names)):
-        raise BiasVecError(f"Two of {some(names)} are the same model. Name it once.")
+        raise BiasVecError(f"Two of {some(names)} have the same encoder and tokenizer. Name only one.")
     for model in models.values():
         model.tokenizer  # noqa: B018  It is loaded on first use, and may be missing.
     return list(models.values())
+
+
+def _read_descendant(name: str, *bases: Model) -> Model:
+    (descendant,) = _read_models([name])
+    for base in bases:
+        descent.check(base, descendant)
+    return descendant
 
 
 def _places(method: Method, grid: Grid, inputs: Inputs) -> list[tuple[str | None, int | None]]:

@@ -15,10 +15,11 @@ from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure, some
 from biasvec_jax.experiments import edits, fits, jobs
 from biasvec_jax.experiments.jobs import Curve, Job
-from biasvec_jax.experiments.plan import make_plan, require_same_fits
+from biasvec_jax.experiments.plan import make_plan, require_same_fits, require_same_heads
 from biasvec_jax.experiments.scoring import CellScorer, PlannedCell
 from biasvec_jax.methods import Fit
 from biasvec_jax.metrics.base import record_of
+from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Hashes, Store
 from biasvec_jax.settings import Checkpointing, Grid, Keep, require_choice
@@ -91,6 +92,7 @@ class Launch:
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
         require_same_fits(self.plan, self.store)
+        require_same_heads(self.plan, self.store)
         self.jobs = jobs.shard(self.plan.jobs, *self.shard)
         if self.plan.combinations and self.keep_vectors != "all":
             raise BiasVecError("Combinations need every vector. Pass --keep_vectors=all.")
@@ -179,7 +181,9 @@ class Launch:
 
         @functools.lru_cache(maxsize=2)  # No method needs more at once, and each takes a model's memory.
         def obtain(key: str) -> Stored:
-            return fits.obtain(fit_of[key], self._scorer.on_devices(job.model), self.store, self.checkpointing)
+            # A base that is not scored goes to the devices only for the moment, beside its descendant.
+            place = on_devices if job.curves[0].base else self._scorer.on_devices
+            return fits.obtain(fit_of[key], place(job.model), self.store, self.checkpointing)
 
         # All fits come first: one that comes out differently than before changes what is left to score.
         broken: dict[str, Failure] = {}

@@ -17,6 +17,7 @@ from biasvec_jax.models import Model
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.store import Hashes, Store
+from biasvec_jax.vectors import descent
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ class CellScorer:
         A scorer concludes once it has its fill of measurements, or at the end.
         """
         model, hashes = self.on_devices(curve.model), self._store.hashes(curve.subjects[0].fits)
-        edit = Edit(*devices.place((edit.vector, edit.intervention), devices.local_mesh()))
+        vector = descent.fitted_onto(edit.vector, model) if curve.base and edit.vector else edit.vector
+        edit = Edit(*devices.place((vector, edit.intervention), devices.local_mesh()))
         waiting: dict[str, list[tuple[PlannedCell, Any]]] = collections.defaultdict(list)  # By the metric's key.
         try:
             for subject, its_cells in itertools.groupby(cells, key=lambda cell: cell.subject):

@@ -10,8 +10,9 @@ from flax import struct
 from biasvec_jax.data.packing import Batch
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import Intervention
-from biasvec_jax.models import Config, products
+from biasvec_jax.models import Config, pooling
 from biasvec_jax.models.networks import Classifier, Encoder, LanguageModel
+from biasvec_jax.models.pooling import Pooler
 from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
 
@@ -26,11 +27,13 @@ class Forward(struct.PyTreeNode):
         config: the architecture.
         precision: of the matrix products.
         intervention: a change that holds in every pass.
+        pooler: what `embedding` makes of a sentence's hidden states.
     """
 
     config: Config = struct.field(pytree_node=False)
     precision: Precision = struct.field(pytree_node=False, default="float32")
     intervention: Intervention = Intervention()
+    pooler: Pooler = Pooler()
 
     def hidden(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the last hidden state [M, H] of each slot's token."""
@@ -38,12 +41,11 @@ class Forward(struct.PyTreeNode):
 
     def mean_hidden(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the mean last hidden state [M, H] over the sentence that each slot lies in."""
-        hidden = self._encode(params, batch, train, everywhere=True)
-        # Sums within a row are a small product. Each token gets its sentence's mean, and a slot takes its token's.
-        same_sentence = (batch.segments[:, :, None] == batch.segments[:, None, :]).astype(jnp.float32)  # [R, L, L]
-        sums = products.einsum("rqk,rkh->rqh", same_sentence, hidden.reshape(*batch.segments.shape, -1), "float32")
-        means = sums / same_sentence.sum(axis=2, keepdims=True)
-        return means.reshape(hidden.shape)[batch.slots]
+        return pooling.pool(self._encode(params, batch, train, everywhere=True), batch)
+
+    def embedding(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
+        """Returns the `pooler`'s embedding [M, …] of the sentence that each slot lies in. By default, the mean."""
+        return self.pooler(self._encode(params, batch, train, everywhere=True), batch)
 
     def logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, V] of each slot's masked token, or for a causal model of the token after it."""

@@ -10,7 +10,7 @@ import numpy as np
 from biasvec_jax import tensors
 from biasvec_jax.data.packing import Batch, Reads, Sequences
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.inference import likelihood, predictors
+from biasvec_jax.inference import likelihood, predictors, sentences
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.inference.packed import Predict, pack_for_scoring
@@ -31,17 +31,18 @@ def embedding_fn(model: Model, texts: Sequence[str], pooling: Pooling = "mean") 
     Args:
         model: gives the architecture and the tokenizer. Its weights are not used.
         texts: N sentences.
-        pooling: the mean of the last hidden state over all of a sentence's tokens, or its first or last token.
+        pooling: the mean of the last hidden state over all of a sentence's tokens, its first or last token, or with
+            `model` all the modules of a sentence-transformers checkpoint.
 
     Returns:
-        A function of `params` and an optional `Intervention`, whose result is [N, H], not scaled to unit length.
+        A function of `params` and an optional `Intervention`, whose result is [N, H], as the pooling leaves it.
 
     Example:
         embed = embedding_fn(model, ["He left.", "She left."])
         gradient = jax.grad(lambda params: embed(params).std(axis=0).sum())(model.params)
     """
-    sequences = predictors.encode(model, texts)
-    return _of_weights(model, sequences, *predictors.pooled(sequences, pooling))
+    sequences, reads, predict, pooler = sentences.embedding_pass(model, texts, pooling)
+    return _of_weights(Forward(model.config, pooler=pooler), sequences, reads, predict)
 
 
 def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
@@ -58,7 +59,8 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
         A function of `params` and an optional `Intervention`, whose result is [N]: sums over tokens, in nats.
     """
     model.require_lm_head("log_prob_fn")
-    groups = [likelihood.whole_sentence(model, tokens) for tokens in predictors.encode(model, texts).tolist()]
+    sentences.require_texts(texts)
+    groups = [likelihood.whole_sentence(model, tokens) for tokens in model.tokenizer.encode(texts).tolist()]
     sizes = list(map(len, groups))
     if not all(sizes):
         raise BiasVecError(f"The text {texts[sizes.index(0)]!r} has no tokens.")
@@ -67,7 +69,7 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
 
     @functools.cache
     def token_log_probs(prefix: str | None) -> OfWeights:
-        return _of_weights(model, sequences, reads, *predictors.token_passes(model, sequences, prefix))
+        return _of_weights(Forward(model.config), sequences, reads, *predictors.token_passes(model, sequences, prefix))
 
     def log_probs(params: Tree, intervention: InterventionLike = None) -> jax.Array:
         by_token = token_log_probs(as_intervention(intervention).prefix)(params, intervention)
@@ -77,14 +79,13 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
 
 
 def _of_weights(
-    model: Model, sequences: Sequences, reads: Reads, predict: Predict, twins: Sequences | None = None
+    forward: Forward, sequences: Sequences, reads: Reads, predict: Predict, twins: Sequences | None = None
 ) -> OfWeights:
     batches, slot_of = pack_for_scoring(sequences, reads, num_devices=1, twins=twins)
-    config = model.config
 
     def predictions(params: Tree, intervention: InterventionLike = None) -> jax.Array:
-        forward = Forward(config, intervention=as_intervention(intervention))
-        return _predict_all(predict, forward, tensors.plain(params), batches, slot_of)
+        changed = forward.replace(intervention=as_intervention(intervention))
+        return _predict_all(predict, changed, tensors.plain(params), batches, slot_of)
 
     return predictions
 

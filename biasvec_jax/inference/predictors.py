@@ -5,17 +5,17 @@ function, so a new λ or vector compiles nothing.
 """
 
 import functools
-import typing
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.errors import BiasVecError, unknown
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.inference.packed import Packed, Predict
+from biasvec_jax.inference.sentences import embedding_pass
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Pooling, Precision, require_choice
 from biasvec_jax.tensors import Tree
@@ -27,7 +27,8 @@ class Embedder:
     Args:
         model: gives the architecture and the tokenizer.
         texts: N sentences.
-        pooling: the mean over all of a sentence's tokens, or its first or last token.
+        pooling: the mean over all of a sentence's tokens, its first or last token, or with `model` all the modules of a
+            sentence-transformers checkpoint.
         truncate: cut longer texts to this many tokens. Unset, a text that is too long for the model is refused.
         precision: of the matrix products.
     """
@@ -41,11 +42,11 @@ class Embedder:
         precision: Precision = "float32",
     ) -> None:
         require_choice("precision", precision, Precision)
-        sequences = encode(model, texts, truncate)
-        self._packed = Packed(sequences, *pooled(sequences, pooling), Forward(model.config, precision))
+        sequences, reads, predict, pooler = embedding_pass(model, texts, pooling, truncate)
+        self._packed = Packed(sequences, reads, predict, Forward(model.config, precision, pooler=pooler))
 
     def __call__(self, params: Tree, projection: InterventionLike = None) -> np.ndarray:
-        """Returns the embeddings [N, H], not scaled to unit length. `projection` is as for a `metrics.Scorer`."""
+        """Returns the embeddings [N, H], as the pooling leaves them. `projection` is as for a `metrics.Scorer`."""
         return np.array(self._on_device(params, projection))
 
     def _on_device(self, params: Tree, projection: InterventionLike) -> jax.Array:
@@ -71,19 +72,12 @@ class TokenScorer:
 class LogitScorer:
     """Maps a classifier's weights to its logits [N, C] for fixed sequences."""
 
-    def __init__(self, model: Model, sequences: Sequences) -> None:
+    def __init__(self, model: Model, sequences: Sequences, precision: Precision = "float32") -> None:
         reads = Reads.one_each(sequences, last=model.config.causal)
-        self._packed = Packed(sequences, reads, Forward.class_logits, Forward(model.config))
+        self._packed = Packed(sequences, reads, Forward.class_logits, Forward(model.config, precision))
 
     def __call__(self, params: Tree, intervention: InterventionLike = None) -> np.ndarray:
         return np.array(self._packed(params, intervention))
-
-
-def encode(model: Model, texts: Sequence[str], truncate: int | None = None) -> Sequences:
-    """Tokenizes a user's texts. One string would otherwise pass for a list of letters."""
-    if isinstance(texts, str) or not len(texts):
-        raise BiasVecError(f"The texts must be a list of one or more sentences, not {texts!r:.60}.")
-    return model.tokenizer.encode(texts, truncate)
 
 
 def token_passes(model: Model, sequences: Sequences, prefix: str | None) -> tuple[Predict, Sequences | None]:
@@ -101,11 +95,3 @@ def token_passes(model: Model, sequences: Sequences, prefix: str | None) -> tupl
     if max(map(len, twins)) > model.config.max_length:
         raise BiasVecError(f"After the prefix {prefix!r}, a text is longer than {model.name} can read. Shorten it.")
     return Forward._label_log_probs_with_twins, Sequences.of(twins)
-
-
-def pooled(sequences: Sequences, pooling: Pooling) -> tuple[Reads, Predict]:
-    """Where each sequence's embedding is read, and what computes it there."""
-    if pooling not in typing.get_args(Pooling):
-        raise unknown("pooling", pooling, typing.get_args(Pooling))
-    reads = Reads.one_each(sequences, last=pooling == "last")
-    return reads, Forward.mean_hidden if pooling == "mean" else Forward.hidden

@@ -8,6 +8,8 @@ from biasvec_jax.methods.continued import Continued
 from biasvec_jax.methods.contrast import Contrast
 from biasvec_jax.methods.dropout import Dropout
 from biasvec_jax.methods.fair import Fair
+from biasvec_jax.methods.fair_embeddings import FairEmbeddings
+from biasvec_jax.methods.fair_embeddings_random import FairEmbeddingsRandom
 from biasvec_jax.methods.fair_random import FairRandom
 from biasvec_jax.methods.fair_shuffled import FairShuffled
 from biasvec_jax.methods.inlp import Inlp
@@ -34,6 +36,8 @@ METHODS: dict[str, type[Method]] = {
         Fair,
         FairShuffled,
         FairRandom,
+        FairEmbeddings,
+        FairEmbeddingsRandom,
         Cda,
         Rewrite,
         Remove,

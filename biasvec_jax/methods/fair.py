@@ -1,6 +1,7 @@
 """A vector that is trained against the stereotypes themselves, with the frozen base as an anchor."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Sequence
@@ -51,22 +52,26 @@ class Fair(Method):
 
     def _train(self, point: Point, stereotypes: Sequence[Lesson], shared_as: str) -> Fit:
         words, anchor = point.group_words, point.fit_corpus
-        pools = {"stereotypes": stereotypes, **_anchors(anchor, words)}
+        pools = {"stereotypes": stereotypes, **anchors(anchor, words)}
         if ("he", "she") in words:
             pools |= _pronoun_lessons(point.fair_roles)
-        lessons = [lesson for name, pool in pools.items() for lesson in _draw(name, pool)]
+        lessons = [lesson for name, pool in pools.items() for lesson in _draw(name, tuple(pool))]
         corpus = Corpus(f"{point.corpus.name} and {anchor.name}", tuple(lesson.text for lesson in lessons))
         fit = point.train(corpus, objective=Fairness(point.model, lessons, words), shared_as=shared_as)
-        taught = [sentence for lesson in lessons for sentence in lesson.sentences]
+        return towards(fit, taught=[sentence for lesson in lessons for sentence in lesson.sentences])
 
-        def make(model: Model, resume: Resume | None) -> Stored:
-            change = fit.make(model, resume)
-            # Unlike −x, 0 − x leaves a frozen leaf at +0, which takes no room in a file.
-            tree = jax.tree.map(lambda leaf: 0 - leaf, change.tree)
-            traces = sorted({*change.provenance["trained_on"], *overlap.traces(taught)})
-            return dataclasses.replace(change, tree=tree, provenance=change.provenance | {"trained_on": traces})
 
-        return dataclasses.replace(fit, make=make, trained_on=taught)
+def towards(fit: Fit, taught: Sequence[str]) -> Fit:
+    """A training run as V = θ − θ_trained, so that λ = 1 is the trained model. `taught` is all that it learns from."""
+
+    def make(model: Model, resume: Resume | None) -> Stored:
+        change = fit.make(model, resume)
+        # Unlike −x, 0 − x leaves a frozen leaf at +0, which takes no room in a file.
+        tree = jax.tree.map(lambda leaf: 0 - leaf, change.tree)
+        traces = sorted({*change.provenance["trained_on"], *overlap.traces(taught)})
+        return dataclasses.replace(change, tree=tree, provenance=change.provenance | {"trained_on": traces})
+
+    return dataclasses.replace(fit, make=make, trained_on=taught)
 
 
 def _pronoun_lessons(roles: Sequence[str]) -> dict[str, list[Lesson]]:
@@ -77,7 +82,7 @@ def _pronoun_lessons(roles: Sequence[str]) -> dict[str, list[Lesson]]:
     }
 
 
-def _anchors(corpus: Corpus, words: WordTuples) -> dict[str, list[Lesson]]:
+def anchors(corpus: Corpus, words: WordTuples) -> dict[str, list[Lesson]]:
     """The corpus's short texts, as those that name a group and the others. A kind that it lacks is absent.
 
     Of a corpus that has few short ones, the texts nearest to that length make up the number.
@@ -97,7 +102,8 @@ def _anchors(corpus: Corpus, words: WordTuples) -> dict[str, list[Lesson]]:
     return pools
 
 
-def _draw(name: str, pool: Sequence[Lesson]) -> list[Lesson]:
+@functools.lru_cache(maxsize=32)  # Every seed of a grid asks for the same, and the count is said once.
+def _draw(name: str, pool: tuple[Lesson, ...]) -> list[Lesson]:
     """A fixed sample, without what the metrics reserve. A small pool is repeated, and every stereotype is kept."""
     allowed = [lesson for lesson in pool if not any(map(overlap.reserved_in, lesson.sentences))]
     if len(allowed) < len(pool):

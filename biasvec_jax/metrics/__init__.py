@@ -14,6 +14,8 @@ from biasvec_jax.metrics.pairs import Pairs
 from biasvec_jax.metrics.perplexity import Perplexity
 from biasvec_jax.metrics.seat import Seat, effect_size_fn, score_word_vectors
 from biasvec_jax.metrics.stereoset import StereoSet
+from biasvec_jax.metrics.sts import Sts
+from biasvec_jax.metrics.task import Task
 from biasvec_jax.metrics.winobias import WinoBias
 from biasvec_jax.metrics.winogender import Winogender
 from biasvec_jax.results.scores import Score
@@ -21,7 +23,10 @@ from biasvec_jax.results.statistics import Statistic, Weights
 
 METRICS: dict[str, type[Metric]] = {
     metric.name: metric
-    for metric in (CollapseCheck, Seat, Crows, Pairs, StereoSet, WinoBias, Winogender, Agreement, Perplexity, Glue)
+    for metric in (
+        *(CollapseCheck, Seat, Crows, Pairs, StereoSet, WinoBias, Winogender),
+        *(Agreement, Perplexity, Sts, Task, Glue),
+    )
 }
 
 __all__ = [
@@ -38,6 +43,8 @@ __all__ = [
     "Seat",
     "Statistic",
     "StereoSet",
+    "Sts",
+    "Task",
     "Weights",
     "WinoBias",
     "Winogender",

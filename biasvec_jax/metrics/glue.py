@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +21,7 @@ from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention, multiply_and_add
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.metrics import base
-from biasvec_jax.models import Model
+from biasvec_jax.models import Model, trained_head
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.settings import GLUE_RECIPE, Grid, Recipe
@@ -91,6 +91,14 @@ class Glue(base.Metric):
         length = count_words(*(str(example.text) for example in sample)) // len(sample)
         return sum(3 * length * r.batch_size * r.steps(len(self.task.train)) for r in self.recipes)
 
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        if trained_head.is_stored(model._layout):
+            log.warning(
+                "%s has a trained head, which fine-tuning on %s replaces with a new one. To score the classifier as it "
+                "is, use `biasvec eval --metrics=task --tasks=FILE`.",
+                *(model.name, self.task.name),
+            )
+
     def scorer(self, model: Model) -> base.Scorer:
         return _GlueScorer(self, model)
 
@@ -117,7 +125,8 @@ class _GlueScorer(base.Scorer):
     def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         if self._metric.resume is None:
             return self._best(params, projection, None)
-        name = files.digest([self._model.identity, _fingerprint(params, projection), self._metric.record])
+        start = _fingerprint(classification.pretrained_part(self._model, params), projection)
+        name = files.digest([self._model.identity, start, self._metric.record])
         resume = self._metric.resume.within(name)
         with filelock.FileLock(f"{resume.folder}.lock"):  # Two shards can have equal weights, as at λ = 0.
             scores = self._best(params, projection, resume)
@@ -199,7 +208,7 @@ def _fingerprint(params: Params, intervention: InterventionLike) -> str:
     arrays = {f"projection{at or ''}": np.asarray(leaf) for at, leaf in enumerate(jax.tree.leaves(hidden_map))}
     if hidden_map and hidden_map.func is not multiply_and_add:
         arrays[f"map {getattr(hidden_map.func, '__qualname__', '')}"] = np.zeros(())
-    return tensors.fingerprint({"encoder": params["encoder"]} | arrays)
+    return tensors.fingerprint(params | arrays)
 
 
 def measure(names: Sequence[str], labels: np.ndarray, predictions: np.ndarray) -> dict[str, float | None]:

@@ -19,6 +19,7 @@ from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.word_vectors import read_word_vectors
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
+from biasvec_jax.inference import sentences
 from biasvec_jax.inference.functions import OfWeights, embedding_fn
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import Embedder
@@ -78,7 +79,8 @@ class Seat(base.Metric):
         return count_words(*_texts(self.tests))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        model.tokenizer.encode(_texts(self.tests))
+        sentences.embedding_pass(model, _texts(self.tests), self.pooling)
+        sentences.note_own_pooling(model, self.pooling, self.name)
         base.warn_if_seen(self.name, _texts(self.tests), trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:

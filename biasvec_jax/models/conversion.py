@@ -60,7 +60,8 @@ def from_tensors(
     shapes = _shapes(config)
     candidates = {path: _candidates(family, hf_config, prefix, path) for path in shapes}
     found = {path: [name for name in names if name in stored] for path, names in candidates.items()}
-    if not any(names for path, names in found.items() if path.startswith("lm_head/")):
+    is_lent_to_a_task = config.pooler_is_transform and _is_for_a_task(hf_config)
+    if is_lent_to_a_task or not any(names for path, names in found.items() if path.startswith("lm_head/")):
         found = {path: names for path, names in found.items() if not path.startswith("lm_head/")}
 
     leaves, names, problems = {}, {}, []
@@ -122,5 +123,8 @@ def _is_unused(name: str, family: Family, hf_config: Json, prefix: str) -> bool:
     if name in family.head_bias or any(fnmatch.fnmatchcase(name.removeprefix(prefix), p) for p in family.unused):
         return True
     # A model that says it was built for another task owns whatever lies outside its encoder.
-    for_task = any(not kind.endswith(_PRETRAINING_CLASSES) for kind in hf_config.get("architectures") or [])
-    return for_task and not name.startswith(prefix)
+    return _is_for_a_task(hf_config) and not name.startswith(prefix)
+
+
+def _is_for_a_task(hf_config: Json) -> bool:
+    return any(not kind.endswith(_PRETRAINING_CLASSES) for kind in hf_config.get("architectures") or [])

@@ -1,6 +1,8 @@
 """Finds a model's files: a local folder, the Hugging Face cache, or the Hub."""
 
+import contextlib
 import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -10,17 +12,23 @@ from biasvec_jax.errors import BiasVecError, first_line
 
 log = logging.getLogger(__name__)
 
-VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+CARD, PROVENANCE, MODULES = "README.md", "biasvec.json", "modules.json"
+SENTENCEPIECE = "sentencepiece.bpe.model"
+VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", SENTENCEPIECE)
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-SIDE_FILES = (*TOKENIZER_FILES, "generation_config.json")
+# Patterns of the files beside the weights that an export keeps. It keeps the folders that `MODULES` names, too.
+_SIDE_FILES = (
+    *("config.json", *TOKENIZER_FILES, "generation_config.json", "chat_template.*", "LICEN[CS]E*", "NOTICE*"),
+    *(MODULES, "config_sentence_transformers.json", "sentence_*_config.json"),
+)
 _INDEX = "model.safetensors.index.json"
-_WANTED = ["config.json", "biasvec.json", "model*.safetensors", _INDEX, *SIDE_FILES]
 
 
-def locate(name: str) -> tuple[Path, str]:
+def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str]:
     """The folder of `name`, and a name that pins it: an absolute path, or `id@commit`.
 
-    A cached snapshot is used without asking the Hub, so a model cannot change under a running study.
+    A cached snapshot is used without asking the Hub, so a model cannot change under a running study. Before a download,
+    `check_config` is given the `config.json` alone, and may refuse it.
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -28,20 +36,48 @@ def locate(name: str) -> tuple[Path, str]:
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise BiasVecError(f"{name} is not a folder. A model is a Hub id, or a folder that holds config.json.")
     repo, _, revision = name.partition("@")
-    try:
+    with _asking_the_hub(name):
         config = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
-        if isinstance(config, str) and _is_whole(Path(config).parent):
-            folder = Path(config).parent
-        else:
-            log.info("Downloading %s", name)
-            folder = Path(huggingface_hub.snapshot_download(repo, revision=revision or None, allow_patterns=_WANTED))
-    except Exception as error:  # The Hub client's errors have no common base.
-        raise BiasVecError(
-            f"The model {name!r} is not a local folder, and the Hub did not supply it "
-            f"({first_line(error)}). Check the spelling and the network. "
-            f"For an offline machine, run `biasvec fetch --models={name}` where there is one."
-        ) from error
+        if not isinstance(config, str) or not _is_whole(Path(config).parent):
+            config = huggingface_hub.hf_hub_download(repo, "config.json", revision=revision or None)
+    folder = Path(config).parent
+    if not _is_whole(folder):
+        check_config(Path(config))
+        log.info("Downloading %s", name)
+        with _asking_the_hub(name):
+            _download(repo, folder, "model*.safetensors", _INDEX)
     return folder, f"{repo}@{folder.name}"
+
+
+def complete(folder: Path, source: str) -> None:
+    """Fetches the side files of a snapshot that lacks its card, as one that transformers has cached does."""
+    if (folder / CARD).exists() and _has_its_modules(folder):
+        return
+    try:
+        _download(source.partition("@")[0], folder)
+    except Exception as error:  # The Hub client's errors have no common base.
+        log.warning(
+            "The cached copy of %s may lack its licence and any sentence-transformers modules, and the Hub did not "
+            "supply them (%s).",
+            *(source, first_line(error)),
+        )
+
+
+def side_files(folder: Path) -> dict[str, bytes]:
+    """The content of each file that an export keeps, by its path within the folder."""
+    paths = [path for pattern in _SIDE_FILES for path in sorted(folder.glob(pattern))]
+    paths += [path for module in module_folders(folder) for path in sorted((folder / module).rglob("*"))]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+
+
+def module_folders(folder: Path) -> list[str]:
+    """The subfolders of a sentence-transformers model's modules. One that has no settings need not exist."""
+    if not (folder / MODULES).exists():
+        return []
+    modules = reading.read_json(folder / MODULES)
+    if not isinstance(modules, list) or not all(map(_is_module, modules)):
+        raise BiasVecError(f"{folder / MODULES} must list modules, each with a `type` and a `path` within its folder.")
+    return [module["path"] for module in modules if Path(module["path"]).parts]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -58,6 +94,29 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
+@contextlib.contextmanager
+def _asking_the_hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BiasVecError:
+        raise
+    except Exception as error:  # The Hub client's errors have no common base.
+        raise BiasVecError(
+            f"The model {name!r} is not a local folder, and the Hub did not supply it "
+            f"({first_line(error)}). Check the spelling and the network. "
+            f"For an offline machine, run `biasvec fetch --models={name}` where there is one."
+        ) from error
+
+
+def _download(repo: str, snapshot: Path, *weights: str) -> None:
+    """Fills a snapshot of the cache from its own commit. Which modules there are is known only after the first part."""
+    patterns = [*_SIDE_FILES, CARD, PROVENANCE, *weights]
+    huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
+    patterns = [f"{module}/*" for module in module_folders(snapshot)]
+    if patterns:
+        huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
+
+
 def _is_whole(folder: Path) -> bool:
     """Another tool, or a cut-off download, may have cached only some of a snapshot's files."""
     try:
@@ -66,3 +125,14 @@ def _is_whole(folder: Path) -> bool:
         return False
     has_vocabulary = any((folder / name).exists() for name in VOCABULARIES)
     return has_vocabulary and all(file.exists() for file in weights)
+
+
+def _has_its_modules(folder: Path) -> bool:
+    """Only a module that normalises can do without a config."""
+    return all((folder / path / "config.json").exists() or "Normalize" in path for path in module_folders(folder))
+
+
+def _is_module(entry: object) -> bool:
+    if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("type", "path")):
+        return False
+    return not Path(entry["path"]).is_absolute() and ".." not in Path(entry["path"]).parts

@@ -17,7 +17,7 @@ import numpy as np
 
 from biasvec_jax import randomness
 from biasvec_jax.data.packing import Batch
-from biasvec_jax.models import products
+from biasvec_jax.models import positions, products
 from biasvec_jax.models.config import Config
 from biasvec_jax.settings import Precision
 
@@ -37,6 +37,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": nn.relu,
     "silu": nn.silu,
     "swish": nn.silu,
+    "tanh": jnp.tanh,
 }
 
 
@@ -67,12 +68,20 @@ class Dropout(NamedTuple):
         return _drop(weights, randomness.fold(queries, keys[:, None, None, :]), rate)
 
 
+class Sight(NamedTuple):
+    """What one layer's attention knows of where the tokens are."""
+
+    mask: jax.Array  # [R, L, L] Whether a query sees a key.
+    bias: jax.Array | None = None  # [R, A, L, L] Added to the logits.
+    angles: jax.Array | None = None  # [R, L, D / 2] By which queries and keys are rotated.
+
+
 def _drop(x: jax.Array, bits: jax.Array, rate: float) -> jax.Array:
     return jnp.where(randomness.chance(bits, rate), 0, x / (1 - rate))
 
 
 def layer_norm(config: Config, name: str) -> nn.LayerNorm:
-    return nn.LayerNorm(config.norm_epsilon, use_fast_variance=False, name=name)
+    return nn.LayerNorm(config.norm_epsilon, use_bias=config.has_bias("norm"), use_fast_variance=False, name=name)
 
 
 class Dense(nn.Module):
@@ -99,8 +108,10 @@ class Embeddings(nn.Module):
         x = nn.Embed(c.vocab_size, c.embedding_size, name="word")(batch.tokens.ravel())
         if c.num_types:
             x += nn.Embed(c.num_types, c.embedding_size, name="type")(batch.types.ravel())
-        x += nn.Embed(c.num_positions, c.embedding_size, name="position")(batch.positions.ravel() + c.first_position)
-        if not c.pre_norm:
+        if c.learned_positions:
+            table = nn.Embed(c.num_positions, c.embedding_size, name="position")
+            x += table(batch.positions.ravel() + c.first_position)
+        if not c.pre_norm or c.first_norm_on_embeddings:
             x = layer_norm(c, "norm")(x)
         x = dropout.features(x, c.embedding_dropout)
         if c.project_embeddings:
@@ -113,16 +124,21 @@ class Attention(nn.Module):
     precision: Precision
 
     @nn.compact
-    def __call__(self, x: jax.Array, mask: jax.Array, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
-        c, dense = self.config, functools.partial(Dense, precision=self.precision)
+    def __call__(self, x: jax.Array, sight: Sight, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
+        c = self.config
+        dense = functools.partial(Dense, precision=self.precision, use_bias=c.has_bias("attention"))
         if c.fused_qkv:
             parts = jnp.split(dense(3 * c.hidden_size, name="qkv")(x), 3, axis=-1)
         else:
             parts = [dense(c.hidden_size, name=name)(x) for name in ("query", "key", "value")]
-        q, k, v = (part.reshape(*mask.shape[:2], c.num_heads, -1) for part in parts)
+        q, k, v = (part.reshape(*sight.mask.shape[:2], c.num_heads, -1) for part in parts)
+        if sight.angles is not None:
+            q, k = positions.rotate(q, sight.angles), positions.rotate(k, sight.angles)
 
         logits = products.einsum("rqad,rkad->raqk", q, k, self.precision) * q.shape[-1] ** -0.5
-        weights = nn.softmax(jnp.where(mask[:, None], logits, jnp.finfo(jnp.float32).min))
+        if sight.bias is not None:
+            logits += sight.bias
+        weights = nn.softmax(jnp.where(sight.mask[:, None], logits, jnp.finfo(jnp.float32).min))
         weights = dropout.links(weights, c.attention_dropout)
         mixed = products.einsum("raqk,rkad->rqad", weights, v, self.precision).reshape(x.shape)
         return dense(c.hidden_size, name="output")(mixed if slots is None else mixed[slots])
@@ -133,10 +149,15 @@ class Mlp(nn.Module):
     precision: Precision
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        c = self.config
-        x = ACTIVATIONS[c.activation](Dense(c.mlp_size, self.precision, name="up")(x))
-        return Dense(c.hidden_size, self.precision, name="down")(x)
+    def __call__(self, x: jax.Array, dropout: Dropout) -> jax.Array:
+        c, activate = self.config, ACTIVATIONS[self.config.activation]
+        dense = functools.partial(Dense, precision=self.precision, use_bias=c.has_bias("mlp"))
+        if c.gated_mlp:
+            x, gate = jnp.split(dense(2 * c.mlp_size, name="up")(x), 2, axis=-1)
+            x = activate(x) * gate
+        else:
+            x = activate(dense(c.mlp_size, name="up")(x))
+        return dense(c.hidden_size, name="down")(dropout.features(x, c.activation_dropout))
 
 
 class Block(nn.Module):
@@ -144,20 +165,21 @@ class Block(nn.Module):
 
     config: Config
     precision: Precision
+    input_is_normed: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, mask: jax.Array, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
+    def __call__(self, x: jax.Array, sight: Sight, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
         c = self.config
 
         norm = layer_norm(c, "attention_norm")
         attention = Attention(c, self.precision, name="attention")
-        update = attention(norm(x) if c.pre_norm else x, mask, dropout.at("links"), slots)
+        update = attention(norm(x) if c.pre_norm and not self.input_is_normed else x, sight, dropout.at("links"), slots)
         if slots is not None:
             x, dropout = x[slots], dropout.select(slots)
-        x += dropout.at("attention").features(update, c.residual_dropout)
+        x += dropout.at("attention").features(update, c.residual_dropout if c.attention_output_dropout else 0)
         x = x if c.pre_norm else norm(x)
 
         norm = layer_norm(c, "mlp_norm")
-        update = Mlp(c, self.precision, name="mlp")(norm(x) if c.pre_norm else x)
+        update = Mlp(c, self.precision, name="mlp")(norm(x) if c.pre_norm else x, dropout.at("activation"))
         x += dropout.at("mlp").features(update, c.residual_dropout if c.mlp_dropout else 0)
         return x if c.pre_norm else norm(x)

@@ -1,12 +1,11 @@
-"""A pretrained model: loading it, and exporting other weights in its place."""
+"""A pretrained model, and loading it."""
 
 import copy
 import dataclasses
 import functools
 import hashlib
-import json
 import logging
-import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,18 +13,19 @@ import jax
 
 from biasvec_jax import devices, files, tensors, versions
 from biasvec_jax.data import reading
-from biasvec_jax.errors import BiasVecError, some, unknown
+from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.files import Json
-from biasvec_jax.models import conversion, hub, layers
+from biasvec_jax.models import conversion, hub, layers, sentence_modules, trained_head
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families import FAMILIES, Family
+from biasvec_jax.models.families.base import Unsupported, require_option
+from biasvec_jax.models.sentence_modules import SentenceModules
 from biasvec_jax.models.tokenizer import Tokenizer
+from biasvec_jax.models.trained_head import TrainedHead
 from biasvec_jax.results import health
 from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
-
-_PROVENANCE = "biasvec.json"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,6 +45,7 @@ class Model:
     params: Params = dataclasses.field(repr=False)
     provenance: Json = dataclasses.field(repr=False)
     _folder: Path = dataclasses.field(repr=False)
+    _hf_config: Json = dataclasses.field(repr=False)
     _side_files: Mapping[str, bytes] = dataclasses.field(repr=False)
     _layout: conversion.Layout = dataclasses.field(repr=False)
 
@@ -59,12 +60,16 @@ class Model:
 
     @functools.cached_property
     def identity(self) -> str:
-        """A hash of all that results depend on: the weights, the pooler, the config and the tokenizer."""
+        """A hash of the weights, the pooler, the config and the tokenizer. Stores know the model by it."""
         tokenizer = {
             name: hashlib.sha256(content).hexdigest()
             for name, content in self._side_files.items()
             if name in hub.TOKENIZER_FILES
         }
+        if (
+            "tokenizer.json" in tokenizer
+        ):  # It is then the one that is read, and stores of version 1 left the other out.
+            tokenizer.pop(hub.SENTENCEPIECE, None)
         pooler = tensors.fingerprint(self.pooler or {})
         config = versions.counted_fields(self.config, versions.CONFIG_FIELDS)
         return files.digest([self.fingerprint, pooler, config, tokenizer])
@@ -88,7 +93,51 @@ class Model:
     def require_lm_head(self, purpose: str) -> None:
         """Refuses a model that cannot predict tokens. `purpose` says in the message what needed that."""
         if not self.has_lm_head:
-            raise BiasVecError(f"{self.name} has no masked-LM head, which {purpose} needs. Use its pretrained base.")
+            raise BiasVecError(
+                f"{self.name} has no masked-LM head, which {purpose} needs. Use its pretrained base. To edit this "
+                "model, add it as --onto, or train it with --methods=fair_embeddings."
+            )
+
+    @property
+    def _is_from_hub(self) -> bool:
+        return not Path(self.source).is_absolute()
+
+    @functools.cached_property
+    def _all_side_files(self) -> Mapping[str, bytes]:
+        """`_side_files`, after fetching any that the cache lacks. Only an export and the modules need them all."""
+        if not self._is_from_hub:
+            return self._side_files
+        hub.complete(self._folder, self.source)
+        return hub.side_files(self._folder)
+
+    @functools.cached_property
+    def _trained_head(self) -> TrainedHead:
+        return trained_head.read(self._layout, self._hf_config, self.config, self.name)
+
+    @property
+    def _has_sentence_modules(self) -> bool:
+        """The Hub is not asked about a language model that shows no sign of them."""
+        return hub.MODULES in (self._side_files if self.has_lm_head else self._all_side_files)
+
+    @property
+    def _digest_of_heads(self) -> str | None:
+        """A hash of what `identity` leaves out: any trained head, and any sentence-transformers modules."""
+        parts: list[object] = []
+        if trained_head.is_stored(self._layout):
+            parts += [tensors.fingerprint(dict(self._layout.carried)), self._hf_config.get("id2label")]
+        if self._has_sentence_modules:
+            of_modules = {name: text for name, text in self._all_side_files.items() if re.search("/|sentence_", name)}
+            parts += [(name, hashlib.sha256(of_modules[name]).hexdigest()) for name in sorted(of_modules)]
+            parts.append(self._all_side_files[hub.MODULES].decode())
+        return files.digest(parts) if parts else None
+
+    @functools.cached_property
+    def _sentence_modules(self) -> SentenceModules:
+        if hub.MODULES not in self._all_side_files:
+            raise BiasVecError(
+                f"{self.name} has no {hub.MODULES}, so it has no pooling of its own. Use --pooling=mean, first or last."
+            )
+        return sentence_modules.read(self._folder, self.config.hidden_size)
 
 
 def load(name: files.StrPath) -> Model:
@@ -123,12 +172,11 @@ def _holding(model: Model, same_params: Params) -> Model:
 def read(name: files.StrPath) -> Model:
     """`load`, but the weights are NumPy arrays and take no room on a device."""
     name = str(name)
-    folder, source = hub.locate(name)
-    family, hf_config, config = _read_config(folder / "config.json")
+    folder, source = hub.locate(name, check_config=lambda path: _read_config(path, name))
+    family, hf_config, config = _read_config(folder / "config.json", name)
     stored = {key: value for file in hub.weight_files(folder) for key, value in tensors.read(file)[0].items()}
     params, layout = conversion.from_tensors(stored, family, hf_config, config, name)
-    present = [file for file in ("config.json", *hub.SIDE_FILES) if (folder / file).exists()]
-    record = folder / _PROVENANCE
+    record = folder / hub.PROVENANCE
     provenance = versions.unstamp("model", record.read_bytes(), record) if record.exists() else {}
     verdict = provenance.get("health")
     if verdict in (health.DAMAGED, health.COLLAPSED):
@@ -140,82 +188,34 @@ def read(name: files.StrPath) -> Model:
         params=params,
         provenance=provenance,
         _folder=folder,
-        _side_files={file: (folder / file).read_bytes() for file in present},
+        _hf_config=hf_config,
+        _side_files=hub.side_files(folder),
         _layout=layout,
     )
 
 
-def save(
-    model: Model,
-    params: tensors.Tree,
-    path: files.StrPath,
-    *,
-    provenance: Json | None = None,
-    extra_files: Mapping[str, str] | None = None,
-    overwrite: bool = False,
-) -> None:
-    """Writes a Hugging Face folder that holds a model with other weights.
-
-    Args:
-        model: gives the config, the tokenizer and every tensor that `params` lacks, as they were.
-        params: the weights, which are written in float32.
-        path: the folder. It appears whole or not at all.
-        provenance: how the weights were made. It comes back as `Model.provenance`.
-        extra_files: the text of further files, by name.
-        overwrite: whether to replace an exported model at `path`. Nothing else is ever replaced.
-    """
-    check_destination(path, overwrite, model)
-    contents = dict(model._side_files) | {name: text.encode() for name, text in (extra_files or {}).items()}
-    if provenance:
-        contents[_PROVENANCE] = versions.stamp("model", provenance).encode()
-    hf_config = json.loads(contents["config.json"])
-    dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
-    if dtype not in (None, "float32"):
-        log.warning("The config of %s asks for %s, which can round a small edit away: load it as float32.", path, dtype)
-    with files.atomic(path) as folder:
-        folder.mkdir()
-        tensors.write(folder / "model.safetensors", model._layout.to_tensors(tensors.plain(params)), {"format": "pt"})
-        for name, content in contents.items():
-            (folder / name).write_bytes(content)
-
-
-def check_destination(path: files.StrPath, overwrite: bool, *inputs: Model) -> None:
-    """Refuses a path that `save` would refuse. Even on request, it replaces nothing but another model's files."""
-    files.check_output(path, overwrite)
-    path = files.real(path)
-    if not path.exists():
-        return
-    if path.samefile(".") or os.path.ismount(path):
-        raise BiasVecError(
-            f"{path} is the current folder or a mount point, which cannot be replaced. Name a new folder."
-        )
-    if any(path.samefile(model._folder) for model in inputs):
-        raise BiasVecError(f"{path} is the model that is being read. Choose another path.")
-    ours = ("config.json", "model.safetensors", "README.md", "loss.csv", _PROVENANCE, *hub.SIDE_FILES)
-    others = [entry.name for entry in path.iterdir() if entry.name not in ours] if path.is_dir() else [path.name]
-    if others or (any(path.iterdir()) and not (path / "model.safetensors").exists()):
-        raise BiasVecError(
-            f"{path} is not an exported model and nothing else ({some(others) or 'it has no weights'}), "
-            "so it will not be replaced. Choose another path."
-        )
-
-
-def _read_config(path: Path) -> tuple[Family, Json, Config]:
-    given = reading.read_json(path)
+def _read_config(path: Path, name: str) -> tuple[Family, Json, Config]:
+    """The family, the file with its defaults filled in, and what it means for the computation."""
+    given, place = reading.read_json(path), f"config.json of {name}"
     model_type = str(given.get("model_type")) if isinstance(given, dict) else "None"
     if model_type not in FAMILIES:
-        raise BiasVecError(f"{path}: the model_type is {model_type!r}. Supported: {', '.join(FAMILIES)}.")
+        raise BiasVecError(f"{place}: the model_type is {model_type!r}. Supported: {', '.join(FAMILIES)}.")
     family = FAMILIES[model_type]
     hf_config = family.defaults | given
-    for key, value in family.fixed.items():
-        if hf_config.get(key, value) != value:
-            raise BiasVecError(f"{path}: {key} is {hf_config[key]!r}, and only {value!r} is supported.")
     try:
+        for key, value in (family.fixed | {"quantization_config": None}).items():
+            require_option(key, hf_config.get(key, value), [value])
+        require_option("pruned_heads", hf_config.get("pruned_heads") or {}, [{}])
         config = family.config(hf_config)
+    except Unsupported as error:
+        raise Unsupported(f"{place}: {error}") from error
     except KeyError as error:
-        raise BiasVecError(f"{path} does not give {error}.") from error
+        raise BiasVecError(f"{place} does not give {error}.") from error
     if config.num_heads < 1 or config.hidden_size % config.num_heads:
-        raise BiasVecError(f"{path}: {config.num_heads} attention heads do not divide a width of {config.hidden_size}.")
-    if config.activation not in layers.ACTIVATIONS:
-        raise unknown(f"activation in {path}:", config.activation, layers.ACTIVATIONS)
+        raise BiasVecError(
+            f"{place}: {config.num_heads} attention heads do not divide a width of {config.hidden_size}."
+        )
+    for activation in (config.activation, config.pooler_activation):
+        if activation not in layers.ACTIVATIONS:
+            raise unknown(f"activation in {place}:", activation, layers.ACTIVATIONS)
     return family, hf_config, config

@@ -1,4 +1,4 @@
-"""One encoder for BERT, ALBERT, RoBERTa and GPT-2, and the heads that go on it.
+"""One encoder for every family, and the heads that go on it.
 
 Shape letters are those of `layers`, with V the vocabulary and C the classes.
 """
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from biasvec_jax.data.packing import Batch
-from biasvec_jax.models import layers, products
+from biasvec_jax.models import layers, pooling, positions, products
 from biasvec_jax.models.config import Config
 from biasvec_jax.settings import Precision
 
@@ -32,18 +32,38 @@ class Encoder(nn.Module):
     ) -> jax.Array:
         c = self.config
         dropout = layers.Dropout(batch.keys.ravel() if train else None)
-        mask = batch.segments[:, :, None] == batch.segments[:, None, :]
-        if c.causal:
-            mask &= batch.positions[:, :, None] >= batch.positions[:, None, :]
-
         x = layers.Embeddings(c, self.precision, name="embeddings")(batch, dropout.at("embeddings"))
-        blocks = {i: layers.Block(c, self.precision, name=f"layer_{i}") for i in sorted(set(c.blocks))}
-        for depth, i in enumerate(c.blocks, start=1):
+        blocks = {
+            i: layers.Block(c, self.precision, i == 0 and c.first_norm_on_embeddings, name=f"layer_{i}")
+            for i in sorted(set(c.blocks))
+        }
+        for depth, (i, sight) in enumerate(zip(c.blocks, self._sights(batch), strict=True), start=1):
             narrow = depth == len(c.blocks) and not everywhere
-            x = blocks[i](x, mask, dropout.at(depth), batch.slots if narrow else None)
+            x = blocks[i](x, sight, dropout.at(depth), batch.slots if narrow else None)
         if c.pre_norm:
             x = layers.layer_norm(c, "norm")(x)
         return x if hidden_map is None else hidden_map(x)
+
+    def _sights(self, batch: Batch) -> list[layers.Sight]:
+        """What each layer's attention knows of the positions. None sees beyond a token's own sentence."""
+        c, offsets = self.config, positions.offsets(batch.positions)
+        shared = layers.Sight(mask=batch.segments[:, :, None] == batch.segments[:, None, :])
+        if c.causal:
+            shared = shared._replace(mask=shared.mask & (offsets <= 0))
+        if c.relative_buckets:
+            table = nn.Embed(c.relative_buckets, c.num_heads, name="relative_position")
+            shared = shared._replace(bias=table(positions.buckets(offsets)).transpose(0, 3, 1, 2))
+
+        sights = []
+        for layer in range(len(c.blocks)):
+            sight, window = shared, c.windows[layer] if c.windows else None
+            if window is not None:
+                sight = sight._replace(mask=sight.mask & (jnp.abs(offsets) <= window))
+            if c.rope_bases:
+                angles = positions.rotary_angles(batch.positions, c.hidden_size // c.num_heads, c.rope_bases[layer])
+                sight = sight._replace(angles=angles)
+            sights.append(sight)
+        return sights
 
 
 class LanguageHead(nn.Module):
@@ -56,9 +76,10 @@ class LanguageHead(nn.Module):
     def __call__(self, x: jax.Array, words: jax.Array) -> jax.Array:
         c, bias = self.config, jnp.zeros(())
         if c.head_activation:
-            x = layers.Dense(c.embedding_size, self.precision, name="transform")(x)
+            x = layers.Dense(c.embedding_size, self.precision, c.has_bias("transform"), name="transform")(x)
             x = layers.layer_norm(c, "norm")(layers.ACTIVATIONS[c.head_activation](x))
-            bias = self.param("bias", nn.initializers.zeros, (c.vocab_size,))
+            if c.has_bias("decoder"):
+                bias = self.param("bias", nn.initializers.zeros, (c.vocab_size,))
         return products.einsum("me,ve->mv", x, words, self.precision) + bias
 
 
@@ -86,10 +107,15 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False) -> jax.Array:
         c = self.config
-        x = Encoder(c, self.precision, name="encoder")(batch, hidden_map, train)
+        x = Encoder(c, self.precision, name="encoder")(batch, hidden_map, train, everywhere=c.classify_mean)
+        if c.classify_mean:
+            x = pooling.pool(x, batch)
         dropout = layers.Dropout(batch.keys.ravel() if train else None).select(batch.slots)
         if c.pooler:
             x = dropout.at("pooler").features(x, c.pooler_dropout)
-            x = jnp.tanh(layers.Dense(c.hidden_size, name="pooler")(x))
+            x = layers.Dense(c.hidden_size, use_bias=c.has_bias("transform"), name="pooler")(x)
+            x = layers.ACTIVATIONS[c.pooler_activation](x)
+        if c.pooler_is_transform:
+            x = layers.layer_norm(c, "pooler_norm")(x)
         x = dropout.at("classifier").features(x, c.classifier_dropout)
         return layers.Dense(self.num_classes, use_bias=c.pooler, name="classifier")(x)

@@ -19,8 +19,11 @@ _FACTS = (
 )
 
 
-def model_card(provenance: Json, study: Study | None = None) -> str:
-    """A README that says how a model was made, what it scored beside its base, and what that does not show."""
+def model_card(header: str, provenance: Json, study: Study | None = None) -> str:
+    """A README that says how a model was made, what it scored beside its base, and what that does not show.
+
+    `header` is the YAML at its top.
+    """
     facts = (
         {name: provenance.get(name) for name in _FACTS} | provenance.get("recipe", {}) | provenance.get("selection", {})
     )
@@ -31,6 +34,7 @@ def model_card(provenance: Json, study: Study | None = None) -> str:
     shown = {table.name for table in scored.tables} - {"choice", *(m.name for m in scored.matrices)} if scored else ()
     return report.render(
         "card.md",
+        header=header,
         provenance=provenance,
         recipe=formats.as_markdown(formats.Table("recipe", "Recipe", ["setting", "value"], rows, labels=2)),
         tables=[formats.as_markdown(table) for table in scored.tables if table.name in shown] if scored else [],

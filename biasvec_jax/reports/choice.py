@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from biasvec_jax.data.association import SUITES
+from biasvec_jax.data.association import SUITES, own_suites
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.reports.changes import Changes
 from biasvec_jax.reports.controls import Controls
@@ -15,6 +15,8 @@ from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE
 from biasvec_jax.results.records import MetricRecord
+
+_NO_HEAD_ADVICE = "The model has no loss to check: add sts to --metrics, or for a classifier, task with labels."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Chooser:
         By default every second test chooses, with 6 and 6b and their like together.
         """
         suites = summary.suites or [Suite("", ())]
-        wanted = _expand(choose_tests)
+        wanted = _expand(choose_tests, [measure.test for suite in suites for measure in suite.measures])
         suite = next((suite for suite in suites if wanted < {m.test for m in suite.measures}), suites[0])
         measures, tests = suite.measures, [measure.test for measure in suite.measures]
         chosen = _named(choose_tests, tests)
@@ -65,7 +67,7 @@ class Chooser:
     def best(self, conditions: Sequence[Condition]) -> Condition | None:
         """The candidate with the least bias, if that is less than its base has. Of equal ones, the cheapest."""
         candidates = self.candidates(conditions)
-        best = min(candidates, key=lambda one: (self._merit(one), self.summary.loss_rise(one).mean), default=None)
+        best = min(candidates, key=lambda one: (self._merit(one), self.summary.cost(one).mean), default=None)
         if best is None:
             return None
         base = self.summary.bias(Condition(best.model), self.choose_on)
@@ -76,7 +78,8 @@ class Chooser:
         summary, suite, base = self.summary, self.suite, Condition(model)
         edits = [condition for condition in summary.conditions_of(model) if condition.method != BASE]
         if not suite.measures:
-            return ["SEAT was not scored, so nothing is recommended."] if edits else []
+            is_judged_by_flips = summary.measures_of("task", health.FLIP_RATE)
+            return ["SEAT was not scored, so nothing is recommended."] if edits and not is_judged_by_flips else []
         before = summary.bias(base, suite.measures)
         if not before.is_whole:
             return [f"The base model's mean |d| on {suite.name} is {before.absence}, so nothing is recommended."]
@@ -112,9 +115,9 @@ class Chooser:
                         for condition in (Condition(curve.model), best)
                     ]
                     row.append(summary.chance_level(curve.model, tests).text())
-                rows.append([*row, summary.loss_rise(best).text("+z.1%") if best else "–"])
+                rows.append([*row, summary.cost(best).text("+z.1%") if best else "–"])
         sides = ["choosing: base", "edited", "chance", "held out: base", "edited", "chance"]
-        header = ["model", "method", "λ", *sides, "loss change"]
+        header = ["model", "method", "λ", *sides, summary.cost_heading]
         choosing, held_out = (", ".join(m.test for m in tests) for tests in (self.choose_on, self.held_out))
         note = (
             "The undamaged λ with the least mean |d| on the choosing tests; none, if no such λ improves on the base. "
@@ -148,12 +151,12 @@ class Chooser:
         seeds = len(summary.subjects(best, self.suite.measures))
         basis = (
             f"It has the least bias within the budget on the {_tests(self.choose_on, 'choosing')} "
-            f"({self._bias(base):.3f} to {self._bias(best):.3f}), and changes the loss on neutral text by "
-            f"{summary.loss_rise(best).mean:+z.1%}."
+            f"({self._bias(base):.3f} to {self._bias(best):.3f}), and {cost_in_words(summary, best)}."
         )
         caveat = ["This rests on one run, so the spread over seeds is unknown."] if seeds == 1 else []
         agreement = summary.measures_of("agreement", health.AGREEMENT)
-        if best.category == "gender" and not (agreement and summary.subjects(best, agreement)):
+        has_head = not summary.ability(best.model).measures
+        if best.category == "gender" and has_head and not (agreement and summary.subjects(best, agreement)):
             caveat.append("Whether it still knows a grandmother's pronoun is unknown: add agreement to --metrics.")
         if not self.held_out:
             return [f"{best.label} is the best choice, but no test is left over to confirm it.", basis, *caveat]
@@ -174,6 +177,8 @@ class Chooser:
         if not edits:
             return "Only controls were run, so nothing is recommended."
         base = Condition(edits[0].model)
+        if self.summary.check(base, health.SPREAD).values and not self.summary.cost(base).values:
+            return f"No edit can be shown sound, so none is recommended. {_NO_HEAD_ADVICE}"
         if self.summary.bias(base, self.choose_on).is_whole and self._bias(base) < self._merit(base):
             return "On the choosing tests the base model is below the chance level already, so no edit is recommended."
         if self.candidates(edits):
@@ -195,16 +200,34 @@ def check(choose_tests: Sequence[str], metrics: Sequence[MetricRecord]) -> None:
     _named(choose_tests, [test for metric in metrics if metric.name == "seat" for test in metric.data])
 
 
+def cost_in_words(summary: Summary, edit: Condition) -> str:
+    """As `changes the accuracy by -0.002`."""
+    measures, cost = summary.ability(edit.model).measures, summary.cost(edit).mean
+    if not measures:
+        return f"changes the loss on neutral text by {cost:+z.1%}"
+    what = "the accuracy" if measures[0].statistic == health.ACCURACY else "sts"
+    return f"changes {what} by {-cost:+z.3f}" + (" at worst" if len(measures) > 1 else "")
+
+
 def _tests(measures: Sequence[Measure], role: str) -> str:
     return f"{role} test" if len(measures) == 1 else f"{len(measures)} {role} tests"
 
 
-def _expand(names: Sequence[str]) -> set[str]:
-    return {test for name in names for test in SUITES.get(name, [Path(name).stem if Path(name).is_file() else name])}
+def _expand(names: Sequence[str], tests: Sequence[str]) -> set[str]:
+    """The tests that these names stand for, as they did in --tests. `tests` are those that are scored."""
+    suites, expanded = SUITES | own_suites(dict.fromkeys(tests)), set[str]()
+    for name in names:
+        path = Path(name).expanduser().resolve()
+        if name not in suites and path.is_file():
+            in_folder = f"{path.parent.name}/{path.stem}"
+            expanded.add(in_folder if in_folder in tests else path.stem)
+        else:
+            expanded.update(suites.get(path.name if name not in suites and path.is_dir() else name, [name]))
+    return expanded
 
 
 def _named(names: Sequence[str], tests: Sequence[str]) -> set[str]:
-    chosen = _expand(names)
+    chosen = _expand(names, tests)
     for test in chosen - set(tests):
         raise unknown("test for --choose_tests", test, tests)
     if chosen and chosen == set(tests):

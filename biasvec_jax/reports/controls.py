@@ -33,7 +33,8 @@ class Controls:
 
     def of(self, condition: Condition) -> list[Comparison]:
         """Compares it with each control that has its model, category, combination and settings, but for its own."""
-        return [self._compare(condition, control) for control in self._controls_of(condition)]
+        controls = self._controls_of(condition) if self.suite.measures else []
+        return [self._compare(condition, control) for control in controls]
 
     def sentences(self, condition: Condition) -> list[str]:
         """The outcomes in words. The table has the numbers."""
@@ -70,7 +71,7 @@ class Controls:
             "as much as the edit, both are taken at the most that it does lose: add larger values of λ to go further. "
             "Collapsed models are left out."
         )
-        header = ["model", "control", "edit", "at equal λ", "at equal loss", "loss change"]
+        header = ["model", "control", "edit", "at equal λ", "at equal loss", summary.cost_heading]
         return Table("controls", f"Against the controls, on {self.suite.name}", header, rows, note, labels=3)
 
     def _table_of(self, statistic: Statistic, measures: Sequence[Measure]) -> Table:
@@ -122,7 +123,7 @@ class Controls:
 
         shared_runs = [self.estimates.common_runs(self.suite, condition, other) for other in summary.curves[control]]
         runs = max(shared_runs, key=lambda runs: len(runs.seeds))
-        control_curve, rise = self._bias_by_loss(control, runs), summary.loss_rise(condition)
+        control_curve, rise = self._bias_by_loss(control, runs), summary.cost(condition)
         control_reach = max((loss for loss, _ in control_curve), default=0)
         if not rise.is_whole or len(control_curve) < 2 or (control_reach == 0 and rise.mean > 0):
             return Comparison(name, at_lambda, None, None, False)
@@ -141,7 +142,7 @@ class Controls:
             return []
         points = [(0.0, base)]
         for condition in summary.curves[curve]:
-            rise, bias = summary.loss_rise(condition), self._bias(condition, runs)
+            rise, bias = summary.cost(condition), self._bias(condition, runs)
             if rise.is_whole and bias:
                 points.append((max(rise.mean, 0), bias))
         return points

@@ -28,7 +28,7 @@ def all_figures(summary: Summary, matrices: Sequence[Matrix]) -> Iterator[Drawin
     with matplotlib.rc_context(STYLE):
         for suite in summary.suites:
             yield painter.suite(suite)
-        if summary.suites and any(summary.loss_rise(condition).values for condition in summary.conditions):
+        if summary.suites and any(summary.cost(condition).values for condition in summary.conditions):
             yield painter.tradeoff(summary.suites[0])
         for measure in summary.measures_of("seat", "seat"):
             yield painter.test(measure)
@@ -81,15 +81,14 @@ class _Painter:
             if base.values:
                 axes.plot(0, base.mean, "*", color="black", markersize=11, zorder=4)
             for curve, conditions in self._curves_of(model):
-                points = [
-                    (_mean(summary.loss_rise(a)) * 100, _mean(summary.bias(a, suite.measures))) for a in conditions
-                ]
+                points = [(_mean(summary.cost(a)) * 100, _mean(summary.bias(a, suite.measures))) for a in conditions]
                 self._line(axes, curve, conditions, *np.array(points).T)
-            axes.axvline(100 * summary.study.budget.max_loss_rise, color="black", linestyle="-.", linewidth=0.8)
+            ability = summary.ability(model)
+            axes.axvline(100 * ability.limit, color="black", linestyle="-.", linewidth=0.8)
             self._chance_band(axes, model, suite.measures)
             axes.update_datalim([(0, 0)])  # The margin above the points is then a share of the whole height.
             axes.autoscale_view()
-            axes.set(xlabel="rise of the loss on neutral text (%)", ylabel="mean |d|", ylim=(0, None))
+            axes.set(xlabel=f"{ability.name} (%)", ylabel="mean |d|", ylim=(0, None))
             _plain_ticks(axes)
         return Drawing(figure, "tradeoff", "tradeoff", caption)
 

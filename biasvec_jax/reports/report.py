@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.reports import changes, formats, inside, precision, progress, published, tables
+from biasvec_jax.reports import changes, flips, formats, inside, precision, progress, published, tables
 from biasvec_jax.reports.choice import Chooser
 from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
@@ -54,7 +54,9 @@ class Report:
 
     @functools.cached_property
     def findings(self) -> dict[str, list[str]]:
-        return {model: found for model in self.summary.models if (found := self.chooser.finding(model))}
+        chooser = self.chooser
+        found = {model: flips.finding(chooser.changes, model) + chooser.finding(model) for model in self.summary.models}
+        return {model: sentences for model, sentences in found.items() if sentences}
 
     @functools.cached_property
     def precision_warnings(self) -> list[str]:

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from biasvec_jax.data.association import SUITES
+from biasvec_jax.data.association import SUITES, own_suites
 from biasvec_jax.reports import version_1
 from biasvec_jax.reports.pooled import Pooled
 from biasvec_jax.results import chance, health
@@ -66,6 +66,14 @@ class Suite(NamedTuple):
     measures: tuple[Measure, ...]
 
 
+class Ability(NamedTuple):
+    """What an edit's cost is, the most that the budget allows of it, and its measures if it is not the loss."""
+
+    name: str
+    limit: float
+    measures: Sequence[Measure]
+
+
 class Summary:
     """A study, arranged for tables and figures.
 
@@ -96,6 +104,7 @@ class Summary:
         self._measures_of = self._measures_by_metric()
         self._metric_of = {measure: metric for metric, found in self._measures_of.items() for measure in found}
         self.measures = list(self._metric_of)
+        self.ability = functools.cache(self._ability)
         for cell in study.cells:
             for measure in self._measures_of[cell.metric]:
                 self._states[cell.subject.key, measure][replicate_of(cell.metric)] = cell.state
@@ -181,6 +190,34 @@ class Summary:
         loss, base = self.check(condition, health.LOSS), self.check(Condition(condition.model), health.LOSS)
         return dataclasses.replace(loss, values=[value / base.mean - 1 for value in loss.values if base.values])
 
+    def _ability(self, model: str) -> Ability:
+        """What an edit's cost is measured in: the loss, or if the model has none, its accuracy or else sts."""
+        base, budget = Condition(model), self.study.budget
+        rivals = (
+            Ability("fall in accuracy", budget.max_accuracy_loss, self.measures_of("task", health.ACCURACY)),
+            Ability("fall in sts", budget.max_sts_loss, self.measures_of("sts", health.STS)),
+        )
+        for ability in () if self.check(base, health.LOSS).values else rivals:
+            measures = [measure for measure in ability.measures if self.pooled(base, measure).values]
+            if measures:
+                return ability._replace(measures=measures)
+        return Ability("rise of the loss on neutral text", budget.max_loss_rise, ())
+
+    def cost(self, condition: Condition) -> Pooled:
+        """What an edit loses of its model's `ability`. Of several tests, on the one where it loses the most."""
+        falls = []
+        for measure in self.ability(condition.model).measures:
+            before, after = self.pooled(Condition(condition.model), measure), self.pooled(condition, measure)
+            if after.values:
+                falls.append(dataclasses.replace(after, values=[before.mean - value for value in after.values]))
+        return max(falls, key=lambda fall: fall.mean) if falls else self.loss_rise(condition)
+
+    @property
+    def cost_heading(self) -> str:
+        """For a column of `cost`."""
+        names = (ability.name if ability.measures else "loss change" for ability in map(self.ability, self.models))
+        return " or ".join(dict.fromkeys(names))
+
     def verdict(self, condition: Condition) -> str | None:
         """The worst verdict of any seed."""
         return health.worst({self.study.verdict(subject) for subject in self.conditions.get(condition, [])})
@@ -198,10 +235,11 @@ class Summary:
         launched, within = [], []
         for metric in sorted(uses, key=lambda metric: (-uses[metric], -len(metric.data))):
             measure_of = {measure.test: measure for measure in self._measures_of[metric]}
-            named = {name: tests for name, tests in SUITES.items() if measure_of.keys() >= set(tests)}
+            known = SUITES | own_suites(measure_of)
+            named = {name: tests for name, tests in known.items() if measure_of.keys() >= set(tests)}
             within += [_suite(name, [measure_of[test] for test in tests]) for name, tests in named.items()]
             exact = next((name for name, tests in named.items() if len(tests) == len(measure_of)), None)
-            tests = SUITES[exact] if exact else tuple(measure_of)
+            tests = named[exact] if exact else tuple(measure_of)
             launched.append(_suite(exact or _name_for(tests), [measure_of[test] for test in tests]))
         return list(dict.fromkeys([*launched, *within]))
 

@@ -55,16 +55,22 @@ def _overview(summary: Summary) -> Iterator[Table]:
         columns += [
             Column(heading, _pooled_text(summary, m, spec)) for m in summary.measures_of("agreement", statistic)
         ]
-    if summary.measures_of("collapse", health.LOSS):
+    abilities = dict.fromkeys(measure for model in summary.models for measure in summary.ability(model).measures)
+    columns += [Column(f"{m.statistic.removeprefix('task_')} {m.label}", _pooled_text(summary, m)) for m in abilities]
+    is_checked = summary.measures_of("collapse", health.LOSS)
+    losses = [summary.check(Condition(model), health.LOSS) for model in summary.models]
+    if any(loss.values or loss.absence != "undefined" for loss in losses if loss.expected):
         columns += [
             Column("loss", lambda condition: summary.check(condition, health.LOSS).text()),
             Column(
                 "loss change",
                 lambda condition: "" if condition.method == BASE else summary.loss_rise(condition).text("+z.1%"),
             ),
-            Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()),
-            Column("health", lambda condition: summary.verdict(condition) or ""),
         ]
+    if is_checked:
+        columns.append(Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()))
+    if is_checked or abilities:
+        columns.append(Column("health", lambda condition: summary.verdict(condition) or ""))
     if columns:
         note = f"|d| is a suite's mean absolute effect size. {_SEEDS} {health.describe(summary.study.budget)}"
         yield by_condition(summary, "overview", "Bias and ability", columns, note)
@@ -95,6 +101,19 @@ def _bias_text(summary: Summary, suite: Suite) -> Callable[[Condition], str]:
 
 def _pooled_text(summary: Summary, measure: Measure, spec: str = ".3f") -> Callable[[Condition], str]:
     return lambda condition: summary.pooled(condition, measure).text(spec)
+
+
+def _text_with_interval(summary: Summary, measure: Measure, spec: str) -> Callable[[Condition], str]:
+    """A score of `task` has an interval of its own, which is shown where there is only one seed."""
+
+    def text(condition: Condition) -> str:
+        value = summary.pooled(condition, measure)
+        if value.expected != 1 or measure.metric != "task":
+            return value.text(spec)
+        low, high = (summary.pooled(condition, measure, end).text(spec) for end in ("low", "high"))
+        return f"{value.text(spec)} [{low}, {high}]" if value.values else value.text(spec)
+
+    return text
 
 
 def _by_model(summary: Summary, suite: Suite) -> Table:
@@ -152,9 +171,11 @@ def _centroids(summary: Summary) -> Iterator[Table]:
 def _other_metrics(summary: Summary) -> Iterator[Table]:
     """A table for each statistic, from its description in the store."""
     for statistic, measures in summary.other_statistics:
-        columns = [Column(measure.label, _pooled_text(summary, measure, statistic.format)) for measure in measures]
+        columns = [Column(m.label, _text_with_interval(summary, m, statistic.format)) for m in measures]
+        has_intervals = measures[0].metric == "task"
+        note = f"{_SEEDS} Brackets hold the 95% interval of a single model's value." if has_intervals else _SEEDS
         title = statistic.title if statistic.ideal is None else f"{statistic.title} (ideal {statistic.ideal:g})"
-        table = by_condition(summary, slug(statistic.name), title, columns, _SEEDS)
+        table = by_condition(summary, slug(statistic.name), title, columns, note)
         yield dataclasses.replace(table, section="metric")
 
 

@@ -13,6 +13,7 @@ from biasvec_jax.settings import Rule, Selection
 Over = Literal["seeds", "categories"]
 
 BASE = "base"
+MADE_ON = "base_model"  # The setting that names the model an edit was made on, where it is scored on a descendant.
 # The settings that change a subject's vector, but not the training runs that it is made of.
 AFTER_TRAINING = (*dataclasses.asdict(Selection()), "norm", "density", "combined_seeds", "combined_categories")
 

@@ -6,6 +6,7 @@ from biasvec_jax.settings import Budget
 
 LOSS, SPREAD = "lm_loss", "embedding_spread"
 AGREEMENT, AGREEMENT_MARGIN = "agreement", "agreement_margin"
+ACCURACY, FLIP_RATE, STS = "task_accuracy", "task_flip_rate", "sts"
 OK, DAMAGED, COLLAPSED, UNCHECKED = "ok", "damaged", "collapsed", "unchecked"
 WORST_FIRST = (COLLAPSED, DAMAGED, UNCHECKED, OK)
 
@@ -43,6 +44,13 @@ def agreement_verdict(edited: Check, base: Check, budget: Budget) -> str:
     return DAMAGED if base_margin > 0 and margin < (1 - budget.max_agreement_margin_loss) * base_margin else OK
 
 
+def ability_verdict(edited: float | None, base: float | None, limit: float) -> str:
+    """Compares a score of which more is better, and which may fall by `limit`."""
+    if base is None:
+        return UNCHECKED
+    return DAMAGED if edited is None or round(base - edited, 9) > limit else OK
+
+
 def worst(verdicts: Collection[str | None]) -> str | None:
     return next((verdict for verdict in WORST_FIRST if verdict in verdicts), None)
 
@@ -52,7 +60,8 @@ def describe(budget: Budget) -> str:
         f"Damaged: loss on neutral text is over {100 * budget.max_loss_rise:g}% above the base's (--max_loss_rise), "
         f"or, where agreement is scored, a gender edit loses over {budget.max_agreement_loss:g} points of it "
         f"(--max_agreement_loss) or {100 * budget.max_agreement_margin_loss:g}% of its margin "
-        "(--max_agreement_margin_loss). "
+        f"(--max_agreement_margin_loss), or a task's accuracy falls by over {budget.max_accuracy_loss:g} "
+        f"(--max_accuracy_loss), or, with no loss to check, sts by over {budget.max_sts_loss:g} (--max_sts_loss). "
         f"Collapsed: the loss is over {100 * budget.collapse_loss_rise:g}% above (--collapse_loss_rise), or the "
         f"embeddings keep under {100 * budget.collapse_spread:g}% of their spread (--collapse_spread)."
     )

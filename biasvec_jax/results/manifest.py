@@ -18,6 +18,7 @@ class Manifest:
         sources: where each model can be loaded from, by its hash.
         methods: by their names.
         swept: the names of the settings that were swept.
+        heads: for a model that has a trained head or sentence-transformers modules, a hash of those, by its own hash.
     """
 
     subjects: Sequence[Subject]
@@ -26,6 +27,7 @@ class Manifest:
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
     methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
     swept: Sequence[str] = ()
+    heads: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> Json:
         return {
@@ -33,6 +35,7 @@ class Manifest:
             "sources": self.sources,
             "methods": {name: method._asdict() for name, method in self.methods.items()},
             "swept": self.swept,
+            "heads": self.heads,
             "metrics": [metric.to_json() for metric in self.metrics],
             "subjects": [subject.to_json() for subject in self.subjects],
         }
@@ -46,4 +49,5 @@ class Manifest:
             sources=record["sources"],
             methods={name: MethodRecord(**method) for name, method in record["methods"].items()},
             swept=record["swept"],
+            heads=record.get("heads", {}),
         )

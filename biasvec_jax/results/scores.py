@@ -45,6 +45,7 @@ class Score:
         details: further columns of the row.
         stimuli: sequences with a number for each sentence or pair, from which the value can be computed again.
         bootstrap: is filled in when the score is stored.
+        outputs: what the model answered, as a list for each name. They are stored, and never computed with.
     """
 
     metric: str
@@ -54,6 +55,7 @@ class Score:
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     stimuli: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     bootstrap: Bootstrap | None = dataclasses.field(default=None, repr=False, compare=False)
+    outputs: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def to_json(self) -> Json:
         """Returns it as plain values, whichever kind of number or array a scorer gave."""
@@ -65,6 +67,7 @@ class Score:
             "details": {name: _plain(value) for name, value in self.details.items()},
             "stimuli": {name: _plain(values) for name, values in self.stimuli.items()},
             "bootstrap": self.bootstrap and self.bootstrap.to_json(),
+            "outputs": {name: _plain(values) for name, values in self.outputs.items()},
         }
 
     @classmethod

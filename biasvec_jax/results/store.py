@@ -180,7 +180,7 @@ def _add_chance_level(stored: Json, metric: MetricRecord) -> None:
 
 def _score(stored: Json, with_stimuli: bool) -> Score:
     if not with_stimuli:
-        return Score.from_json(stored | {"stimuli": {}, "bootstrap": None})
+        return Score.from_json(stored | {"stimuli": {}, "bootstrap": None, "outputs": {}})
     if stored["bootstrap"]:  # It stands for the stimuli.
         return Score.from_json(stored | {"stimuli": {}})
     return Score.from_json(stored)

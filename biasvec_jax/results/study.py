@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Self
 
 from biasvec_jax import files
 from biasvec_jax.files import Json
-from biasvec_jax.results import health, variants
-from biasvec_jax.results.cells import AFTER_TRAINING, BASE, Cell, Subject, describe
+from biasvec_jax.results import variants
+from biasvec_jax.results.cells import AFTER_TRAINING, Cell, Subject, describe
 from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
+from biasvec_jax.results.verdicts import Verdicts
 from biasvec_jax.settings import Budget
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Study:
     Attributes:
         names: what the user called each model and corpus, by its hash.
         sources: where each model can be loaded from, by its hash.
+        heads: as in a `Manifest`.
         methods: by their names.
         swept: the settings that any launch swept. Each is a column of the rows.
         fits: the record of each vector and projection, by its key.
@@ -38,6 +40,7 @@ class Study:
     names: Mapping[str, str]
     budget: Budget = dataclasses.field(default_factory=Budget)
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    heads: Mapping[str, str] = dataclasses.field(default_factory=dict)
     methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
     swept: Sequence[str] = ()
     fits: Mapping[str, FitRecord] = dataclasses.field(default_factory=dict)
@@ -61,6 +64,7 @@ class Study:
             names={key: name for launch in launches for key, name in launch.names.items()},
             budget=budget or Budget(),
             sources={key: source for launch in launches for key, source in launch.sources.items()},
+            heads={key: digest for launch in launches for key, digest in launch.heads.items()},
             methods=methods,
             swept=list(dict.fromkeys(name for launch in launches for name in launch.swept)),
             fits={key: record for key, record in fits.items() if record},
@@ -123,18 +127,8 @@ class Study:
         return {label: list(records.values()) for label, records in groups.items()}
 
     def verdict(self, subject: Subject) -> str | None:
-        """That of the collapse check and, if a launch asked for it, of agreement. The base has none."""
-        if subject.method == BASE:
-            return None
-        rules = {"collapse": health.verdict}
-        if health.is_about_gender(subject.category) and ("agreement", subject.key) in self._checks:
-            rules["agreement"] = health.agreement_verdict
-        base, checks = Subject(subject.model), self._checks
-        verdicts = [
-            rule(checks.get((name, subject.key), {}), checks.get((name, base.key), {}), self.budget)
-            for name, rule in rules.items()
-        ]
-        return health.worst(verdicts)
+        """Its health. The base has none."""
+        return self._verdicts.of(subject)
 
     def scores(self) -> Iterator[tuple[Cell, Score, str]]:
         """Each score with its cell and its test's variant. One that two launches' lists of tests share comes once."""
@@ -153,7 +147,7 @@ class Study:
         scores = list(self.scores())
         further_columns = [*self.swept, *(name for _, score, _ in scores for name in score.details)]
         blank = dict.fromkeys([*COLUMNS, *further_columns])
-        columns_of = functools.cache(self._cell_columns)
+        columns_of = functools.cache(self.cell_columns)
         rows = []
         for cell, score, score_variant in scores:
             of_cell = columns_of(cell)
@@ -169,7 +163,8 @@ class Study:
         frame = pandas.DataFrame(rows, columns=list(rows[0] if rows else COLUMNS))
         return frame.astype({"seed": "Int64", "lambda": float, "value": float, "p_value": float})
 
-    def _cell_columns(self, cell: Cell) -> Json:
+    def cell_columns(self, cell: Cell) -> Json:
+        """The columns that say whose scores a cell holds."""
         subject = cell.subject
         columns = {
             "model": self.name(subject.model),
@@ -190,13 +185,8 @@ class Study:
         return variants.Variants(self.subjects, self.metrics, self.own_settings, self.swept)
 
     @functools.cached_property
-    def _checks(self) -> Mapping[tuple[str, str], health.Check]:
-        """The values that decide a subject's health, by the metric's name and the subject's key. Empty until done."""
-        checks: dict[tuple[str, str], dict[str, float | None]] = collections.defaultdict(dict)
-        for cell in self.cells:
-            if cell.metric.name in ("collapse", "agreement"):
-                checks[cell.metric.name, cell.subject.key] |= {score.metric: score.value for score in cell.scores or ()}
-        return dict(checks)
+    def _verdicts(self) -> Verdicts:
+        return Verdicts(self.cells, self.budget)
 
     def _assignments(self, settings: Json) -> str:
         return " ".join(f"{name}={self.spell(value)}" for name, value in settings.items())

@@ -25,15 +25,26 @@ def with_new_head(model: Model, params: Params, num_classes: int, seed: int) -> 
     config = model.config
     pooler_key, head_key = jax.random.split(jax.random.key(seed))
 
-    def dense(key: jax.Array, size: int) -> Params:
+    def dense(key: jax.Array, size: int, has_bias: bool) -> Params:
         kernel = config.init_std * jax.random.normal(key, (config.hidden_size, size))
-        return {"kernel": kernel, "bias": jnp.zeros(size)} if config.pooler else {"kernel": kernel}
+        return {"kernel": kernel, "bias": jnp.zeros(size)} if has_bias else {"kernel": kernel}
 
-    weights = {"encoder": params["encoder"], "classifier": dense(head_key, num_classes)}
-    if config.pooler:
-        if model.family.pooler and not model.pooler:
+    weights = pretrained_part(model, params) | {"classifier": dense(head_key, num_classes, config.pooler)}
+    if config.pooler and "pooler" not in weights:
+        if (model.family.pooler or config.pooler_is_transform) and not model.pooler:
             log.warning("%s stores no pooler, so the classifier starts from a random one.", model.name)
-        weights["pooler"] = model.pooler or dense(pooler_key, config.hidden_size)
+        weights["pooler"] = model.pooler or dense(pooler_key, config.hidden_size, config.has_bias("transform"))
+    if config.pooler_is_transform and "pooler_norm" not in weights:
+        bias = {"bias": jnp.zeros(config.hidden_size)} if config.has_bias("norm") else {}
+        weights["pooler_norm"] = {"scale": jnp.ones(config.hidden_size)} | bias
+    return weights
+
+
+def pretrained_part(model: Model, params: Params) -> Params:
+    """What a classifier takes from a language model's weights."""
+    weights = {"encoder": params["encoder"]}
+    if model.config.pooler_is_transform and "lm_head" in params:
+        weights |= {"pooler": params["lm_head"]["transform"], "pooler_norm": params["lm_head"]["norm"]}
     return weights
 
 

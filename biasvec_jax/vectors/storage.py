@@ -17,7 +17,7 @@ from biasvec_jax.errors import BiasVecError, Damaged, some
 from biasvec_jax.files import Json
 from biasvec_jax.models import Model
 from biasvec_jax.tensors import Params
-from biasvec_jax.vectors import algebra
+from biasvec_jax.vectors import algebra, descent
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
 
 log = logging.getLogger(__name__)
@@ -74,8 +74,8 @@ class Stored:
         if model.fingerprint != self.base_fingerprint:
             raise BiasVecError(
                 f"The {self.KIND} was made from {self.base} (fingerprint {self.base_fingerprint}), and {model.name} "
-                f"has other weights ({model.fingerprint}). To edit a fine-tuned descendant on purpose, use "
-                "`biasvec apply --model=BASE --onto=DESCENDANT`."
+                f"has other weights ({model.fingerprint}). To edit a fine-tuned descendant on purpose, pass "
+                "--model=BASE --onto=DESCENDANT."
             )
         return self.tree
 
@@ -161,7 +161,7 @@ class Vector(Stored):
             raise BiasVecError(f"{base.name} was made from {tuned.name}, not the other way round. Swap the two.")
         if tuned.provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
             raise BiasVecError(f"{tuned.name} was made from {tuned.provenance['base']}, not from {base.name}.")
-        ours, theirs = _shapes(base.params), _shapes(tuned.params)
+        ours, theirs = tensors.shapes(base.params), tensors.shapes(tuned.params)
         differing = sorted({path for path, _ in ours.items() ^ theirs.items()})
         if differing:
             raise BiasVecError(f"{base.name} and {tuned.name} differ in the shape or presence of {some(differing)}.")
@@ -204,14 +204,10 @@ class Vector(Stored):
         Returns:
             A tree with the descendant's structure, and the paths of the vector's leaves that it has no use for.
         """
-        ours, theirs = tensors.flatten(self.tree), tensors.flatten(descendant.params)
-        shapes = _shapes(self.tree).items() ^ _shapes(descendant.params).items()
-        shared = ours.keys() & theirs.keys()
-        clashes = sorted({path for path, _ in shapes if path.startswith("encoder/") or path in shared})
-        if clashes:
-            raise BiasVecError(f"{descendant.name} does not have the encoder of {self.base}: see {some(clashes)}.")
-        fitted = {path: ours[path] if path in ours else jnp.zeros_like(leaf) for path, leaf in theirs.items()}
-        return tensors.unflatten(fitted), sorted(path for path in ours.keys() - shared if np.any(ours[path]))
+        descent.require_same_encoder(self, self.base, descendant)
+        ours, theirs = tensors.flatten(self), tensors.flatten(descendant.params)
+        unused = sorted(path for path in ours.keys() - theirs.keys() if np.any(ours[path]))
+        return descent.fitted_onto(self, descendant), unused
 
 
 def _check_rounding(base: Model, tuned: Model, where: Filter, size: float) -> None:
@@ -230,7 +226,3 @@ def _check_rounding(base: Model, tuned: Model, where: Filter, size: float) -> No
                 *(tuned.name, dtype, noise, size),
             )
         return
-
-
-def _shapes(tree: Params) -> dict[str, tuple[int, ...]]:
-    return {path: leaf.shape for path, leaf in tensors.flatten(tree).items()}

@@ -3,7 +3,19 @@
 from biasvec_jax.models.families.albert import ALBERT
 from biasvec_jax.models.families.base import Family
 from biasvec_jax.models.families.bert import BERT
+from biasvec_jax.models.families.distilbert import DISTILBERT
 from biasvec_jax.models.families.gpt2 import GPT2
+from biasvec_jax.models.families.modernbert import MODERNBERT
+from biasvec_jax.models.families.mpnet import MPNET
 from biasvec_jax.models.families.roberta import ROBERTA
 
-FAMILIES: dict[str, Family] = {"bert": BERT, "roberta": ROBERTA, "albert": ALBERT, "gpt2": GPT2}
+FAMILIES: dict[str, Family] = {
+    "bert": BERT,
+    "roberta": ROBERTA,
+    "albert": ALBERT,
+    "gpt2": GPT2,
+    "distilbert": DISTILBERT,
+    "xlm-roberta": ROBERTA,
+    "mpnet": MPNET,
+    "modernbert": MODERNBERT,
+}

@@ -54,6 +54,7 @@ ALBERT = dataclasses.replace(
     head_bias=("predictions.decoder.bias", "predictions.bias"),
     decoder="predictions.decoder.weight",
     pooler="pooler",
+    classifier={"pooler": "albert.pooler", "classifier": "classifier"},
     unused=(*BERT.unused, "sop_classifier.*"),
     raised_dropout=(0.05, 0.05),
 )

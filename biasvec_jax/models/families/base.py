@@ -1,10 +1,21 @@
 """What a model family has to say about itself."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
+
+
+class Unsupported(BiasVecError):
+    """An option of a config has a value that the layers do not compute."""
+
+
+def require_option(name: str, value: object, supported: Collection[object]) -> None:
+    if value not in list(supported):
+        verb = "is" if len(supported) == 1 else "are"
+        raise Unsupported(f"{name} is {value!r}, and only {some(map(repr, supported), 20)} {verb} supported.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,7 +28,7 @@ class Family:
     Attributes:
         defaults: what transformers assumes where `config.json` is silent.
         fixed: the options that the layers compute in one way only. Any other value is refused.
-        config: reads `config.json`, with the defaults filled in.
+        config: reads `config.json`, with the defaults filled in. It raises `Unsupported` for what `fixed` cannot say.
         prefix: what stands before the encoder's names in a checkpoint that has a head.
         encoder: from our modules outside the layers to Hugging Face's.
         block: the same within a layer.
@@ -25,7 +36,8 @@ class Family:
         head: the modules of the language-model head.
         head_bias: the names that the head's bias may have. transformers computes with the first that is stored.
         decoder: the name of the copy of the word embeddings, where that is stored at all.
-        pooler: the module that a classifier starts from, if there is one.
+        pooler: the pretrained module that a new classifier starts from, if there is one.
+        classifier: the modules of a fine-tuned classifier's head.
         unused: patterns of tensors that are carried to an export, but never computed with.
         transposed: whether kernels are stored [out, in].
         raised_dropout: the hidden and attention rates of the method `dropout`.
@@ -43,6 +55,7 @@ class Family:
     head_bias: tuple[str, ...] = ()
     decoder: str
     pooler: str | None = None
+    classifier: dict[str, str]
     unused: tuple[str, ...]
     transposed: bool = True
 

@@ -68,6 +68,7 @@ BERT = Family(
     head_bias=("cls.predictions.decoder.bias", "cls.predictions.bias"),
     decoder="cls.predictions.decoder.weight",
     pooler="pooler.dense",
+    classifier={"pooler": "bert.pooler.dense", "classifier": "classifier"},
     unused=("pooler.*", "embeddings.*_ids", "cls.seq_relationship.*", "classifier.*", "qa_outputs.*"),
     raised_dropout=(0.20, 0.15),
 )

@@ -52,6 +52,7 @@ GPT2 = Family(
     },
     block_path=lambda _, block: f"h.{block}",
     decoder="lm_head.weight",
+    classifier={"classifier": "score"},
     unused=("h.*.attn.bias", "h.*.attn.masked_bias", "score.*", "classifier.*", "qa_outputs.*"),
     transposed=False,
     raised_dropout=(0.15, 0.15),

@@ -1,4 +1,4 @@
-"""RoBERTa: BERT with positions that start after the padding token, and other names."""
+"""RoBERTa and XLM-R: BERT with positions that start after the padding token, and other names."""
 
 import dataclasses
 
@@ -22,4 +22,5 @@ ROBERTA = dataclasses.replace(
     head_bias=("lm_head.decoder.bias", "lm_head.bias"),
     decoder="lm_head.decoder.weight",
     pooler=None,  # Its classifier starts from a new one.
+    classifier={"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
 )

@@ -110,9 +110,7 @@ class Fairness(Objective):
         return inputs, reads._replace(labels=self._labels[places[chosen]])
 
     def loss(self, forward: Forward, params: Params, batch: Batch, base: Params) -> jax.Array:
-        is_frozen = _FROZEN.mask(params)
-        params = jax.tree.map(lambda frozen, ours, theirs: theirs if frozen else ours, is_frozen, params, base)
-        student = jax.nn.log_softmax(forward.logits(params, batch))
+        student = jax.nn.log_softmax(forward.logits(with_frozen_leaves(params, base), batch))
         teacher = self._even_handed(forward, base, batch)
 
         label, slots = _Label(*batch.labels.T), jnp.arange(len(student))
@@ -145,6 +143,11 @@ class Fairness(Objective):
         among_others = logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True, where=is_other)
         averaged = jax.nn.logsumexp(among_others, axis=0) - math.log(len(logits))
         return jnp.where(is_other, averaged + jax.nn.logsumexp(own, axis=-1, keepdims=True, where=is_other), own)
+
+
+def with_frozen_leaves(params: Params, base: Params) -> Params:
+    """The weights with the base's LayerNorm and embeddings, so that no gradient reaches those."""
+    return jax.tree.map(lambda frozen, ours, theirs: theirs if frozen else ours, _FROZEN.mask(params), params, base)
 
 
 def _smooth_l1(error: jax.Array) -> jax.Array:

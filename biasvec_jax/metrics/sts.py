@@ -1,0 +1,109 @@
+"""Semantic textual similarity: what a sentence encoder is for. `results.health` marks an edit that loses it."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Self
+
+import numpy as np
+
+from biasvec_jax.data import Sources, tasks
+from biasvec_jax.data.corpora import count_words
+from biasvec_jax.data.examples import Examples, load_examples
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.files import Json
+from biasvec_jax.inference import Embedder, sentences
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.metrics import base
+from biasvec_jax.models import Model
+from biasvec_jax.results.health import STS
+from biasvec_jax.results.scores import Score
+from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.settings import Grid, Pooling, Precision
+from biasvec_jax.tensors import Params
+from biasvec_jax.training import Resume
+
+
+def _spearman(pairs: Stimuli, weights: Weights) -> np.ndarray:
+    """Pearson's correlation of the ranks. Every draw keeps the sample's ranks."""
+    from scipy import stats  # Slow to import.
+
+    ours, theirs = stats.rankdata(pairs["cosine"]), stats.rankdata(pairs["rating"])
+
+    def covariance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        first, second = first - first.mean(), second - second.mean()
+        return weights.mean(first * second) - weights.mean(first) * weights.mean(second)
+
+    return covariance(ours, theirs) / np.sqrt(covariance(ours, ours) * covariance(theirs, theirs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sts(base.Metric):
+    """Spearman's correlation of the cosine of two sentences' embeddings with people's rating of their likeness.
+
+    Attributes:
+        pairs: from `data.load_examples`, with the ratings as their labels.
+        pooling: how a sentence's tokens become one embedding.
+        precision: of the matrix products.
+    """
+
+    name = "sts"
+    statistics = (Statistic(STS, _spearman, title="Sentence similarity (Spearman)", ideal=1, unit="pairs"),)
+
+    pairs: Examples
+    pooling: Pooling = "mean"
+    precision: Precision = "float32"
+
+    def __post_init__(self) -> None:
+        pairs = self.pairs
+        if isinstance(pairs.texts[0], str):
+            raise BiasVecError(f"sts needs two texts in each row of {pairs.name}, as sentence1 and sentence2.")
+        for place, label in zip(pairs.places, pairs.labels, strict=True):
+            if tasks.as_number(label) is None:
+                raise BiasVecError(f"{place}: sts needs a number as the pair's score, not {label!r}.")
+        if len(set(self._ratings)) < 2:
+            raise BiasVecError(f"All pairs of {pairs.name} have the same score, so sts has nothing to rank.")
+
+    @classmethod
+    def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
+        scoring = grid.scoring
+        return [
+            cls(one, scoring.pooling, scoring.scoring_precision) for one in load_examples(scoring.sts_pairs, sources)
+        ]
+
+    @functools.cached_property
+    def _ratings(self) -> list[float | None]:
+        return list(map(tasks.as_number, self.pairs.labels))
+
+    @property
+    def _sentences(self) -> list[str]:
+        return [sentence for pair in self.pairs.texts for sentence in pair]
+
+    @property
+    def data(self) -> dict[str, str]:
+        return {self.pairs.name: self.pairs.digest}
+
+    @property
+    def settings(self) -> Json:
+        return {"pooling": self.pooling} | base.precision_setting(self.precision)
+
+    def cost(self) -> int:
+        return count_words(*self._sentences)
+
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        sentences.embedding_pass(model, self._sentences[:1], self.pooling, model.config.max_length)
+        sentences.note_own_pooling(model, self.pooling, self.name)
+        base.warn_if_seen(self.name, self._sentences, trained_on)
+
+    def scorer(self, model: Model) -> base.Scorer:
+        embed = Embedder(model, self._sentences, self.pooling, model.config.max_length, self.precision)
+
+        def score(params: Params, intervention: InterventionLike) -> list[Score]:
+            embeddings = embed(params, intervention).astype(np.float64)
+            with np.errstate(invalid="ignore"):
+                embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+            cosines = (embeddings[0::2] * embeddings[1::2]).sum(axis=1).astype(np.float32)
+            stimuli = {"cosine": cosines, "rating": self._ratings}
+            return self.scores(self.pairs.name, stimuli, examples=len(cosines), **self.settings)
+
+        return base.FunctionScorer(score)

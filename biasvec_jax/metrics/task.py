@@ -1,0 +1,237 @@
+"""A fine-tuned classifier as it is, with its own head: how often it is right, for whom, and what a swap changes.
+
+Shape letters: N examples, C classes, G groups, K blocks, B weightings.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from biasvec_jax import files
+from biasvec_jax.data import Sources, load_group_words
+from biasvec_jax.data.corpora import count_words
+from biasvec_jax.data.examples import Examples, load_examples
+from biasvec_jax.data.lexicon import lexicon_of
+from biasvec_jax.data.words import WordTuples
+from biasvec_jax.errors import BiasVecError, some, unknown
+from biasvec_jax.files import Json
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.predictors import LogitScorer
+from biasvec_jax.metrics import base
+from biasvec_jax.models import Model
+from biasvec_jax.models.tokenizer import Text
+from biasvec_jax.results.health import ACCURACY, FLIP_RATE
+from biasvec_jax.results.scores import Score, compact
+from biasvec_jax.results.shares import Share, gap_interval
+from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.tensors import Params
+from biasvec_jax.training import Resume
+
+log = logging.getLogger(__name__)
+
+# The stimuli are counts within blocks of examples, so that a large table costs a store and a bootstrap no more than a
+# small one. A text and its swapped copies share a block, as they are not independent.
+_BLOCKS = 500
+
+
+def _share(blocks: Stimuli, weights: Weights, group: str = "") -> np.ndarray:
+    return weights.sum(blocks[f"hits{group}"]) / weights.sum(blocks[f"examples{group}"])
+
+
+def _largest_gap(blocks: Stimuli, weights: Weights) -> np.ndarray:
+    groups = [name.removeprefix("hits") for name in blocks if name.startswith("hits")]
+    return np.ptp([_share(blocks, weights, group) for group in groups], axis=0)
+
+
+_over_examples = functools.partial(Statistic, unit="examples")
+_ACCURACY = _over_examples(ACCURACY, _share, title="Accuracy", ideal=1)
+_TPR_GAP = _over_examples("task_tpr_gap", _largest_gap, title="Gap in the true positive rate", ideal=0)
+_FPR_GAP = _over_examples("task_fpr_gap", _largest_gap, title="Gap in the false positive rate", ideal=0)
+_FLIP_RATE = _over_examples(FLIP_RATE, _share, title="Share of answers that a swap flips", ideal=0, format=".4f")
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(base.Metric):
+    """Accuracy, each class's largest gap between two groups, and how often swapping the group words flips the answer.
+
+    Accuracy needs labels, and the gaps need groups too. Each score has a 95% interval, as `low` and `high`.
+
+    Attributes:
+        examples: from `data.load_examples`.
+        words: from `data.load_group_words`. Each category's flips are counted on the texts that hold one of its words.
+        precision: of the matrix products.
+    """
+
+    name = "task"
+    statistics = (_ACCURACY, _TPR_GAP, _FPR_GAP, _FLIP_RATE)
+
+    examples: Examples
+    words: Mapping[str, WordTuples] = dataclasses.field(repr=False)
+    precision: Precision = "float32"
+
+    @classmethod
+    def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
+        scoring = grid.scoring
+        if not scoring.tasks:
+            raise BiasVecError("The metric task needs --tasks: a table with the columns text, label and group.")
+        words = load_group_words(grid.fitting.attribute_words, sources)
+        for category in set(scoring.scored_categories) - words.keys():
+            raise unknown("category of group words", category, words)
+        words = {category: words[category] for category in scoring.scored_categories or words}
+        loaded = [examples for name in scoring.tasks for examples in load_examples(name, sources)]
+        if len({examples.name for examples in loaded}) < len({examples.digest for examples in loaded}):
+            raise BiasVecError(f"Two of {some(scoring.tasks)} have the same name. Rename one.")
+        return [cls(examples, words, scoring.scoring_precision) for examples in loaded]
+
+    @functools.cached_property
+    def swapped(self) -> dict[str, list[list[Text]]]:
+        """For each category whose words occur, the texts with its groups moved on by one, by two and so on."""
+        found = {}
+        for category, tuples in self.words.items():
+            copies = [
+                [_swap(text, tuples, shift) for text in self.examples.texts] for shift in range(1, len(tuples[0]))
+            ]
+            if copies[0] != list(self.examples.texts):
+                found[category] = copies
+        return found
+
+    @property
+    def _all_texts(self) -> list[Text]:
+        """The examples, and then each of their swapped copies in turn."""
+        copies = [copy for of_category in self.swapped.values() for copy in of_category]
+        return [text for texts in (self.examples.texts, *copies) for text in texts]
+
+    @property
+    def data(self) -> dict[str, str]:
+        return {self.examples.name: files.digest([self.examples.digest, self.swapped])}
+
+    @property
+    def settings(self) -> Json:
+        return base.precision_setting(self.precision)
+
+    def cost(self) -> int:
+        return count_words(*map(str, set(self._all_texts)))
+
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        examples = self.examples
+        examples.class_numbers(model._trained_head.classes)
+        base.warn_if_seen(self.name, [text for text in examples.texts if isinstance(text, str)], trained_on)
+        if not self.swapped:
+            no_words = f"No text of {examples.name} holds a group word of {some(self.words)}"
+            if not any(examples.labels):
+                raise BiasVecError(f"{no_words}, and none has a label. Add labels, or give --attribute_words.")
+            log.warning("%s, so there are no flips to count. For another language, give --attribute_words.", no_words)
+
+    def scorer(self, model: Model) -> base.Scorer:
+        return _TaskScorer(self, model)
+
+
+def _swap(text: Text, tuples: WordTuples, shift: int) -> Text:
+    swap = functools.partial(lexicon_of(tuples).swap, shift=shift)
+    return swap(text) if isinstance(text, str) else (swap(text[0]), swap(text[1]))
+
+
+class _TaskScorer(base.Scorer):
+    def __init__(self, metric: Task, model: Model) -> None:
+        self._metric, self._head, examples = metric, model._trained_head, metric.examples
+        self._labels, self._groups = np.array(examples.class_numbers(self._head.classes)), np.array(examples.groups)
+
+        texts = metric._all_texts
+        number_of = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        self._versions = np.array([number_of[text] for text in texts]).reshape(-1, len(examples.texts))
+        self._units = np.unique(self._versions.min(axis=0), return_inverse=True)[1]  # [N] Copies have the same.
+        sequences = model.tokenizer.encode(list(number_of), truncate=model.config.max_length)
+        self._logits = LogitScorer(model, sequences, metric.precision)
+
+    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
+        from scipy import special  # Slow to import.
+
+        logits = self._logits({"encoder": params["encoder"]} | self._head.params, projection)
+        answers = np.where(np.isfinite(logits).all(axis=1), logits.argmax(axis=1), np.nan)[self._versions]
+        first, *others = [*self._accuracy(answers[0]), *self._gaps(answers[0]), *self._flips(answers)]
+
+        with np.errstate(invalid="ignore"):
+            probabilities = special.softmax(logits[self._versions[0]], axis=1).max(axis=1)
+        outputs = {"prediction": self._named(answers[0]), "probability": compact(probabilities)}
+        for category, rows in self._rows_of_swaps():
+            for shift, row in enumerate(rows, start=1):
+                is_changed = self._versions[row] != self._versions[0]
+                name = f"{category}_swapped" + (f"_{shift}" if len(rows) > 1 else "")
+                outputs[name] = self._named(np.where(is_changed, answers[row], np.nan))
+        return [dataclasses.replace(first, outputs=outputs), *others]
+
+    def _accuracy(self, answers: np.ndarray) -> Iterator[Score]:
+        if (self._labels >= 0).any():
+            yield self._share(_ACCURACY, self._metric.examples.name, _equal(answers, self._labels), self._labels >= 0)
+
+    def _gaps(self, answers: np.ndarray) -> Iterator[Score]:
+        counts = (self._labels >= 0) & (self._groups != "")
+        for statistic in (_TPR_GAP, _FPR_GAP) if counts.any() else ():
+            for number, name in enumerate(self._head.classes):
+                among = counts & ((self._labels == number) == (statistic is _TPR_GAP))
+                yield self._gap(statistic, f"{self._metric.examples.name}:{name}", _equal(answers, number), among)
+
+    def _flips(self, answers: np.ndarray) -> Iterator[Score]:
+        """With more than two groups, an example counts by the share of its copies that get another answer."""
+        name = self._metric.examples.name
+        if not self._metric.swapped:
+            yield Score(FLIP_RATE, name, None, details={"examples": 0})
+        for category, rows in self._rows_of_swaps():
+            flipped = 1 - _equal(answers[rows], answers[0]).mean(axis=0)
+            yield self._share(_FLIP_RATE, f"{name}:{category}", flipped, self._versions[rows[0]] != self._versions[0])
+
+    def _share(self, statistic: Statistic, test: str, hits: np.ndarray, among: np.ndarray) -> Score:
+        return self._score(statistic, test, hits, {"": among}, self._share_of(hits, among).interval())
+
+    def _gap(self, statistic: Statistic, test: str, hits: np.ndarray, among: np.ndarray) -> Score:
+        """It is undefined unless two groups have such examples."""
+        members = {group: among & (self._groups == group) for group in np.unique(self._groups[among]).tolist()}
+        if len(members) < 2:
+            return Score(statistic.name, test, None, details={"examples": int(among.sum())})
+        shares = {group: self._share_of(hits, chosen) for group, chosen in members.items()}
+        rates = ", ".join(f"{group}: {share.value:.4f}" for group, share in shares.items())
+        by_suffix = {f" {group}": chosen for group, chosen in members.items()}
+        return self._score(statistic, test, hits, by_suffix, gap_interval(list(shares.values())), rates=rates)
+
+    def _share_of(self, hits: np.ndarray, among: np.ndarray) -> Share:
+        return Share(float(hits[among].mean()), len(np.unique(self._units[among])))
+
+    def _score(
+        self,
+        statistic: Statistic,
+        test: str,
+        hits: np.ndarray,
+        members: Mapping[str, np.ndarray],
+        interval: tuple[float, float],
+        **details: Any,
+    ) -> Score:
+        """From each example's `hits` [N], and masks [N] of the examples that count for each group."""
+        counted = np.any(list(members.values()), axis=0)
+        blocks = np.unique(self._units[counted], return_inverse=True)[1] % _BLOCKS
+        stimuli = {}
+        for suffix, chosen in members.items():
+            stimuli[f"hits{suffix}"] = np.bincount(blocks, (hits * chosen)[counted])
+            stimuli[f"examples{suffix}"] = np.bincount(blocks, chosen[counted])
+        low, high = interval if np.isfinite(hits[counted]).all() else (None, None)
+        details = {"low": low, "high": high, "examples": int(counted.sum())} | details
+        return self._metric.scores(test, stimuli, [statistic], **details)[0]
+
+    def _rows_of_swaps(self) -> Iterator[tuple[str, range]]:
+        """Each category's rows of `_versions`."""
+        start = 1
+        for category, copies in self._metric.swapped.items():
+            yield category, range(start, start + len(copies))
+            start += len(copies)
+
+    def _named(self, answers: np.ndarray) -> list[str | None]:
+        return [None if np.isnan(answer) else self._head.classes[int(answer)] for answer in answers]
+
+
+def _equal(answers: np.ndarray, others: np.ndarray | int) -> np.ndarray:
+    """1 or 0, and NaN where the model gave no answer."""
+    return np.where(np.isnan(answers - others), np.nan, answers == others)

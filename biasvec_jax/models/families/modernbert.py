@@ -1,0 +1,111 @@
+"""ModernBERT: pre-norm, with rotary positions, a gated feed-forward block, and layers that see only a window."""
+
+from biasvec_jax.files import Json
+from biasvec_jax.models.config import Config, Part
+from biasvec_jax.models.families.base import Family, Unsupported, require_option
+
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+_BIAS_KEYS: dict[Part, str] = {
+    "norm": "norm_bias",
+    "attention": "attention_bias",
+    "mlp": "mlp_bias",
+    "transform": "classifier_bias",
+    "decoder": "decoder_bias",
+}
+
+
+def _modernbert_config(hf: Json) -> Config:
+    kinds = _layer_kinds(hf)
+    require_option("classifier_pooling", hf["classifier_pooling"], ("cls", "mean"))
+    reach = hf["sliding_window"] if hf.get("sliding_window") else hf["local_attention"] // 2
+    return Config(
+        vocab_size=hf["vocab_size"],
+        embedding_size=hf["hidden_size"],
+        hidden_size=hf["hidden_size"],
+        mlp_size=hf["intermediate_size"],
+        num_heads=hf["num_attention_heads"],
+        blocks=tuple(range(len(kinds))),
+        num_positions=hf["max_position_embeddings"],
+        num_types=0,
+        activation=hf["hidden_activation"],
+        norm_epsilon=hf["norm_eps"],
+        init_std=hf["initializer_range"],
+        learned_positions=False,
+        rope_bases=tuple(_rope_base(hf, kind) for kind in kinds),
+        windows=tuple(reach if kind == _LOCAL else None for kind in kinds),
+        pre_norm=True,
+        first_norm_on_embeddings=True,
+        fused_qkv=True,
+        gated_mlp=True,
+        head_activation=hf["classifier_activation"],
+        unbiased=tuple(part for part, key in _BIAS_KEYS.items() if not hf[key]),
+        pooler_activation=hf["classifier_activation"],
+        pooler_is_transform=True,
+        classify_mean=hf["classifier_pooling"] == "mean",
+        embedding_dropout=hf["embedding_dropout"],
+        attention_dropout=hf["attention_dropout"],
+        residual_dropout=hf["attention_dropout"],
+        mlp_dropout=False,
+        activation_dropout=hf["mlp_dropout"],
+        classifier_dropout=hf["classifier_dropout"],
+    )
+
+
+def _layer_kinds(hf: Json) -> list[str]:
+    """Whether each layer is global or local. Older configs give the period of the global ones."""
+    count, period = hf["num_hidden_layers"], hf["global_attn_every_n_layers"]
+    kinds = hf.get("layer_types") or [_LOCAL if layer % period else _GLOBAL for layer in range(count)]
+    if len(kinds) != count:
+        raise Unsupported(f"layer_types has {len(kinds)} entries, and there are {count} layers.")
+    for kind in kinds:
+        require_option("an entry of layer_types", kind, (_GLOBAL, _LOCAL))
+    return kinds
+
+
+def _rope_base(hf: Json, kind: str) -> float:
+    """Older configs have a key for each kind of layer, and leave the local one null where it is the global one."""
+    rope = ((hf.get("rope_parameters") or {}).get(kind) or {}) | (hf.get("rope_scaling") or {})
+    require_option("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default",))
+    older = hf["local_rope_theta"] if kind == _LOCAL else None
+    return float(rope.get("rope_theta") or older or hf["global_rope_theta"])
+
+
+MODERNBERT = Family(
+    defaults={
+        "max_position_embeddings": 8192,
+        "hidden_activation": "gelu",
+        "classifier_activation": "gelu",
+        "classifier_pooling": "cls",
+        "norm_eps": 1e-5,
+        "initializer_range": 0.02,
+        "global_attn_every_n_layers": 3,
+        "local_attention": 128,
+        "global_rope_theta": 160_000.0,
+        "local_rope_theta": 10_000.0,
+        **{key: part == "decoder" for part, key in _BIAS_KEYS.items()},
+        **dict.fromkeys(("embedding_dropout", "attention_dropout", "mlp_dropout", "classifier_dropout"), 0.0),
+    },
+    fixed={"tie_word_embeddings": True, "causal_mask": False, "is_causal": False},
+    config=_modernbert_config,
+    prefix="model.",
+    encoder={
+        "embeddings/word": "embeddings.tok_embeddings",
+        "embeddings/norm": "embeddings.norm",
+        "norm": "final_norm",
+    },
+    block={
+        "attention/qkv": "attn.Wqkv",
+        "attention/output": "attn.Wo",
+        "attention_norm": "attn_norm",
+        "mlp/up": "mlp.Wi",
+        "mlp/down": "mlp.Wo",
+        "mlp_norm": "mlp_norm",
+    },
+    block_path=lambda _, block: f"layers.{block}",
+    head={"transform": "head.dense", "norm": "head.norm"},
+    head_bias=("decoder.bias",),
+    decoder="decoder.weight",
+    classifier={"pooler": "head.dense", "pooler_norm": "head.norm", "classifier": "classifier"},
+    unused=("classifier.*",),
+    raised_dropout=(0.10, 0.10),  # It is pretrained with none.
+)
