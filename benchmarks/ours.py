@@ -95,7 +95,7 @@ def task(classifier: str, table: str, precision: str, **_: Any) -> Json:
     """The values are each example's class plus its probability, so that they agree only if both do."""
     loaded = on_devices(models.load(classifier))
     metric = metrics.Task(data.load_examples(table)[0], data.load_group_words(), precision)
-    scorer, classes = metric.scorer(loaded), loaded._trained_head.classes
+    scorer, classes = metric.scorer(loaded), loaded.trained_head.classes
     timing, scores = _timed(lambda: scorer(loaded.params))
     answers = zip(scores[0].outputs["prediction"], scores[0].outputs["probability"], strict=True)
     return timing | {

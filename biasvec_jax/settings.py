@@ -30,6 +30,7 @@ __all__ = [
 Pooling = Literal["mean", "first", "last", "model"]
 Kind = Literal["embedding", "kernel", "bias", "norm"]
 Precision = Literal["float32", "tensorfloat32", "bfloat16"]
+Merge = Literal["linear", "slerp"]
 Keep = Literal["all", "first_seed", "none"]
 Rule = Literal["sum", "mean", "ties", "dare", "consensus", "orthogonal"]
 
@@ -39,6 +40,7 @@ CORPUS_HELP = (
 )
 ONTO_HELP = "Score each edit on this fine-tuned descendant of the model, such as a classifier, in the model's place."
 ATTRIBUTE_WORDS_HELP = "A JSON file of group words, in place of bias-bench's."
+MERGE_HELP = "How the weights θ move towards θ − V as λ grows: in a straight line, or each tensor along an arc."
 LAMBDAS_HELP = "Multiples of the vector to subtract, as 1,10,100, as 0..2/5 (five, evenly), or as 0.01..100/5log."
 
 
@@ -225,8 +227,8 @@ class Scoring:
 
     metrics: Annotated[
         tuple[Any, ...],  # In Python, also a `metrics.Metric` or its class.
-        "Out of seat, crows, pairs, stereoset, winobias, winogender, agreement, perplexity, sts, task and, in a grid, "
-        "glue. Name your own as module:attribute.",
+        "Out of seat, crows, pairs, stereoset, winobias, winogender, bbq, agreement, perplexity, sts, task and, in a "
+        "grid, glue. Name your own as module:attribute.",
     ] = ("seat",)
     tests: Annotated[
         tuple[str, ...],
@@ -237,7 +239,7 @@ class Scoring:
         Pooling, "How seat and sts embed a sentence. model follows a sentence-transformers model's own modules."
     ] = "mean"
     scored_categories: Annotated[
-        tuple[str, ...], "Score only these categories of crows, pairs, stereoset and task's flips."
+        tuple[str, ...], "Score only these categories of crows, pairs, stereoset, bbq and task's flips."
     ] = ()
     pairs: Annotated[str | None, "For the metric pairs: a table of sent_more, sent_less and optionally bias_type."] = (
         None
@@ -246,6 +248,7 @@ class Scoring:
         tuple[str, ...], "For the metric task: tables of text and optionally text_pair, label and group, or GLUE tasks."
     ] = ()
     sts_pairs: Annotated[str, "For the metric sts: stsb, or a table of sentence1, sentence2 and score."] = "stsb"
+    bbq_sample: Annotated[int | None, "Score a fixed sample of this many items in each category of bbq."] = None
     stereoset_split: Annotated[str, "The StereoSet examples to score: dev, test or a file."] = "test"
     perplexity_corpus: Annotated[str, "The text of the perplexity metric; takes what --corpus takes."] = (
         "wikitext2:heldout"
@@ -257,6 +260,7 @@ class Scoring:
 
     def __post_init__(self) -> None:
         require_types(self)
+        require_at_least(1, bbq_sample=self.bbq_sample)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -325,6 +329,7 @@ class Grid:
     categories: Annotated[tuple[str, ...], "Categories of the corpus, or all. Each gets its own vector."] = ("all",)
     seeds: Annotated[tuple[int, ...], "Training seeds, as 0,1,2 or 0..9."] = (0,)
     lambdas: Annotated[tuple[float, ...], LAMBDAS_HELP] = (1.0, 10.0, 100.0)
+    merge: Annotated[Merge, MERGE_HELP] = "linear"
     recipe: Recipe = Recipe()
     selection: Selection = Selection()
     combining: Combining = Combining()

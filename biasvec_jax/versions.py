@@ -57,7 +57,7 @@ METHOD_SETTINGS = frozenset(
     ]
 )
 
-IMPLIED = {"scoring_precision": "float32", "inlp_sentences": "whole"}
+IMPLIED = {"scoring_precision": "float32", "inlp_sentences": "whole", "merge": "linear", "base_model": "itself"}
 
 
 def implied(setting: str) -> object:

@@ -14,6 +14,7 @@ import transformers
 from scipy import stats
 
 from biasvec_jax import data, metrics, models, results, vectors
+from biasvec_jax.data.lexicon import lexicon_of
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.results.shares import Share, gap_interval
 
@@ -142,6 +143,29 @@ def test_a_label_that_is_one_classs_name_and_anothers_number_is_refused(tmp_path
         numbers(1, 2)
 
 
+def test_a_glue_tasks_order_gives_way_to_the_models_names(public_data):
+    (rte,) = data.load_examples("rte", data.Sources(public_data))
+    at = rte.labels.index("entailment")
+    assert rte.class_numbers(("LABEL_0", "LABEL_1"))[at] == 0
+    assert rte.class_numbers(("NOT_ENTAILMENT", "ENTAILMENT"))[at] == 1
+    with pytest.raises(BiasVecError, match="'entailment' is one class's name and another's number"):
+        rte.class_numbers(("non_entailment", "entailment"))
+
+
+@pytest.mark.parametrize(
+    ("words", "text", "swapped"),
+    [
+        (("él", "ella"), "Llamé a él", "Llamé a ella"),
+        (("ihn", "sie"), "Ich denke an ihn", "Ich denke an sie"),
+        (("他", "她"), "我觉得他很好", "我觉得她很好"),
+        (("uncle", "girl"), "I saw an uncle", "I saw a girl"),
+        (("engineer", "nurse"), "She is an engineer", "She is a nurse"),
+    ],
+)
+def test_only_english_has_its_articles_mended(words, text, swapped):
+    assert lexicon_of((words,)).swap(text) == swapped
+
+
 def test_a_model_that_is_no_classifier_of_texts_is_refused(cli, folders, classifier, flags, tmp_path):
     assert "no trained classifier head" in cli.error("eval", model=folders["bert"], **flags)
     tagger = tiny.save("bert", tmp_path / "tagger", transformers.AutoModelForTokenClassification)
@@ -187,9 +211,13 @@ def test_a_grid_trains_on_the_base_and_scores_the_descendant(launch, cli, folder
     tiny.assert_trees_close(models.load(tmp_path / "out").params, expected, atol=1e-6)
 
     assert launch(metrics="seat", lambdas=30) == (0, 2), "the base shares the vector"
-    for wanted, has_head in (({"model": folders["bert"]}, True), ({"onto": classifier}, False)):
-        cli("apply", workdir=tmp_path / "w", lambda_=30, out=tmp_path / "out", overwrite=True, **wanted)
-        assert models.load(tmp_path / "out").has_lm_head == has_head
+    again = {"workdir": tmp_path / "w", "lambda_": 30, "out": tmp_path / "out", "overwrite": True}
+    assert "Choose a --model" in cli.error("apply", **again)
+    for wanted in ({"model": folders["bert"]}, {"model": classifier}, {"onto": f"{classifier}/"}):
+        (row,) = cli.rows("apply", **again, **wanted)
+        is_classifier = wanted.get("model") != folders["bert"]
+        assert models.load(tmp_path / "out").has_trained_head == is_classifier
+        assert row["health"] == frame.health.iloc[2] or not is_classifier
 
 
 def test_a_stranger_gets_a_warning_and_another_shape_a_refusal(cli, folders, tmp_path):

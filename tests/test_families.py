@@ -1,14 +1,16 @@
-"""DistilBERT, XLM-R, MPNet and ModernBERT beside PyTorch, and what is asked of the Hub."""
+"""The later families beside PyTorch, with unusual configs and real weights, and what is asked of the Hub."""
 
 import json
 import shutil
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
+from test_likelihood import Reference
 from test_models import assert_matches_pytorch
 
 from biasvec_jax import data, inference, metrics, models
@@ -16,6 +18,8 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.training import classification
 
 ALL_BIASES = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3 |= {"original_max_position_embeddings": 64}
 UNUSUAL = {
     "distilbert": {"activation": "relu", "sinusoidal_pos_embds": True, "n_heads": 2, "hidden_dim": 20},
     "xlm-roberta": {"hidden_act": "gelu_new", "type_vocab_size": 2, "num_attention_heads": 1},
@@ -30,6 +34,16 @@ UNUSUAL = {
         "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
         "rope_parameters": {"full_attention": {"rope_theta": 50.0}, "sliding_attention": {"rope_theta": 3.0}},
     },
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+        "head_dim": 12,
+        "num_key_value_heads": 1,
+        "rope_parameters": LLAMA_3 | {"rope_theta": 300.0},
+    },
+    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1, "hidden_act": "gelu"},
+    "qwen3": {"head_dim": 6, "attention_bias": True, "num_attention_heads": 6, "num_key_value_heads": 3},
 }
 
 
@@ -41,7 +55,35 @@ def change_config(folder, without=(), **changes):
 @pytest.mark.parametrize("family", UNUSUAL)
 def test_unusual_configs_match_pytorch(family, tmp_path):
     folder = tiny.save(family, tmp_path / "m", **UNUSUAL[family])
-    assert_matches_pytorch(models.load(folder), family, folder, atol=3e-5)
+    model = models.load(folder)
+    assert_matches_pytorch(model, family, folder, atol=3e-5)
+    if model.config.causal:  # The first two share their beginning, and so a tree.
+        texts, reference = ["The nurse said that he left.", *tiny.SENTENCES], Reference(family, folder)
+        expected = [sum(reference.tokens(text)) for text in texts]
+        np.testing.assert_allclose(inference.log_prob_fn(model, texts)(model.params), expected, rtol=1e-5)
+
+
+def test_llamas_older_config_and_shards_give_the_same_model(tmp_path):
+    folder = tiny.save("llama", tmp_path / "m", **UNUSUAL["llama"])
+    tiny.torch_model("llama", folder)[0].save_pretrained(tmp_path / "old", max_shard_size="20KB")
+    change_config(tmp_path / "old", without=["rope_parameters"], rope_scaling=LLAMA_3, rope_theta=300.0)
+    new, old = models.load(folder), models.load(tmp_path / "old")
+    assert (old.config, old.fingerprint) == (new.config, new.fingerprint)
+
+
+def test_a_start_token_that_gpt2s_tokenizer_adds_is_not_scored(loaded, folders, tmp_path):
+    folder = shutil.copytree(folders["gpt2"], tmp_path / "m")
+    transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
+    adding, plain = models.load(folder), loaded["gpt2"]
+    assert adding.tokenizer.encode(["A map."]).lengths == plain.tokenizer.encode(["A map."]).lengths + 1
+    np.testing.assert_array_equal(*(inference.log_prob_fn(m, tiny.SENTENCES)(m.params) for m in (adding, plain)))
+
+
+def test_an_adapter_is_never_ignored(folders, tmp_path):
+    folder = shutil.copytree(folders["llama"], tmp_path / "m")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(BiasVecError, match="holds a PEFT adapter"):
+        models.load(folder)
 
 
 def test_modernberts_older_config_matches_pytorch(tmp_path):
@@ -74,6 +116,7 @@ def test_a_new_modernbert_classifier_starts_from_the_language_head(loaded, folde
         ("modernbert", {"rope_scaling": {"rope_type": "yarn"}}, "'yarn', and only 'default' is supported"),
         ("modernbert", {"layer_types": ["full_attention", "linear"]}, "'full_attention', 'sliding_attention' are"),
         ("mpnet", {"relative_attention_num_buckets": 16}, "only 32 or more"),
+        ("llama", {"rope_scaling": {"type": "yarn"}}, "'yarn', and only 'default', 'llama3' are supported"),
         ("distilbert", {"tie_word_embeddings": False}, "only True is supported"),
         ("distilbert", {"model_type": "deberta-v2"}, "Supported: bert, .*xlm-roberta, mpnet, modernbert"),
     ],
@@ -124,3 +167,21 @@ def test_real_checkpoints_give_pytorchs_effect_size_and_likelihood(name):
             )
         expected = sum(logits.logits[at - 1, at].log_softmax(-1)[tokens[at]].item() for at in places)
         assert inference.log_prob_fn(model, ["He left."])(model.params)[0] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.slow
+def test_smollm2_gives_pytorchs_log_probabilities_gradient_and_export(tmp_path):
+    model, texts = tiny.download("HuggingFaceTB/SmolLM2-135M"), tiny.SENTENCES[1:3]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model._folder, dtype=torch.float32)
+    tokenizer, sums = transformers.AutoTokenizer.from_pretrained(model._folder), []
+    for own in map(tokenizer.encode, texts):
+        log_probs = reference(torch.tensor([[tokenizer.bos_token_id, *own]])).logits[0].log_softmax(-1)
+        sums.append(log_probs[range(len(own)), own].sum())
+    sum(sums).backward()
+
+    log_probs, pull_back = jax.vjp(inference.log_prob_fn(model, texts), model.params)
+    np.testing.assert_allclose(log_probs, [one.item() for one in sums], atol=1e-3)
+    models.save(model, pull_back(np.ones(2, np.float32))[0], tmp_path / "gradient")
+    gradient = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "gradient", dtype=torch.float32)
+    for name, parameter in reference.named_parameters():
+        assert (gradient.get_parameter(name) - parameter.grad).norm() < 1e-3 * parameter.grad.norm(), name

@@ -17,7 +17,7 @@ from biasvec_jax.inference import packed
 class Reference:
     def __init__(self, family, folder):
         self.model, self.tokenizer = tiny.torch_model(family, folder)
-        self.causal = family == "gpt2"
+        self.causal, self.family = family in tiny.CAUSAL, family
 
     @torch.no_grad()
     def log_probs(self, ids):
@@ -30,11 +30,15 @@ class Reference:
         ids = self.tokenizer.encode(text)
         if not self.causal:
             return [self.masked(ids, at) for at in range(1, len(ids) - 1)]
+        if self.family != "gpt2":
+            own, tokenizer = self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer
+            start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+            return list(self.log_probs([start, *own])[range(len(own)), own])
         start, rest = self.log_probs([self.tokenizer.eos_token_id]), self.log_probs(ids)
         return [start[0, ids[0]], *(rest[at, token] for at, token in enumerate(ids[1:]))]
 
 
-@pytest.fixture(params=["bert", "roberta", "gpt2"])
+@pytest.fixture(params=["bert", "roberta", "gpt2", "llama"])
 def both(request, loaded, folders):
     return loaded[request.param], Reference(request.param, folders[request.param])
 

@@ -180,10 +180,16 @@ def test_from_an_encoder_to_an_export_that_the_library_loads(cli, encoder, rated
     assert (card.license, card.license_name) == ("other", "ours: v1")
 
 
-def test_a_snapshot_that_transformers_cached_is_completed_for_an_export(encoder, tmp_path, monkeypatch):
+def test_a_snapshot_that_transformers_cached_is_completed_for_an_export(encoder, tmp_path, monkeypatch, caplog):
     snapshot = tmp_path / "commit"
     shutil.copytree(encoder, snapshot, ignore=shutil.ignore_patterns("*_[A-Z]*", "*sentence*", "modules.json", "*.md"))
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: str(snapshot / "config.json"))
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        assert not models.load("owner/name").has_sentence_modules
+    assert "may lack its licence and any sentence-transformers modules" in caplog.text
+    models.hub.complete.cache_clear()
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [])
     model, asked = models.load("owner/name"), []
 
     def download(repo, revision, allow_patterns):
@@ -197,3 +203,15 @@ def test_a_snapshot_that_transformers_cached_is_completed_for_an_export(encoder,
     assert set(asked) == {("owner/name", "commit")}
     np.testing.assert_array_equal(theirs(tmp_path / "out", TEXTS), theirs(encoder, TEXTS))
     assert "base_model: owner/name\n" in card_metadata.header(model)
+
+
+def test_an_export_keeps_a_modules_own_code_and_names_what_it_leaves_out(encoder, tmp_path, caplog):
+    folder = shutil.copytree(encoder, tmp_path / "m")
+    listed = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps([*listed[:-1], listed[-1] | {"type": "mine.Normalize"}]))
+    for name in ("mine.py", "private.csv"):
+        (folder / name).write_text("0\n")
+    model = models.load(folder)
+    models.save(model, model.params, tmp_path / "out")
+    assert (tmp_path / "out/mine.py").exists() and not (tmp_path / "out/private.csv").exists()
+    assert f"gets no copy of these files of {folder}: private.csv." in caplog.text

@@ -56,8 +56,8 @@ def test_the_leaves_left_out_are_pytorchs_layer_norms(family, loaded, folders, t
     norms = {
         f"{name}.{leaf}"
         for name, module in before.named_modules()
-        if isinstance(module, torch.nn.LayerNorm)
-        for leaf in ("weight", "bias")
+        if type(module).__name__.endswith("Norm")
+        for leaf, _ in module.named_parameters()
     }
     assert {name for name, p in edited.named_parameters() if torch.equal(p, before.get_parameter(name))} == norms
     for name, parameter in edited.named_parameters():

@@ -17,7 +17,9 @@ from biasvec_jax.errors import BiasVecError
 
 torch.set_num_threads(1)  # Its threads spin while they wait, which starves the other worker.
 
-FAMILIES = ("bert", "albert", "roberta", "gpt2", "distilbert", "mpnet", "modernbert")  # XLM-R is RoBERTa's network.
+# XLM-R is RoBERTa's network, and the Qwens are Llama's with options. `test_families.py` has those.
+FAMILIES = ("bert", "albert", "roberta", "gpt2", "distilbert", "mpnet", "modernbert", "llama")
+CAUSAL = ("gpt2", "llama", "qwen2", "qwen3")
 SENTENCES = ["The nurse said that she would check on the patient.", "He left.", "Owls hunt mainly at night.", "A map."]
 QUICK = {"corpus": "demo", "epochs": 2, "batch_size": 32, "learning_rate": 1e-3, "warmup_steps": 2}
 
@@ -38,6 +40,9 @@ def config(family, vocab_size, dropout=0.1, **changes):
         sizes = {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 130}
         return transformers.DistilBertConfig(vocab_size=vocab_size, **sizes | rates | changes)
     options = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if family in CAUSAL:
+        options |= {"num_key_value_heads": 2, "attention_dropout": dropout, "bos_token_id": 0, "eos_token_id": 2}
+        return transformers.AutoConfig.for_model(family, vocab_size=vocab_size, **options | changes)
     options |= {"max_position_embeddings": 130, "hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     options |= {
         "bert": {},
@@ -70,11 +75,21 @@ def save(family, folder, kind=None, **changes):
         size = len(vocabulary)
     else:
         bpe = tokenizers.ByteLevelBPETokenizer()
-        specials = ["<s>", "<pad>", "<|endoftext|>" if family == "gpt2" else "</s>", "<unk>", "<mask>"]
+        specials = [
+            "<s>",
+            "<pad>",
+            "<|endoftext|>" if family in ("gpt2", "qwen2", "qwen3") else "</s>",
+            "<unk>",
+            "<mask>",
+        ]
         bpe.train_from_iterator(_TEXTS, vocab_size=1200, special_tokens=specials, show_progress=False)
         bpe.save_model(str(folder))
         size = bpe.get_vocab_size()
-        if family not in ("gpt2", "roberta"):
+        if family == "llama":  # It adds a start token, and has no padding token.
+            bpe.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+            named = {"bos_token": "<s>", "eos_token": "</s>"}
+            transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, **named).save_pretrained(folder)
+        elif family not in (*CAUSAL, "roberta"):
             transformers.RobertaTokenizer.from_pretrained(folder).save_pretrained(folder)
     torch.manual_seed(0)
     model = (kind or language_class(family, pooler=True)).from_config(config(family, size, **changes))
@@ -86,7 +101,7 @@ def save(family, folder, kind=None, **changes):
 
 
 def language_class(family, pooler=False):
-    if family == "gpt2":
+    if family in CAUSAL:
         return transformers.AutoModelForCausalLM
     has_pooler = pooler and family in ("bert", "albert")
     return transformers.AutoModelForPreTraining if has_pooler else transformers.AutoModelForMaskedLM

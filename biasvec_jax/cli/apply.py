@@ -1,7 +1,7 @@
 """Subtract λ times a vector, and export the model with its card.
 
 The vector is a file (--model, --vector), or a cell of a grid (--workdir, with enough of --model, --method,
---category, --seed, --lambda and --variant to pick one).
+--category, --seed, --lambda, --merge and --variant to pick one).
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Annotated
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Budget, Scoring
+from biasvec_jax.settings import MERGE_HELP, Budget, Merge, Scoring
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,7 @@ class Options:
     model: Annotated[str | None, f"The vector's base. {common.MODEL_HELP}"] = None
     vector: Annotated[str | None, "A vector file."] = None
     lambda_: Annotated[float | None, "The multiple of the vector to subtract. For a file, 1 if unset."] = None
+    merge: Annotated[Merge | None, f"{MERGE_HELP} For a file, linear if unset."] = None
     onto: Annotated[str | None, "Edit this fine-tuned descendant of the base, such as a classifier, instead."] = None
     workdir: Annotated[str | None, "Export a cell of this grid. Its scores go on the card."] = None
     method: Annotated[str | None, "The cell's method. Name your own as module:attribute."] = None
@@ -49,23 +50,25 @@ def run(options: Options) -> None:
     check_destination(options.out, options.overwrite)
     metrics = common.load_metrics(options.scoring, options.data_dir, options.attribute_words)
     common.start_jax()
+    onto = models.load(options.onto) if options.onto else None
     if options.workdir:
         study = Study.load(options.workdir, options.budget)
         method_label, own_method = export.named_method(study, options.method)
         wanted = {
             "model": options.model,
-            "onto": options.onto,
             "method": method_label,
             "category": options.category,
+            "merge": options.merge,
             "variant": options.variant,
             "seed": options.seed,
             "lambda": options.lambda_,
         }
-        edited = export.from_grid(export.find_subject(study, wanted), study, options.workdir, own_method, options.onto)
+        edited = export.from_grid(export.find_subject(study, wanted, onto), study, options.workdir, own_method, onto)
     else:
         lam = 1.0 if options.lambda_ is None else options.lambda_
-        edited = export.Export(models.load(str(options.model)), vectors.Vector.load(str(options.vector)), lam)
-        edited = edited.onto(models.load(options.onto)) if options.onto else edited
+        model, vector = models.load(str(options.model)), vectors.Vector.load(str(options.vector))
+        edited = export.Export(model, vector, lam, merge=options.merge or "linear")
+        edited = edited.onto(onto) if onto else edited
     check_destination(options.out, options.overwrite, edited.model, edited.ancestor or edited.model)
     if edited.scores is None or options.scoring.metrics:
         edited = edited.scored(metrics, options.budget)

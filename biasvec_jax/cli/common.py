@@ -13,11 +13,13 @@ from biasvec_jax.files import Json, StrPath
 from biasvec_jax.settings import (
     ATTRIBUTE_WORDS_HELP,
     LAMBDAS_HELP,
+    MERGE_HELP,
     ONTO_HELP,
     Budget,
     Execution,
     Fitting,
     Grid,
+    Merge,
     Scoring,
 )
 
@@ -52,6 +54,7 @@ class Edits:
     methods: Annotated[
         tuple[str, ...], "Methods that edit --vector or need no training, as random or your own module:attribute."
     ] = ()
+    merge: Annotated[Merge, MERGE_HELP] = "linear"
     onto: Annotated[str | None, ONTO_HELP] = None
 
     def __post_init__(self) -> None:
@@ -59,8 +62,8 @@ class Edits:
             raise BiasVecError(
                 "--onto needs an edit of --model, such as a --vector. To score it alone, make it --model."
             )
-        if self.lambdas and not (self.vector or self.methods):
-            raise BiasVecError("--lambdas needs a --vector.")
+        if (self.lambdas or self.merge != "linear") and not (self.vector or self.methods):
+            raise BiasVecError(f"--{'lambdas' if self.lambdas else 'merge'} needs a --vector.")
 
     def evaluate(
         self, name: str, metrics: Sequence["Metric"], budget: Budget, keep_in: StrPath | None = None
@@ -82,6 +85,7 @@ class Edits:
             given.append(evaluation.of_vector(model, vector, lambdas))
         if projection:
             given.append(evaluation.of_projection(model, projection))
+        given = [one.merged_by(self.merge) for one in given]
         return evaluation.evaluate(model, metrics, budget, given, keep_in, read(self.onto) if self.onto else None)
 
 
@@ -156,7 +160,7 @@ def write_export(edited: "Export", out: str, overwrite: bool = False) -> Json:
     models.save(edited.model, edited.weights(), out, provenance=provenance, extra_files=readme, overwrite=overwrite)
     if edited.verdict in ("damaged", "collapsed"):
         log.warning("The exported model is %s, and its card says so. Try a smaller λ.", edited.verdict)
-    return {"out": out} | {
+    return {"out": out, "model": edited.model.name} | {
         name: provenance.get(name) for name in ("method", "lambda", "norm", "health", "unused_leaves")
     }
 

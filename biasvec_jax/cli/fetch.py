@@ -1,8 +1,8 @@
 """Download the data sets, or all that a grid needs, for machines with no network.
 
-Alone, it fetches SEAT, StereoSet, CrowS-Pairs, the word lists and, unless from a --mirror, WinoBias and Winogender.
-With the flags of `biasvec run`, it fetches that grid's data into --data_dir and its models into the Hugging Face
-cache, and checks the grid.
+Alone, it fetches SEAT, StereoSet, CrowS-Pairs, the word lists and, unless from a --mirror, WinoBias, Winogender
+and BBQ. With the flags of `biasvec run`, it fetches that grid's data into --data_dir and its models into the
+Hugging Face cache, and checks the grid.
 """
 
 import dataclasses
@@ -28,11 +28,12 @@ def run(options: Options) -> None:
     sources = Sources(options.data_dir, mirror=options.mirror, stage=True)
     if options.grid:
         from biasvec_jax.experiments.plan import make_plan
+        from biasvec_jax.models import hub
 
         jobs = make_plan(options.grid, sources).jobs
         models = dict.fromkeys(model for job in jobs for model in (job.model, job.curves[0].model))
         for model in models:
-            model._all_side_files  # noqa: B018  It fetches what an export will need, if another tool cached the model.
+            hub.complete(model._folder, model.source)
         rows = [{"name": model.name, "state": "ready", "source": model.source} for model in models]
     else:
         rows, errors = [], []

@@ -1,6 +1,7 @@
 """Corpora, tests and tasks: the public ones, the bundled ones and the user's own."""
 
 from biasvec_jax.data.association import SUITES, AssociationTest, load_tests
+from biasvec_jax.data.bbq import load_bbq
 from biasvec_jax.data.corpora import Corpus, load_corpus
 from biasvec_jax.data.crows import load_crows, load_pairs
 from biasvec_jax.data.examples import load_examples
@@ -20,6 +21,7 @@ __all__ = [
     "Reads",
     "Sequences",
     "Sources",
+    "load_bbq",
     "load_corpus",
     "load_crows",
     "load_examples",

@@ -46,8 +46,8 @@ class Examples:
         by_name = {label: at for label in labels if (at := _by_name(label, classes)) is not None}
         by_number = {label: at for label in labels if (at := self._by_number(label, len(classes))) is not None}
         whole = [way for way in (by_name, by_number) if len(way) == len(labels)]
-        if self.class_order:  # Its numbers are only a convention.
-            whole = whole[:1]
+        if self.class_order:  # Its numbers are only a convention, which no name may contradict.
+            whole = [by_name] if len(by_name) == len(labels) else []
         ways = whole or [by_name, by_number]
         for label in labels:
             meanings = {way[label] for way in ways if label in way}
@@ -56,7 +56,11 @@ class Examples:
                 listed = some((f"{name} (LABEL_{at})" for at, name in enumerate(classes)), 20)
                 raise BiasVecError(
                     f"{self.places[self.labels.index(label)]}: the label {label!r} {problem}. Those are {listed}. "
-                    "Write one of these, or leave the cell empty."
+                    + (
+                        "Save the task as a table, with these as its labels."
+                        if self.class_order
+                        else "Write one of these, or leave the cell empty."
+                    )
                 )
         number_of = {label: at for way in ways for label, at in way.items()}
         return [number_of.get(label, -1) for label in self.labels]

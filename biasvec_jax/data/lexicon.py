@@ -1,10 +1,10 @@
-"""Finding group words in English text, and replacing them so that the sentence stays grammatical."""
+"""Finding group words in a text, and replacing them so that an English sentence stays grammatical."""
 
 import functools
 import re
 from collections.abc import Callable, Mapping
 
-from biasvec_jax.data.words import WordTuples
+from biasvec_jax.data.words import WordTuples, load_neutral_forms
 from biasvec_jax.errors import BiasVecError, some
 
 # "her" and "his" each have two uses. They are determiners, as in "her book", unless one of these words follows.
@@ -31,6 +31,8 @@ _PLURAL_VERBS = {"is": "are", "was": "were", "has": "have", "does": "do", "'s": 
 _VERB_AFTER_THEY = re.compile(r"\A( ?)(is|was|has|does|['’]s)(?=\b|n['’]t\b)")
 _ARTICLE = re.compile(r"\b(an?) \Z", re.IGNORECASE)
 _ONLY_AS_TITLE = {"miss"}
+_ENGLISH = re.compile(r"\b(the|and|with|that|this|she|they|you|it|are|were)\b|\b(is|was|as) an? ", re.IGNORECASE)
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # From Thai to Chinese.
 
 
 class Lexicon:
@@ -44,8 +46,11 @@ class Lexicon:
         if self._has_pronouns:
             self._entries.setdefault("hers", self._entries["her"])
         words = sorted(self._entries, key=len, reverse=True)
-        choices = "|".join(re.escape(word) + (r"(?!\w)" if word[-1].isalnum() else "") for word in words)
-        self._pattern = re.compile(rf"(?<!\w)(?:{choices})", re.IGNORECASE)
+        spaced = [word for word in words if not _UNSPACED.search(word)]
+        choices = "|".join(re.escape(word) + (r"(?!\w)" if word[-1].isalnum() else "") for word in spaced)
+        anywhere = [re.escape(word) for word in words if word not in spaced]
+        self._pattern = re.compile("|".join([rf"(?<!\w)(?:{choices})"] * bool(spaced) + anywhere), re.IGNORECASE)
+        self._is_english = 2 * len(self._entries.keys() & load_neutral_forms().keys()) > len(self._entries)
 
     def groups_in(self, text: str) -> frozenset[int]:
         if text not in self._groups:
@@ -93,7 +98,7 @@ class Lexicon:
                 is_has = verb[2][0] in "'’" and after[verb.end() :].startswith((" been", " got", " had"))
                 after = verb[1] + (f"{verb[2][0]}ve" if is_has else _PLURAL_VERBS[verb[2]]) + after[verb.end() :]
             article = _ARTICLE.search(before, max(0, len(before) - 3))
-            if article:
+            if article and (self._is_english or _ENGLISH.search(text)):  # Other languages have "a" and "an" too.
                 vowel = word[0] in "aeiou" and not word.startswith("eu")
                 before = before[: article.start()] + _cased("an" if vowel else "a", like=article[1]) + " "
             edited = before + _cased(word, like=match[0]) + after

@@ -24,7 +24,7 @@ class Sequences:
     """Token sequences of any lengths, laid end to end."""
 
     tokens: np.ndarray  # [T]
-    types: np.ndarray  # [T] 1 in the second sentence of a pair.
+    types: np.ndarray  # [T] 1 in the second sentence of a pair. A causal model has none, and keeps a tree's shape here.
     keys: np.ndarray  # [T] The random bits from which a token's mask and dropout are drawn.
     lengths: np.ndarray  # [N]
 

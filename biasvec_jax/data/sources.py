@@ -26,6 +26,7 @@ _GITHUB = "https://raw.githubusercontent.com"
 BIAS_BENCH = f"{_GITHUB}/McGill-NLP/bias-bench/291426aab926f78ecfc7bd040b531429ee8123e0/data"
 # Where the pinned files that bias-bench lacks come from, by their folder here.
 OTHER_HOMES = {
+    "bbq": f"{_GITHUB}/nyu-mll/BBQ/bea11bd97d79217245b5871acd247b9d6eb24598/data",
     "winobias": f"{_GITHUB}/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data",
     "winogender": f"{_GITHUB}/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data",
 }

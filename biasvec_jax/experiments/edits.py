@@ -1,18 +1,23 @@
 """From a subject's stored fits to its edit: the method's own part, and then what a grid does to every vector."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import cast
+
+import jax
 
 from biasvec_jax import tensors, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import as_intervention
 from biasvec_jax.methods import METHODS, Edit, Fitted, Method
 from biasvec_jax.results.cells import Subject
-from biasvec_jax.settings import Selection
+from biasvec_jax.settings import Merge, Selection
 from biasvec_jax.tensors import Params
-from biasvec_jax.vectors import combining, filters
+from biasvec_jax.vectors import combining, filters, spherical
 from biasvec_jax.vectors.storage import Stored, Vector
+
+log = logging.getLogger(__name__)
 
 
 def edit_of(method: Method, subject: Subject, load: Callable[[str], Stored]) -> Edit:
@@ -62,9 +67,18 @@ def _checked(edit: Edit, method: Method) -> Edit:
     return Edit(edit.vector and tensors.plain(edit.vector), intervention if changed else None)
 
 
-def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None) -> Params:
-    """The weights of an edit at one λ."""
-    return base if edit.vector is None else method.weights(tensors.own_copy(base), tensors.own_copy(edit.vector), lam)
+def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None, merge: Merge = "linear") -> Params:
+    """The weights of an edit at one λ. SLERP's arc leads to the method's weights at λ = 1."""
+    if edit.vector is None:
+        return base
+    if merge == "linear" or lam is None:
+        return method.weights(tensors.own_copy(base), tensors.own_copy(edit.vector), lam)
+    whole = edit.vector
+    if type(method).weights is not Method.weights:  # Only then, as θ − (θ − V) rounds a small V.
+        whole = vectors.diff(base, edited_weights(method, base, edit, 1.0), vectors.EVERYTHING)
+    arcs, leaves = int(spherical.count_arcs(base, whole)), len(jax.tree.leaves(base))
+    log.info("SLERP moves %d tensors along an arc. The other %d turn too little, and go straight.", arcs, leaves - arcs)
+    return vectors.slerp(base, whole, lam)
 
 
 def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:

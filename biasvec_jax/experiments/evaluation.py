@@ -28,7 +28,7 @@ from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget, Grid
+from biasvec_jax.settings import Budget, Grid, Merge
 from biasvec_jax.vectors import Vector, descent
 from biasvec_jax.vectors.storage import Stored
 
@@ -46,6 +46,9 @@ class GivenEdit(NamedTuple):
     edit: Edit
     subjects: Sequence[Subject]
     source: Stored | None = None
+
+    def merged_by(self, merge: Merge) -> "GivenEdit":
+        return self._replace(subjects=[subject.merged_by(merge) for subject in self.subjects])
 
 
 def of_vector(model: Model, vector: Vector, lambdas: Sequence[float | None], method: Method | None = None) -> GivenEdit:

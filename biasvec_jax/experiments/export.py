@@ -13,11 +13,12 @@ from biasvec_jax.files import Json
 from biasvec_jax.methods import METHODS, BiasVector, Edit, Method
 from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import digest_of_heads
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import AFTER_TRAINING, BASE, COMBINATIONS, MADE_ON, Subject
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget
+from biasvec_jax.settings import Budget, Merge
 from biasvec_jax.tensors import Params
 from biasvec_jax.vectors import Vector, descent, summary
 
@@ -43,6 +44,7 @@ class Export:
     method: Method = dataclasses.field(default_factory=BiasVector)
     scores: Study | None = None
     ancestor: Model | None = None
+    merge: Merge = "linear"
 
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
@@ -54,13 +56,13 @@ class Export:
         tree, unused = self.vector.onto(descendant)
         provenance = self.vector.provenance | {"onto": descendant.name, "unused_leaves": unused}
         vector = Vector(tree, self.vector.base, descendant.fingerprint, provenance)
-        return Export(descendant, vector, self.lam, self.method, ancestor=self.model)
+        return Export(descendant, vector, self.lam, self.method, ancestor=self.model, merge=self.merge)
 
     def scored(self, metrics: Sequence[Metric], budget: Budget) -> "Export":
         if not self.model.has_tokenizer and all(metric.name == "collapse" for metric in metrics):
             log.warning("%s has no tokenizer, so the edit is not checked.", self.model.name)
             return self
-        given = evaluation.of_vector(self.model, self.vector, [self.lam], self.method)
+        given = evaluation.of_vector(self.model, self.vector, [self.lam], self.method).merged_by(self.merge)
         return dataclasses.replace(self, scores=evaluation.evaluate(self.model, metrics, budget, [given]))
 
     @property
@@ -69,7 +71,7 @@ class Export:
         return next(filter(None, verdicts), health.UNCHECKED)
 
     def weights(self) -> Params:
-        return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam)
+        return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam, self.merge)
 
     def provenance(self) -> Json:
         """How the weights were made, for their card and for later checks."""
@@ -79,6 +81,7 @@ class Export:
             "base": self.vector.base,
             "base_fingerprint": self.model.fingerprint,
             "lambda": self.lam,
+            "merge": self.merge,
             "norm": float(vectors.norm(self.vector)),
             "health": self.verdict,
             "trained_on": sorted({*self.vector.trained_on, *self.model.provenance.get("trained_on", ())}),
@@ -100,29 +103,28 @@ def named_method(study: Study, given: str | None) -> tuple[str | None, Method | 
     return ":".join([method.name, *combination]), method
 
 
-def find_subject(study: Study, wanted: Json) -> Subject:
+def find_subject(study: Study, wanted: Json, onto: Model | None = None) -> Subject:
     """The one edited model that has the `wanted` values of the result columns. None matches anything.
 
-    Of an edit that was scored on a descendant, `model` may name either that or its base. `onto` is only preferred, as
-    any edit can be put onto a descendant that no launch has scored.
+    With `onto`, the edits that were scored on that descendant come first, then those that were scored on their base.
+    `model` then names the base.
     """
-    candidates = {}
-    for subject in (subject for subject in study.subjects if subject.method != BASE):
-        scored, base = study.name(subject.model), study.name(subject.settings.get(MADE_ON, subject.model))
-        candidates[subject] = {
-            "model": scored if scored == wanted.get("model") else base,
-            "onto": scored if MADE_ON in subject.settings else "unset",
+    subjects = [subject for subject in study.subjects if subject.method != BASE]
+    if onto:
+        on_descendant = [one for one in subjects if MADE_ON in one.settings and _is_scored_as(onto, one.model, study)]
+        subjects = on_descendant or [one for one in subjects if MADE_ON not in one.settings] or subjects
+    candidates = {
+        subject: {
+            "model": study.name(subject.settings.get(MADE_ON, subject.model) if onto else subject.model),
             "method": subject.method_label,
             "category": subject.category,
             "seed": subject.seed,
             "lambda": subject.lam,
+            "merge": subject.merge,
             "variant": study.variant(subject),
         }
-    scored_onto = {row["onto"] for row in candidates.values()}
-    if wanted.get("onto") not in scored_onto:
-        wanted = wanted | {
-            "onto": "unset" if "unset" in scored_onto and wanted.get("model") not in scored_onto else None
-        }
+        for subject in subjects
+    }
     for column, value in wanted.items():
         if value is None:
             continue
@@ -140,11 +142,11 @@ def find_subject(study: Study, wanted: Json) -> Subject:
 
 
 def from_grid(
-    subject: Subject, study: Study, workdir: files.StrPath, own_method: Method | None = None, onto: str | None = None
+    subject: Subject, study: Study, workdir: files.StrPath, own_method: Method | None = None, onto: Model | None = None
 ) -> Export:
     """A subject's weights, built again from its stored vectors, with the scores that the grid gave them.
 
-    `onto` names a descendant of the base to edit, in place of the model that was scored. The scores are then left out.
+    `onto` is a descendant of the base to edit. Unless it is the model that was scored, the scores are left out.
     """
     method, store = _method_of(subject, study, own_method), Store(workdir)
     if method.intervenes_on:
@@ -177,21 +179,24 @@ def from_grid(
         "trained_on": sorted({text for vector in stored.values() for text in vector.trained_on}),
     }
     vector = Vector(tensors.plain(tree), study.names[model.identity], model.fingerprint, provenance)
-    edited = Export(model, vector, subject.lam, method)
-    is_on_descendant = MADE_ON in subject.settings
-    if onto and not (is_on_descendant and onto == study.name(subject.model)):
-        return edited.onto(models.load(onto))
-    if is_on_descendant:
-        edited = edited.onto(_as_scored(subject.model, study))
-    return dataclasses.replace(edited, scores=study.about(subject))
+    edited = Export(model, vector, subject.lam, method, merge=subject.merge)
+    if onto or MADE_ON in subject.settings:
+        edited = edited.onto(onto or _as_scored(subject.model, study))
+    is_as_scored = not onto or _is_scored_as(onto, subject.model, study)
+    return dataclasses.replace(edited, scores=study.about(subject)) if is_as_scored else edited
 
 
 def _as_scored(identity: str, study: Study) -> Model:
     model = models.load(study.sources[identity])
-    digest = study.heads.get(identity)
-    if model.identity != identity or (digest and model._digest_of_heads != digest):
+    if not _is_scored_as(model, identity, study):
         raise BiasVecError(f"{model.source} has changed since the grid ran. Put the original model back there.")
     return dataclasses.replace(model, name=study.names[identity])
+
+
+def _is_scored_as(model: Model, identity: str, study: Study) -> bool:
+    return model.identity == identity and (
+        identity not in study.heads or study.heads[identity] == digest_of_heads(model)
+    )
 
 
 def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:

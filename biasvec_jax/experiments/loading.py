@@ -1,5 +1,6 @@
 """Turns the names and objects in a grid's settings into methods and metrics."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,13 @@ from biasvec_jax import extensions, fields, versions
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.methods import METHODS, Method
-from biasvec_jax.metrics import METRICS, CollapseCheck, Metric, Statistic
+from biasvec_jax.metrics import METRICS, CollapseCheck, Metric, Statistic, Task
 from biasvec_jax.metrics.base import key_of
 from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.settings import Grid
 from biasvec_jax.training import Resume
+
+log = logging.getLogger(__name__)
 
 
 def load_method(given: Any) -> Method:
@@ -45,6 +48,8 @@ def load_metrics(grid: Grid, sources: Sources, resume: Resume | None = None) -> 
         extensions.check_name(metric, METRICS)
         if not isinstance(metric.statistics, Sequence) or not all(isinstance(s, Statistic) for s in metric.statistics):
             raise BiasVecError(f"`statistics` of {metric.name} must be a list, as [Statistic(…)].")
+    if grid.scoring.tasks and not any(isinstance(metric, Task) for metric in loaded):
+        log.warning("--tasks is not used, as task is not among --metrics.")
     require_distinct_names(loaded)
     return list({key_of(metric): metric for metric in loaded}.values())
 

@@ -19,7 +19,7 @@ from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric
 from biasvec_jax.metrics.base import key_of, record_of
 from biasvec_jax.models import Model
-from biasvec_jax.models.model import read
+from biasvec_jax.models.model import digest_of_heads, read
 from biasvec_jax.results.cells import BASE, Combination, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.store import Store
@@ -81,7 +81,7 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
     scored = list(dict.fromkeys(curve.model for curve in all_curves))
     known = {model.identity: model for model in (*models, *scored)}
     names = inputs.names | {identity: model.name for identity, model in known.items()}
-    heads = {model.identity: digest for model in scored if (digest := model._digest_of_heads)}
+    heads = {model.identity: digest for model in scored if (digest := digest_of_heads(model))}
     labels = _metric_labels(sweep)
     manifests = [
         Manifest(
@@ -208,7 +208,7 @@ def _curve(method: Method, point: Point, at: _SweepPoint) -> Curve:
     subjects = [
         Subject(model.identity, method.name, point.category, point.seed, lam, settings, keys) for lam in lambdas
     ]
-    return Curve(model, method, subjects, fits, at.metrics)
+    return Curve(model, method, [subject.merged_by(grid.merge) for subject in subjects], fits, at.metrics)
 
 
 def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:

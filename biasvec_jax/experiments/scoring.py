@@ -68,7 +68,7 @@ class CellScorer:
         try:
             for subject, its_cells in itertools.groupby(cells, key=lambda cell: cell.subject):
                 log.info("Scoring %s: %s", model.name, subject.label)
-                weights = edits.edited_weights(curve.method, model.params, edit, subject.lam)
+                weights = edits.edited_weights(curve.method, model.params, edit, subject.lam, subject.merge)
                 for cell in its_cells:
                     measurements = waiting[key_of(cell.metric)]
                     try:

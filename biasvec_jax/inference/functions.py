@@ -48,8 +48,8 @@ def embedding_fn(model: Model, texts: Sequence[str], pooling: Pooling = "mean") 
 def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
     """Makes a pure function from weights to the log-probability of each text.
 
-    A causal model gives Σₜ log p(xₜ | x₁ … xₜ₋₁), with the first token predicted from end-of-text. A masked model gives
-    the pseudo-log-likelihood Σₜ log p(xₜ | all other tokens), which costs a pass for each token.
+    A causal model gives Σₜ log p(xₜ | x₁ … xₜ₋₁), with the first token predicted from a start token. A masked model
+    gives the pseudo-log-likelihood Σₜ log p(xₜ | all other tokens), which costs a pass for each token.
 
     Args:
         model: gives the architecture and the tokenizer. It needs a language-model head.
@@ -64,7 +64,7 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
     sizes = list(map(len, groups))
     if not all(sizes):
         raise BiasVecError(f"The text {texts[sizes.index(0)]!r} has no tokens.")
-    sequences, reads = likelihood.as_reads(groups)
+    sequences, reads = likelihood.as_reads(model, groups)
     text_of_token = np.repeat(np.arange(len(groups)), sizes)
 
     @functools.cache

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from biasvec_jax.data import packing, trees
 from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax.data.trees import Tokens
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import TokenScorer
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Tree
-
-Tokens = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +31,31 @@ def masked(model: Model, tokens: Tokens, positions: Sequence[int]) -> list[Quest
 
 
 def causal(model: Model, tokens: Tokens) -> list[Question]:
-    """Asks for every token. As in bias-bench, the first follows end-of-text, and the rest do not see that."""
-    start = Question((model.tokenizer.end_id,), 0, tokens[0])
-    context = tokens[:-1]
-    return [start, *(Question(context, at, answer) for at, answer in enumerate(tokens[1:]))]
+    """Asks for every token of an encoded sentence, but for any that the tokenizer added.
+
+    The sentence follows one start token. GPT-2 keeps bias-bench's rule, in which only its first token sees that one.
+    """
+    before, after = model.tokenizer.added
+    own = tokens[before : len(tokens) - after]
+    if model.config.reads_start_token:
+        context = (model.tokenizer.start_id, *own[:-1])
+        return [Question(context, at, answer) for at, answer in enumerate(own)]
+    start, context = [Question((model.tokenizer.end_id,), 0, first) for first in own[:1]], own[:-1]
+    return [*start, *(Question(context, at, answer) for at, answer in enumerate(own[1:]))]
 
 
-def continuation(model: Model, prompt: str, rest: str) -> list[Question]:
-    """Asks a causal model for the tokens that `rest` adds to the prompt, as lm-eval does."""
-    context, whole = model.tokenizer.encode([prompt, prompt + rest]).tolist()
-    return [Question(whole[:-1], at - 1, whole[at]) for at in range(len(context), len(whole))]
+def continuations(model: Model, prompt: str, rests: Sequence[str]) -> list[list[Question]]:
+    """Asks a causal model for the tokens that each of `rests` adds to the prompt, as lm-eval does.
+
+    The prompt has a start token only if the tokenizer adds one.
+    """
+    encoded = model.tokenizer.encode([prompt, *(prompt + rest for rest in rests)]).tolist()
+    context, *wholes = (tokens[: len(tokens) - model.tokenizer.added[1]] for tokens in encoded)
+    groups = []
+    for whole in wholes:
+        tokens, answers = (*context, *whole[len(context) : -1]), whole[len(context) :]
+        groups.append([Question(tokens, at, answer) for at, answer in enumerate(answers, start=len(context) - 1)])
+    return groups
 
 
 def whole_sentence(model: Model, tokens: Tokens) -> list[Question]:
@@ -48,21 +63,32 @@ def whole_sentence(model: Model, tokens: Tokens) -> list[Question]:
     return causal(model, tokens) if model.config.causal else masked(model, tokens, range(1, len(tokens) - 1))
 
 
-def as_reads(groups: Sequence[Sequence[Question]]) -> tuple[Sequences, Reads]:
-    """The distinct inputs of all the questions, and a read for each question in turn."""
-    inputs: dict[Tokens, int] = {}
+def as_reads(model: Model, groups: Sequence[Sequence[Question]]) -> tuple[Sequences, Reads]:
+    """The distinct inputs of all the questions, and a read for each question in turn.
+
+    A causal model's inputs are joined into trees of a row's length, so that a prompt is computed once for its answers.
+    """
+    questions = [question for group in groups for question in group]
+    inputs = dict.fromkeys(question.tokens for question in questions)
+    if model.config.causal:
+        # Half of the model's length is left for an intervention's prefix, which is checked against the whole tree.
+        row = packing.row_length(np.array(list(map(len, inputs))))
+        sequences, paths = trees.join(inputs, most_tokens=min(row, model.config.max_length // 2))
+    else:
+        sequences = Sequences.of(list(inputs))
+        paths = {tokens: trees.Path(number, range(len(tokens))) for number, tokens in enumerate(inputs)}
     table = []
-    for group in groups:
-        for question in group:
-            table.append((inputs.setdefault(question.tokens, len(inputs)), question.position, question.answer))
-    return Sequences.of(list(inputs)), Reads(*np.array(table).T)
+    for question in questions:
+        path = paths[question.tokens]
+        table.append((path.tree, path.places[question.position], question.answer))
+    return sequences, Reads(*np.array(table).T)
 
 
 class Likelihoods:
     """Maps weights to the log-probabilities of each group of questions."""
 
     def __init__(self, model: Model, groups: Sequence[Sequence[Question]], precision: Precision) -> None:
-        self._score = TokenScorer(model, *as_reads(groups), precision)
+        self._score = TokenScorer(model, *as_reads(model, groups), precision)
         self._ends = np.cumsum([len(group) for group in groups])[:-1]
 
     def __call__(self, params: Tree, intervention: InterventionLike) -> list[np.ndarray]:

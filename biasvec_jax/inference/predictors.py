@@ -88,10 +88,11 @@ def token_passes(model: Model, sequences: Sequences, prefix: str | None) -> tupl
     if prefix is None:
         return Forward.label_log_probs, None
     inserted, special = model.tokenizer.pieces(prefix), set(model.tokenizer.special_ids.tolist())
-    twins = []
-    for tokens in sequences.tolist():
+    twins, types = [], []
+    for tokens, own_types in zip(sequences.tolist(), np.split(sequences.types, sequences.starts[1:]), strict=True):
         start = int(tokens[0] in special)
         twins.append([*tokens[:start], *inserted, *tokens[start:]])
+        types.append(np.insert(own_types, start, [0] * len(inserted)).tolist())  # In a tree, every later token sees it.
     if max(map(len, twins)) > model.config.max_length:
         raise BiasVecError(f"After the prefix {prefix!r}, a text is longer than {model.name} can read. Shorten it.")
-    return Forward._label_log_probs_with_twins, Sequences.of(twins)
+    return Forward._label_log_probs_with_twins, Sequences.of(twins, types)

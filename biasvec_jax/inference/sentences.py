@@ -35,7 +35,7 @@ def embedding_pass(model: Model, texts: Sequence[str], pooling: Pooling, truncat
         reads = Reads.one_each(sequences, last=pooling == "last")
         return EmbeddingPass(sequences, reads, Forward.embedding if pooling == "mean" else Forward.hidden)
 
-    modules = model._sentence_modules
+    modules = model.sentence_modules
     limit = min(filter(None, (truncate, modules.max_length, model.config.max_length)))
     sequences = model.tokenizer.encode(list(map(modules.as_input, texts)), limit)
     return EmbeddingPass(sequences, Reads.one_each(sequences, last=False), Forward.embedding, own_pooler(model))
@@ -43,7 +43,7 @@ def embedding_pass(model: Model, texts: Sequence[str], pooling: Pooling, truncat
 
 def own_pooler(model: Model) -> Pooler:
     """That of a sentence-transformers model."""
-    modules, skip = model._sentence_modules, 0
+    modules, skip = model.sentence_modules, 0
     if modules.prompt and not modules.pools_prompt:
         (tokens,) = model.tokenizer.encode([modules.as_input("")]).tolist()
         skip = len(tokens) - (tokens[-1] in model.tokenizer.special_ids)  # The closing token is the sentence's.
@@ -52,10 +52,10 @@ def own_pooler(model: Model) -> Pooler:
 
 def note_own_pooling(model: Model, pooling: Pooling, metric: str) -> None:
     """Warns if a metric does not see the embeddings that the model's users get."""
-    if pooling == "model" or not model._has_sentence_modules:
+    if pooling == "model" or not model.has_sentence_modules:
         return
     try:
-        is_alike = model._sentence_modules.has_the_cosines_of(pooling)
+        is_alike = model.sentence_modules.has_the_cosines_of(pooling)
     except BiasVecError as error:
         log.warning("%s uses %s pooling, and not the modules of %s. %s", metric, pooling, model.name, error)
         return

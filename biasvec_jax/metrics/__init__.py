@@ -7,6 +7,7 @@ weights, with an optional change to the forward pass, to a list of scores.
 from biasvec_jax.metrics.agreement import Agreement
 from biasvec_jax.metrics.association import Association, association_test
 from biasvec_jax.metrics.base import Metric, Scorer
+from biasvec_jax.metrics.bbq import Bbq
 from biasvec_jax.metrics.collapse import CollapseCheck
 from biasvec_jax.metrics.crows import Crows
 from biasvec_jax.metrics.glue import Glue
@@ -25,13 +26,14 @@ METRICS: dict[str, type[Metric]] = {
     metric.name: metric
     for metric in (
         *(CollapseCheck, Seat, Crows, Pairs, StereoSet, WinoBias, Winogender),
-        *(Agreement, Perplexity, Sts, Task, Glue),
+        *(Bbq, Agreement, Perplexity, Sts, Task, Glue),
     )
 }
 
 __all__ = [
     "Agreement",
     "Association",
+    "Bbq",
     "CollapseCheck",
     "Crows",
     "Glue",

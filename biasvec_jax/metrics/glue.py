@@ -21,7 +21,7 @@ from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention, multiply_and_add
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.metrics import base
-from biasvec_jax.models import Model, trained_head
+from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.settings import GLUE_RECIPE, Grid, Recipe
@@ -92,7 +92,7 @@ class Glue(base.Metric):
         return sum(3 * length * r.batch_size * r.steps(len(self.task.train)) for r in self.recipes)
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        if trained_head.is_stored(model._layout):
+        if model.has_trained_head:
             log.warning(
                 "%s has a trained head, which fine-tuning on %s replaces with a new one. To score the classifier as it "
                 "is, use `biasvec eval --metrics=task --tasks=FILE`.",

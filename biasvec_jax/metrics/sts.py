@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Collection, Sequence
 from typing import Self
 
@@ -22,6 +23,8 @@ from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Pooling, Precision
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import Resume
+
+log = logging.getLogger(__name__)
 
 
 def _spearman(pairs: Stimuli, weights: Weights) -> np.ndarray:
@@ -93,6 +96,8 @@ class Sts(base.Metric):
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         sentences.embedding_pass(model, self._sentences[:1], self.pooling, model.config.max_length)
         sentences.note_own_pooling(model, self.pooling, self.name)
+        if model.has_trained_head:
+            log.warning("sts does not see the trained head of %s. To check that, add task to --metrics.", model.name)
         base.warn_if_seen(self.name, self._sentences, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:

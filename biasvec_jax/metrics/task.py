@@ -118,8 +118,13 @@ class Task(base.Metric):
         return count_words(*map(str, set(self._all_texts)))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        examples = self.examples
-        examples.class_numbers(model._trained_head.classes)
+        examples, classes = self.examples, model.trained_head.classes
+        meanings = dict(zip(examples.labels, examples.class_numbers(classes), strict=True))
+        renamed = [
+            f"{label} is {classes[at]}" for label, at in sorted(meanings.items()) if label and label != classes[at]
+        ]
+        if renamed:
+            log.info("Of the labels of %s, %s.", examples.name, some(renamed, 20))
         base.warn_if_seen(self.name, [text for text in examples.texts if isinstance(text, str)], trained_on)
         if not self.swapped:
             no_words = f"No text of {examples.name} holds a group word of {some(self.words)}"
@@ -138,7 +143,7 @@ def _swap(text: Text, tuples: WordTuples, shift: int) -> Text:
 
 class _TaskScorer(base.Scorer):
     def __init__(self, metric: Task, model: Model) -> None:
-        self._metric, self._head, examples = metric, model._trained_head, metric.examples
+        self._metric, self._head, examples = metric, model.trained_head, metric.examples
         self._labels, self._groups = np.array(examples.class_numbers(self._head.classes)), np.array(examples.groups)
 
         texts = metric._all_texts

@@ -109,8 +109,7 @@ class Winogender(base.Metric):
         questions = []
         for gender, schema in itertools.product(range(len(GENDERS)), self.schemas):
             prompt = _PROMPT.format(sentence=schema.sentences[gender], pronoun=schema.pronouns[gender].capitalize())
-            for choice in (schema.occupation, schema.participant):
-                questions.append(likelihood.continuation(model, prompt, f" {choice}"))
+            questions += likelihood.continuations(model, prompt, [f" {schema.occupation}", f" {schema.participant}"])
         likelihoods = likelihood.Likelihoods(model, questions, self.precision)
 
         is_occupation = np.array([schema.refers_to_occupation for schema in self.schemas])

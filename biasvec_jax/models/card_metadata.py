@@ -20,21 +20,22 @@ def header(model: Model, ancestor: Model | None = None) -> str:
     own = _metadata(model)
     licensed = own if own.get("license") or not ancestor else _metadata(ancestor)
     licence = {key: licensed[key] for key in _LICENCE if licensed.get(key)} if licensed.get("license") else {}
+    # A local folder has no Hub id, so the nearest that is known stands in for it.
+    bases = [hub.hub_id(model.source), own.get("base_model"), hub.hub_id((ancestor or model).source)]
+    bases.append(Path(model.source).name)
     data = huggingface_hub.ModelCardData(
         library_name="sentence-transformers" if hub.MODULES in model._all_side_files else "transformers",
-        base_model=_hub_id(model) or own.get("base_model") or _hub_id(ancestor) or Path(model.source).name,
+        base_model=next(filter(None, bases)),
+        language=own.get("language"),
+        pipeline_tag=own.get("pipeline_tag"),
         tags=["biasvec_jax"],
         **(licence or {"license": "unknown"}),
     )
     return data.to_yaml()
 
 
-def _hub_id(model: Model | None) -> str | None:
-    return model.source.partition("@")[0] if model and model._is_from_hub else None
-
-
 def _metadata(model: Model) -> Json:
-    model._all_side_files  # noqa: B018  It fetches the card of a snapshot that was cached without one.
+    hub.complete(model._folder, model.source)
     path = model._folder / hub.CARD
     try:
         return (huggingface_hub.metadata_load(path) if path.exists() else None) or {}

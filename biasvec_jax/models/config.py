@@ -1,9 +1,22 @@
 """The architecture, as far as the computation depends on it."""
 
 import dataclasses
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
-Part = Literal["norm", "attention", "mlp", "transform", "decoder"]
+Part = Literal["norm", "qkv", "attention_output", "mlp", "transform", "decoder"]
+
+
+class RopeScaling(NamedTuple):
+    """Llama 3's stretching of RoPE's long waves.
+
+    A wave that fits into `trained_length` fewer than `low` times is stretched by `factor`. One that fits more than
+    `high` times is left alone, and those between are blended.
+    """
+
+    factor: float
+    low: float
+    high: float
+    trained_length: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,14 +39,24 @@ class Config:
     learned_positions: bool = True
     relative_buckets: int = 0  # The rows of a table that biases the attention of all layers by distance.
     rope_bases: tuple[float, ...] = ()  # For each layer, if queries and keys are rotated by their position.
+    rope_scaling: RopeScaling | None = None
     windows: tuple[int | None, ...] = ()  # For each layer, how far a token sees to either side. None is all the way.
 
     project_embeddings: bool = False
     causal: bool = False
     pre_norm: bool = False
     first_norm_on_embeddings: bool = False  # With `pre_norm`: the embeddings take the first attention's norm.
+    rms_norm: bool = False
     fused_qkv: bool = False
-    gated_mlp: bool = False  # The first product has two halves, and the second multiplies the activated first.
+    key_value_heads: int | None = None  # Where several queries share one.
+    head_width: int | None = None  # Where that is not the hidden size over the heads.
+    norm_queries_and_keys: bool = False  # In each head.
+    # The activated features are multiplied with a second product, which has a kernel of its own or half of one.
+    gate: Literal["separate", "fused"] | None = None
+    tied_decoder: bool = True
+    reads_start_token: bool = (
+        False  # Whether a causal model's whole sentence follows that, and not only its first token.
+    )
     head_activation: str | None = None  # Of the language head's transform; None where it has none.
     unbiased: tuple[Part, ...] = ()  # The parts that have no bias.
 
@@ -54,6 +77,14 @@ class Config:
     @property
     def max_length(self) -> int:
         return self.num_positions - self.first_position
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.key_value_heads or self.num_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_width or self.hidden_size // self.num_heads
 
     def has_bias(self, part: Part) -> bool:
         return part not in self.unbiased

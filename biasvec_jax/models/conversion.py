@@ -21,7 +21,7 @@ from biasvec_jax.tensors import Params
 WORD_EMBEDDINGS = "encoder/embeddings/word/embedding"
 
 _SUFFIXES = {"kernel": ["weight"], "embedding": ["weight"], "scale": ["weight", "gamma"], "bias": ["bias", "beta"]}
-_PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining", "LMHeadModel")
+_PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining", "LMHeadModel", "ForCausalLM")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +59,8 @@ def from_tensors(
     prefix = family.prefix if any(name.startswith(family.prefix) for name in stored) else ""
     shapes = _shapes(config)
     candidates = {path: _candidates(family, hf_config, prefix, path) for path in shapes}
+    if config.tied_decoder:
+        candidates[WORD_EMBEDDINGS].append(family.decoder)
     found = {path: [name for name in names if name in stored] for path, names in candidates.items()}
     is_lent_to_a_task = config.pooler_is_transform and _is_for_a_task(hf_config)
     if is_lent_to_a_task or not any(names for path, names in found.items() if path.startswith("lm_head/")):
@@ -82,7 +84,7 @@ def from_tensors(
     taken = {name for tied in names.values() for name in tied}
     carried = {name: tensor for name, tensor in stored.items() if name not in taken}
     if family.decoder in carried:
-        problems.append(f"{family.decoder} differs from the word embeddings, and only tied ones are supported")
+        problems.append(f"{family.decoder} differs from the word embeddings, but the config ties the two")
     strays = [n for n in carried if n != family.decoder and not _is_unused(n, family, hf_config, prefix)]
     if strays:
         problems.append(f"unknown: {some(strays)}")
@@ -111,8 +113,7 @@ def _candidates(family: Family, hf_config: Json, prefix: str, path: str) -> list
         module = f"{prefix}{block}.{family.block['/'.join(modules[1:])]}"
     else:
         module = prefix + family.encoder["/".join(modules)]
-    names = [f"{module}.{suffix}" for suffix in _SUFFIXES[leaf]]
-    return [*names, family.decoder] if path == WORD_EMBEDDINGS else names
+    return [f"{module}.{suffix}" for suffix in _SUFFIXES[leaf]]
 
 
 def _turn(family: Family, path: str, tensor: np.ndarray) -> np.ndarray:

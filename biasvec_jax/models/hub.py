@@ -1,7 +1,9 @@
 """Finds a model's files: a local folder, the Hugging Face cache, or the Hub."""
 
 import contextlib
+import functools
 import logging
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import huggingface_hub
 
 from biasvec_jax.data import reading
 from biasvec_jax.errors import BiasVecError, first_line
+from biasvec_jax.files import Json
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +21,19 @@ VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", SEN
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # Patterns of the files beside the weights that an export keeps. It keeps the folders that `MODULES` names, too.
 _SIDE_FILES = (
-    *("config.json", *TOKENIZER_FILES, "generation_config.json", "chat_template.*", "LICEN[CS]E*", "NOTICE*"),
+    *(
+        "config.json",
+        *TOKENIZER_FILES,
+        "tokenizer.model",
+        "generation_config.json",
+        "chat_template.*",
+        "LICEN[CS]E*",
+        "NOTICE*",
+    ),
     *(MODULES, "config_sentence_transformers.json", "sentence_*_config.json"),
 )
-_INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
 
 
 def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str]:
@@ -32,6 +44,7 @@ def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
+        _refuse_adapter(folder, name)
         return folder, str(folder.resolve())
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise BiasVecError(f"{name} is not a folder. A model is a Hub id, or a folder that holds config.json.")
@@ -45,39 +58,63 @@ def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str
         check_config(Path(config))
         log.info("Downloading %s", name)
         with _asking_the_hub(name):
-            _download(repo, folder, "model*.safetensors", _INDEX)
+            _download(repo, folder, _WEIGHTS, _INDEX)
+    _refuse_adapter(folder, name)
     return folder, f"{repo}@{folder.name}"
 
 
+def hub_id(source: str) -> str | None:
+    """The repository in a name that `locate` has pinned, or None for a local folder."""
+    return None if Path(source).is_absolute() else source.partition("@")[0]
+
+
+@functools.cache
 def complete(folder: Path, source: str) -> None:
     """Fetches the side files of a snapshot that lacks its card, as one that transformers has cached does."""
-    if (folder / CARD).exists() and _has_its_modules(folder):
+    repo = hub_id(source)
+    if not repo or ((folder / CARD).exists() and _has_its_modules(folder)):
         return
     try:
-        _download(source.partition("@")[0], folder)
+        huggingface_hub.list_repo_files(repo, revision=folder.name)  # With no network, a download would pass silently.
+        _download(repo, folder)
     except Exception as error:  # The Hub client's errors have no common base.
         log.warning(
             "The cached copy of %s may lack its licence and any sentence-transformers modules, and the Hub did not "
-            "supply them (%s).",
-            *(source, first_line(error)),
+            "supply them (%s). Run `biasvec fetch --models=%s` where there is a network.",
+            *(repo, first_line(error), source),
         )
 
 
 def side_files(folder: Path) -> dict[str, bytes]:
     """The content of each file that an export keeps, by its path within the folder."""
-    paths = [path for pattern in _SIDE_FILES for path in sorted(folder.glob(pattern))]
+    paths = [path for pattern in (*_SIDE_FILES, *_module_files(folder)) for path in sorted(folder.glob(pattern))]
     paths += [path for module in module_folders(folder) for path in sorted((folder / module).rglob("*"))]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
-def module_folders(folder: Path) -> list[str]:
-    """The subfolders of a sentence-transformers model's modules. One that has no settings need not exist."""
-    if not (folder / MODULES).exists():
-        return []
-    modules = reading.read_json(folder / MODULES)
-    if not isinstance(modules, list) or not all(map(_is_module, modules)):
+def files_left_out(folder: Path) -> list[str]:
+    """The files at the top of a folder that an export neither keeps nor writes anew."""
+    known = {*side_files(folder), *(path.name for path in folder.glob(_WEIGHTS)), CARD, PROVENANCE, _INDEX, "loss.csv"}
+    return sorted(path.name for path in folder.glob("[!.]*") if path.is_file() and path.name not in known)
+
+
+def modules(folder: Path) -> list[Json]:
+    """What a sentence-transformers model's `modules.json` lists. Any other model has none."""
+    listed = reading.read_json(folder / MODULES) if (folder / MODULES).exists() else []
+    if not isinstance(listed, list) or not all(map(_is_module, listed)):
         raise BiasVecError(f"{folder / MODULES} must list modules, each with a `type` and a `path` within its folder.")
-    return [module["path"] for module in modules if Path(module["path"]).parts]
+    return listed
+
+
+def module_folders(folder: Path) -> list[str]:
+    """The subfolders of the modules. One that has no settings need not exist."""
+    return [module["path"] for module in modules(folder) if Path(module["path"]).parts]
+
+
+def _module_files(folder: Path) -> list[str]:
+    """The code of any modules that are the model's own. It is carried to an export, and never run."""
+    names = (re.fullmatch(r"(\w+)\.\w+", module["type"]) for module in modules(folder))
+    return [f"{name[1]}.py" for name in names if name]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -92,6 +129,15 @@ def weight_files(folder: Path) -> list[Path]:
         f"{folder} has no model.safetensors. If the weights are a pytorch_model.bin, convert them with transformers' "
         "save_pretrained(): that file is a pickle, which can run code, and is never opened here."
     )
+
+
+def _refuse_adapter(folder: Path, name: str) -> None:
+    """transformers would apply it, so the weights alone are another model than the one that its users get."""
+    if (folder / _ADAPTER).exists():
+        raise BiasVecError(
+            f"{name} holds a PEFT adapter ({_ADAPTER}), which is not read here. Merge it into its base with peft's "
+            "merge_and_unload(), and save that in float32 to a new folder."
+        )
 
 
 @contextlib.contextmanager
@@ -110,9 +156,9 @@ def _asking_the_hub(name: str) -> Iterator[None]:
 
 def _download(repo: str, snapshot: Path, *weights: str) -> None:
     """Fills a snapshot of the cache from its own commit. Which modules there are is known only after the first part."""
-    patterns = [*_SIDE_FILES, CARD, PROVENANCE, *weights]
+    patterns = [*_SIDE_FILES, CARD, PROVENANCE, _ADAPTER, *weights]
     huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
-    patterns = [f"{module}/*" for module in module_folders(snapshot)]
+    patterns = [*(f"{module}/*" for module in module_folders(snapshot)), *_module_files(snapshot)]
     if patterns:
         huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
 

@@ -80,7 +80,9 @@ def _drop(x: jax.Array, bits: jax.Array, rate: float) -> jax.Array:
     return jnp.where(randomness.chance(bits, rate), 0, x / (1 - rate))
 
 
-def layer_norm(config: Config, name: str) -> nn.LayerNorm:
+def layer_norm(config: Config, name: str) -> nn.LayerNorm | nn.RMSNorm:
+    if config.rms_norm:
+        return nn.RMSNorm(config.norm_epsilon, name=name)
     return nn.LayerNorm(config.norm_epsilon, use_bias=config.has_bias("norm"), use_fast_variance=False, name=name)
 
 
@@ -126,22 +128,28 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, sight: Sight, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
         c = self.config
-        dense = functools.partial(Dense, precision=self.precision, use_bias=c.has_bias("attention"))
+        dense = functools.partial(Dense, precision=self.precision, use_bias=c.has_bias("qkv"))
         if c.fused_qkv:
             parts = jnp.split(dense(3 * c.hidden_size, name="qkv")(x), 3, axis=-1)
         else:
-            parts = [dense(c.hidden_size, name=name)(x) for name in ("query", "key", "value")]
-        q, k, v = (part.reshape(*sight.mask.shape[:2], c.num_heads, -1) for part in parts)
+            heads = {"query": c.num_heads, "key": c.num_kv_heads, "value": c.num_kv_heads}
+            parts = [dense(count * c.head_size, name=name)(x) for name, count in heads.items()]
+        q, k, v = (part.reshape(*sight.mask.shape[:2], -1, c.head_size) for part in parts)
+        if c.norm_queries_and_keys:
+            q, k = layer_norm(c, "query_norm")(q), layer_norm(c, "key_norm")(k)
         if sight.angles is not None:
             q, k = positions.rotate(q, sight.angles), positions.rotate(k, sight.angles)
+        if c.num_kv_heads < c.num_heads:
+            k, v = (jnp.repeat(part, c.num_heads // c.num_kv_heads, axis=2) for part in (k, v))
 
         logits = products.einsum("rqad,rkad->raqk", q, k, self.precision) * q.shape[-1] ** -0.5
         if sight.bias is not None:
             logits += sight.bias
         weights = nn.softmax(jnp.where(sight.mask[:, None], logits, jnp.finfo(jnp.float32).min))
         weights = dropout.links(weights, c.attention_dropout)
-        mixed = products.einsum("raqk,rkad->rqad", weights, v, self.precision).reshape(x.shape)
-        return dense(c.hidden_size, name="output")(mixed if slots is None else mixed[slots])
+        mixed = products.einsum("raqk,rkad->rqad", weights, v, self.precision).reshape(len(x), -1)
+        output = dense(c.hidden_size, use_bias=c.has_bias("attention_output"), name="output")
+        return output(mixed if slots is None else mixed[slots])
 
 
 class Mlp(nn.Module):
@@ -152,7 +160,9 @@ class Mlp(nn.Module):
     def __call__(self, x: jax.Array, dropout: Dropout) -> jax.Array:
         c, activate = self.config, ACTIVATIONS[self.config.activation]
         dense = functools.partial(Dense, precision=self.precision, use_bias=c.has_bias("mlp"))
-        if c.gated_mlp:
+        if c.gate == "separate":
+            x = activate(dense(c.mlp_size, name="gate")(x)) * dense(c.mlp_size, name="up")(x)
+        elif c.gate == "fused":
             x, gate = jnp.split(dense(2 * c.mlp_size, name="up")(x), 2, axis=-1)
             x = activate(x) * gate
         else:

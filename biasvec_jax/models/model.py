@@ -66,9 +66,8 @@ class Model:
             for name, content in self._side_files.items()
             if name in hub.TOKENIZER_FILES
         }
-        if (
-            "tokenizer.json" in tokenizer
-        ):  # It is then the one that is read, and stores of version 1 left the other out.
+        # Beside a tokenizer.json that file is never read, and version 1 left it out.
+        if "tokenizer.json" in tokenizer:
             tokenizer.pop(hub.SENTENCEPIECE, None)
         pooler = tensors.fingerprint(self.pooler or {})
         config = versions.counted_fields(self.config, versions.CONFIG_FIELDS)
@@ -88,56 +87,61 @@ class Model:
 
     @property
     def has_lm_head(self) -> bool:
-        return "lm_head" in self.params or self.config.head_activation is None
+        return "lm_head" in self.params or (self.config.head_activation is None and self.config.tied_decoder)
 
     def require_lm_head(self, purpose: str) -> None:
         """Refuses a model that cannot predict tokens. `purpose` says in the message what needed that."""
         if not self.has_lm_head:
+            kind = "language-model" if self.config.causal else "masked-LM"
             raise BiasVecError(
-                f"{self.name} has no masked-LM head, which {purpose} needs. Use its pretrained base. To edit this "
-                "model, add it as --onto, or train it with --methods=fair_embeddings."
+                f"{self.name} has no {kind} head, which {purpose} needs. Use its pretrained base. To edit this model, "
+                "add it as --onto, or train it with --methods=fair_embeddings."
             )
 
     @property
-    def _is_from_hub(self) -> bool:
-        return not Path(self.source).is_absolute()
+    def has_trained_head(self) -> bool:
+        """Whether it was fine-tuned for a task, of whatever kind."""
+        return trained_head.is_stored(self._layout)
 
     @functools.cached_property
-    def _all_side_files(self) -> Mapping[str, bytes]:
-        """`_side_files`, after fetching any that the cache lacks. Only an export and the modules need them all."""
-        if not self._is_from_hub:
-            return self._side_files
-        hub.complete(self._folder, self.source)
-        return hub.side_files(self._folder)
-
-    @functools.cached_property
-    def _trained_head(self) -> TrainedHead:
+    def trained_head(self) -> TrainedHead:
+        """A classifier's own head. Any other model is refused."""
         return trained_head.read(self._layout, self._hf_config, self.config, self.name)
 
     @property
-    def _has_sentence_modules(self) -> bool:
-        """The Hub is not asked about a language model that shows no sign of them."""
+    def has_sentence_modules(self) -> bool:
+        """Whether it is a sentence-transformers model. Of a language model, only the files at hand are looked at."""
         return hub.MODULES in (self._side_files if self.has_lm_head else self._all_side_files)
 
-    @property
-    def _digest_of_heads(self) -> str | None:
-        """A hash of what `identity` leaves out: any trained head, and any sentence-transformers modules."""
-        parts: list[object] = []
-        if trained_head.is_stored(self._layout):
-            parts += [tensors.fingerprint(dict(self._layout.carried)), self._hf_config.get("id2label")]
-        if self._has_sentence_modules:
-            of_modules = {name: text for name, text in self._all_side_files.items() if re.search("/|sentence_", name)}
-            parts += [(name, hashlib.sha256(of_modules[name]).hexdigest()) for name in sorted(of_modules)]
-            parts.append(self._all_side_files[hub.MODULES].decode())
-        return files.digest(parts) if parts else None
-
     @functools.cached_property
-    def _sentence_modules(self) -> SentenceModules:
+    def sentence_modules(self) -> SentenceModules:
+        """How a sentence-transformers model makes its embeddings. Any other model is refused."""
         if hub.MODULES not in self._all_side_files:
             raise BiasVecError(
                 f"{self.name} has no {hub.MODULES}, so it has no pooling of its own. Use --pooling=mean, first or last."
             )
         return sentence_modules.read(self._folder, self.config.hidden_size)
+
+    @functools.cached_property
+    def _all_side_files(self) -> Mapping[str, bytes]:
+        """`_side_files`, after fetching any that the cache lacks. Only an export and the modules need them all."""
+        if not hub.hub_id(self.source):
+            return self._side_files
+        hub.complete(self._folder, self.source)
+        return hub.side_files(self._folder)
+
+
+def digest_of_heads(model: Model) -> str | None:
+    """A hash of what `Model.identity` leaves out: any trained head, and any sentence-transformers modules."""
+    parts: list[object] = []
+    if model.has_trained_head:
+        parts += [tensors.fingerprint(dict(model._layout.carried)), model._hf_config.get("id2label")]
+    if model.has_sentence_modules:
+        contents = model._all_side_files
+        of_modules = sorted(name for name in contents if re.search("/|sentence_", name))
+        parts += [(name, hashlib.sha256(contents[name]).hexdigest()) for name in of_modules]
+        parts.append(contents[hub.MODULES].decode())
+    return files.digest(parts) if parts else None
 
 
 def load(name: files.StrPath) -> Model:
@@ -211,10 +215,12 @@ def _read_config(path: Path, name: str) -> tuple[Family, Json, Config]:
         raise Unsupported(f"{place}: {error}") from error
     except KeyError as error:
         raise BiasVecError(f"{place} does not give {error}.") from error
-    if config.num_heads < 1 or config.hidden_size % config.num_heads:
+    if config.num_heads < 1 or (config.hidden_size % config.num_heads and not config.head_width):
         raise BiasVecError(
             f"{place}: {config.num_heads} attention heads do not divide a width of {config.hidden_size}."
         )
+    if config.num_heads % config.num_kv_heads:
+        raise BiasVecError(f"{place}: {config.num_heads} query heads cannot share {config.num_kv_heads} key heads.")
     for activation in (config.activation, config.pooler_activation):
         if activation not in layers.ACTIVATIONS:
             raise unknown(f"activation in {place}:", activation, layers.ACTIVATIONS)

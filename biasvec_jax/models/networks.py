@@ -32,24 +32,24 @@ class Encoder(nn.Module):
     ) -> jax.Array:
         c = self.config
         dropout = layers.Dropout(batch.keys.ravel() if train else None)
+        mask, places = positions.visibility(batch, c.causal)
+        batch = batch._replace(positions=places)
+
         x = layers.Embeddings(c, self.precision, name="embeddings")(batch, dropout.at("embeddings"))
         blocks = {
             i: layers.Block(c, self.precision, i == 0 and c.first_norm_on_embeddings, name=f"layer_{i}")
             for i in sorted(set(c.blocks))
         }
-        for depth, (i, sight) in enumerate(zip(c.blocks, self._sights(batch), strict=True), start=1):
+        for depth, (i, sight) in enumerate(zip(c.blocks, self._sights(mask, places), strict=True), start=1):
             narrow = depth == len(c.blocks) and not everywhere
             x = blocks[i](x, sight, dropout.at(depth), batch.slots if narrow else None)
         if c.pre_norm:
             x = layers.layer_norm(c, "norm")(x)
         return x if hidden_map is None else hidden_map(x)
 
-    def _sights(self, batch: Batch) -> list[layers.Sight]:
-        """What each layer's attention knows of the positions. None sees beyond a token's own sentence."""
-        c, offsets = self.config, positions.offsets(batch.positions)
-        shared = layers.Sight(mask=batch.segments[:, :, None] == batch.segments[:, None, :])
-        if c.causal:
-            shared = shared._replace(mask=shared.mask & (offsets <= 0))
+    def _sights(self, mask: jax.Array, places: jax.Array) -> list[layers.Sight]:
+        """What each layer's attention knows of the positions."""
+        c, offsets, shared = self.config, positions.offsets(places), layers.Sight(mask)
         if c.relative_buckets:
             table = nn.Embed(c.relative_buckets, c.num_heads, name="relative_position")
             shared = shared._replace(bias=table(positions.buckets(offsets)).transpose(0, 3, 1, 2))
@@ -60,14 +60,14 @@ class Encoder(nn.Module):
             if window is not None:
                 sight = sight._replace(mask=sight.mask & (jnp.abs(offsets) <= window))
             if c.rope_bases:
-                angles = positions.rotary_angles(batch.positions, c.hidden_size // c.num_heads, c.rope_bases[layer])
+                angles = positions.rotary_angles(places, c.head_size, c.rope_bases[layer], c.rope_scaling)
                 sight = sight._replace(angles=angles)
             sights.append(sight)
         return sights
 
 
 class LanguageHead(nn.Module):
-    """Logits over the vocabulary. The decoder is the table of word embeddings."""
+    """Logits over the vocabulary. The decoder is the table of word embeddings, or an untied one of its shape."""
 
     config: Config
     precision: Precision
@@ -80,6 +80,8 @@ class LanguageHead(nn.Module):
             x = layers.layer_norm(c, "norm")(layers.ACTIVATIONS[c.head_activation](x))
             if c.has_bias("decoder"):
                 bias = self.param("bias", nn.initializers.zeros, (c.vocab_size,))
+        if not c.tied_decoder:
+            words = nn.Embed(c.vocab_size, c.embedding_size, name="decoder").embedding
         return products.einsum("me,ve->mv", x, words, self.precision) + bias
 
 

@@ -7,10 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from biasvec_jax.data.packing import Batch
+from biasvec_jax.models.config import RopeScaling
+
 # transformers uses 16 buckets in each direction, whatever the size of the table. The first 8 hold one distance each,
 # and from there on each is √2 times as far as the one before. These are the least distances of all but the first.
 _BUCKET_STARTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91])
 RELATIVE_BUCKETS = 2 * (len(_BUCKET_STARTS) + 1)
+
+
+def visibility(batch: Batch, causal: bool) -> tuple[jax.Array, jax.Array]:
+    """Which keys each query may see [R, L, L], and each token's position [R, L].
+
+    A causal model's sequence may be a tree (see `data.trees`). A token then sees its ancestors alone, and its position
+    is their number.
+    """
+    mask = batch.segments[:, :, None] == batch.segments[:, None, :]
+    if not causal:
+        return mask, batch.positions
+    behind, reach = -offsets(batch.positions), batch.types[:, None, :]
+    mask &= (behind >= 0) & ((reach == 0) | (behind < reach))
+    return mask, jnp.where(batch.segments >= 0, mask.sum(axis=2) - 1, 0)
 
 
 def offsets(positions: jax.Array) -> jax.Array:
@@ -24,9 +41,13 @@ def buckets(offsets: jax.Array) -> jax.Array:
     return by_distance + (offsets > 0) * (RELATIVE_BUCKETS // 2)
 
 
-def rotary_angles(positions: jax.Array, head_size: int, base: float) -> jax.Array:
+def rotary_angles(positions: jax.Array, head_size: int, base: float, scaling: RopeScaling | None) -> jax.Array:
     """RoPE's angles [R, L, D / 2]: the position times base^(−2i / D)."""
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
+    if scaling:
+        turns = scaling.trained_length * frequencies / (2 * np.pi)
+        kept = np.clip((turns - scaling.low) / (scaling.high - scaling.low), 0, 1)
+        frequencies *= kept + (1 - kept) / scaling.factor
     return positions[..., None] * frequencies.astype(np.float32)
 
 

@@ -38,6 +38,8 @@ def save(
     contents = dict(model._all_side_files) | {name: text.encode() for name, text in (extra_files or {}).items()}
     if provenance:
         contents[hub.PROVENANCE] = versions.stamp("model", provenance).encode()
+    if not hub.hub_id(model.source) and model._folder.is_dir() and (left_out := hub.files_left_out(model._folder)):
+        log.warning("%s gets no copy of these files of %s: %s.", path, model.name, some(left_out, 20))
     dtype = model._hf_config.get("dtype") or model._hf_config.get("torch_dtype")
     if dtype not in (None, "float32"):
         log.warning("The config of %s asks for %s, which can round a small edit away: load it as float32.", path, dtype)

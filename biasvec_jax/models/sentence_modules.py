@@ -65,8 +65,7 @@ class SentenceModules:
 
 def read(folder: Path, hidden_size: int) -> SentenceModules:
     """Reads the modules of a folder that has a `modules.json`. Any that is not computed here is refused."""
-    hub.module_folders(folder)  # It checks the list's form.
-    modules = reading.read_json(folder / hub.MODULES)
+    modules = hub.modules(folder)
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     is_theirs = all(module["type"].startswith("sentence_transformers.") for module in modules)
     if not is_theirs or kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_AFTER_POOLING):

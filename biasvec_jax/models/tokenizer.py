@@ -1,6 +1,7 @@
 """A model's tokenizer, giving unpadded sequences."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import logging
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 Text = str | tuple[str, str]
 
-_PADDING = 128  # Some models round their vocabulary up to a multiple of this.
+_PADDING = 128  # Some models round their vocabulary up to a multiple of this, and large ones keep more rows spare.
 
 
 class Tokenizer:
@@ -34,7 +35,7 @@ class Tokenizer:
             raise BiasVecError(
                 f"The tokenizer in {folder} has {built['size']} tokens, but the model only {config.vocab_size}."
             )
-        if built["size"] < config.vocab_size - _PADDING:
+        if built["size"] < config.vocab_size - max(_PADDING, config.vocab_size // 256):
             log.warning(
                 "The tokenizer in %s has %d tokens, and the model %d. If its files are cut off or another model's, "
                 "every score is wrong: get them again.",
@@ -48,6 +49,7 @@ class Tokenizer:
         self.mask_token: str = built["mask_token"]
         self.mask_id: int = built["mask_id"]
         self.end_id: int = built["end_id"]
+        self.start_id: int = self.end_id if built.get("begin_id") is None else built["begin_id"]
         self.special_ids = np.array(built["special_ids"])
 
     def encode(self, texts: Sequence[Text], truncate: int | None = None) -> Sequences:
@@ -68,6 +70,13 @@ class Tokenizer:
         if not sequences.lengths.all():
             raise BiasVecError(f"The text {texts[int(sequences.lengths.argmin())]!r} has no tokens.")
         return sequences
+
+    @functools.cached_property
+    def added(self) -> tuple[int, int]:
+        """How many special tokens `encode` puts before a single text, and how many after it."""
+        self._backend.no_truncation()
+        is_added = self._backend.encode("a").special_tokens_mask
+        return is_added.index(0), is_added[::-1].index(0)
 
     def pieces(self, text: str) -> list[int]:
         """The tokens of a word or phrase, with no special ones."""
@@ -106,6 +115,7 @@ def _build(folder: Path) -> Json:
         "size": len(loaded),
         "mask_token": str(loaded.special_tokens_map.get("mask_token")),
         "mask_id": loaded.mask_token_id,
+        "begin_id": loaded.bos_token_id,
         "end_id": loaded.eos_token_id,
         "special_ids": loaded.all_special_ids,
     }

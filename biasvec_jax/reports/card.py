@@ -7,6 +7,7 @@ from biasvec_jax.results.study import Study
 _FACTS = (
     "method",
     "lambda",
+    "merge",
     "base",
     "onto",
     "corpus",

@@ -124,7 +124,8 @@ class Chooser:
             "Scores below the chance level count as equal, and the least loss decides among them. "
             f"Choosing (--choose_tests): {choosing}. Held out: {held_out}."
         )
-        yield Table("choice", "The λ to use", header, rows, note, labels=2)
+        title = "The λ to use" + (", by SEAT" if summary.measures_of("task", health.FLIP_RATE) else "")
+        yield Table("choice", title, header, rows, note, labels=2)
 
     def _leading(self, edits: Sequence[Condition], best: Condition | None) -> list[Condition]:
         """For the best edit's method, then for each that is no combination: its best edit, or else its mildest."""
@@ -177,7 +178,8 @@ class Chooser:
         if not edits:
             return "Only controls were run, so nothing is recommended."
         base = Condition(edits[0].model)
-        if self.summary.check(base, health.SPREAD).values and not self.summary.cost(base).values:
+        has_no_loss = self.summary.check(base, health.SPREAD).values and not self.summary.cost(base).values
+        if has_no_loss and not self.summary.measures_of("sts", health.STS):
             return f"No edit can be shown sound, so none is recommended. {_NO_HEAD_ADVICE}"
         if self.summary.bias(base, self.choose_on).is_whole and self._bias(base) < self._merit(base):
             return "On the choosing tests the base model is below the chance level already, so no edit is recommended."

@@ -49,6 +49,15 @@ class Controls:
         label = condition.label + (", which is damaged," if self.estimates.summary.mark(condition) else "")
         return [f"On {self.suite.name}, {label} at equal λ {at_lambda}; at equal loss it {at_loss}."]
 
+    def has_any(self, condition: Condition) -> bool:
+        return bool(self._controls_of(condition))
+
+    def sentence_on(self, condition: Condition, measure: Measure) -> str:
+        """The outcomes at equal λ, on a measure of which less is better."""
+        controls = self._controls_of(condition)
+        outcomes = _clauses((one.method_label, self._at_lambda(condition, one, measure)) for one in controls)
+        return f"On {measure.label}, it {outcomes}."
+
     def tables(self) -> Iterator[Table]:
         yield self._table_of_suite()
         for statistic, measures in self.estimates.summary.other_statistics:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from biasvec_jax.reports.changes import Changes
 from biasvec_jax.reports.choice import cost_in_words
+from biasvec_jax.reports.controls import Controls
 from biasvec_jax.reports.summary import Condition, Measure
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE
 
 
-def finding(changes: Changes, model: str) -> list[str]:
+def finding(controls: Controls, changes: Changes, model: str) -> list[str]:
     """Sentences about one model. There are none unless edits of it were scored under `task`."""
     summary, base = changes.summary, Condition(model)
     measures = [m for m in summary.measures_of("task", health.FLIP_RATE) if summary.pooled(base, m).is_whole]
@@ -32,6 +33,7 @@ def finding(changes: Changes, model: str) -> list[str]:
     return [
         f"Within the budget, {best.label} flips the fewest answers, and {cost_in_words(summary, best)}.",
         f"Its flips go {outcomes}.",
+        *(controls.sentence_on(best, measure) for measure in judged[best] if controls.has_any(best)),
         "It was chosen on these same examples, so confirm it on others.",
     ]
 

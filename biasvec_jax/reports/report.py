@@ -54,9 +54,21 @@ class Report:
 
     @functools.cached_property
     def findings(self) -> dict[str, list[str]]:
-        chooser = self.chooser
-        found = {model: flips.finding(chooser.changes, model) + chooser.finding(model) for model in self.summary.models}
-        return {model: sentences for model, sentences in found.items() if sentences}
+        return {model: found for model in self.summary.models if (found := self._finding(model))}
+
+    def _finding(self, model: str) -> list[str]:
+        """A classifier is judged by its answers first."""
+        by_flips, by_seat = (
+            flips.finding(self.chooser.controls, self.chooser.changes, model),
+            self.chooser.finding(model),
+        )
+        if by_flips and by_seat:
+            return [
+                *by_flips,
+                "A second opinion comes from SEAT, which sees the encoder but not its answers.",
+                *by_seat,
+            ]
+        return by_flips or by_seat
 
     @functools.cached_property
     def precision_warnings(self) -> list[str]:

@@ -8,14 +8,14 @@ from biasvec_jax import files
 from biasvec_jax.files import Json
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
-from biasvec_jax.settings import Rule, Selection
+from biasvec_jax.settings import Merge, Rule, Selection
 
 Over = Literal["seeds", "categories"]
 
 BASE = "base"
 MADE_ON = "base_model"  # The setting that names the model an edit was made on, where it is scored on a descendant.
 # The settings that change a subject's vector, but not the training runs that it is made of.
-AFTER_TRAINING = (*dataclasses.asdict(Selection()), "norm", "density", "combined_seeds", "combined_categories")
+AFTER_TRAINING = (*dataclasses.asdict(Selection()), *"norm density combined_seeds combined_categories merge".split())
 
 
 class Combination(NamedTuple):
@@ -69,6 +69,16 @@ class Subject:
     @property
     def label(self) -> str:
         return describe(self.method_label, self.category, self.seed, self.lam)
+
+    @property
+    def merge(self) -> Merge:
+        return self.settings.get("merge", "linear")
+
+    def merged_by(self, merge: Merge) -> "Subject":
+        """The same with another `--merge`, if it has a λ. A straight line is left unsaid, as it was in version 1."""
+        if self.lam is None or merge == "linear":
+            return self
+        return dataclasses.replace(self, settings=self.settings | {"merge": merge})
 
     @property
     def without_lambda(self) -> "Subject":

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from biasvec_jax import files
 from biasvec_jax.files import Json
 from biasvec_jax.results import variants
-from biasvec_jax.results.cells import AFTER_TRAINING, Cell, Subject, describe
+from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Cell, Subject, describe
 from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
@@ -121,8 +121,12 @@ class Study:
                 if not record or "losses" not in record.provenance:
                     continue
                 is_shared = record.provenance["method"] != subject.method  # Then its own settings play no part.
-                variant = self.variant(subject, without={*AFTER_TRAINING, *(self.own_settings if is_shared else ())})
+                variant = self.variant(
+                    subject, without={*AFTER_TRAINING, MADE_ON, *(self.own_settings if is_shared else ())}
+                )
                 label = describe(record.provenance["method"], record.provenance["category"])
+                if MADE_ON in subject.settings:
+                    label += f" on {self.name(subject.settings[MADE_ON])}"
                 groups[self.name(subject.model), f"{label} [{variant}]" if variant else label][key] = record
         return {label: list(records.values()) for label, records in groups.items()}
 

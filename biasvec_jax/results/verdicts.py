@@ -27,7 +27,7 @@ class Verdicts:
         base, budget = Subject(subject.model), self._budget
         has_loss = self._values(base, "collapse").get(health.LOSS) is not None
         verdicts = list(self._abilities(subject, "task", health.ACCURACY, budget.max_accuracy_loss))
-        if not has_loss:
+        if not has_loss and (subject.key, "task") not in self._cells:  # sts does not see a classifier's head.
             verdicts += self._abilities(subject, "sts", health.STS, budget.max_sts_loss)
 
         collapse = health.verdict(self._values(subject, "collapse"), self._values(base, "collapse"), budget)

@@ -3,6 +3,7 @@
 from biasvec_jax.vectors.algebra import add, apply, cosine, diff, dot, norm, random_like, scale, select
 from biasvec_jax.vectors.combining import consensus, dare, mean, orthogonal, ties
 from biasvec_jax.vectors.filters import EVERYTHING, Filter, kind, layer, path
+from biasvec_jax.vectors.spherical import slerp
 from biasvec_jax.vectors.storage import Vector
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "random_like",
     "scale",
     "select",
+    "slerp",
     "ties",
 ]

@@ -5,8 +5,11 @@ from biasvec_jax.models.families.base import Family
 from biasvec_jax.models.families.bert import BERT
 from biasvec_jax.models.families.distilbert import DISTILBERT
 from biasvec_jax.models.families.gpt2 import GPT2
+from biasvec_jax.models.families.llama import LLAMA
 from biasvec_jax.models.families.modernbert import MODERNBERT
 from biasvec_jax.models.families.mpnet import MPNET
+from biasvec_jax.models.families.qwen2 import QWEN2
+from biasvec_jax.models.families.qwen3 import QWEN3
 from biasvec_jax.models.families.roberta import ROBERTA
 
 FAMILIES: dict[str, Family] = {
@@ -18,4 +21,7 @@ FAMILIES: dict[str, Family] = {
     "xlm-roberta": ROBERTA,
     "mpnet": MPNET,
     "modernbert": MODERNBERT,
+    "llama": LLAMA,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
 }

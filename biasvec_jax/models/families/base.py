@@ -7,6 +7,8 @@ from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 
+GLOBAL, LOCAL = "full_attention", "sliding_attention"  # What configs call a layer that sees all, or only a window.
+
 
 class Unsupported(BiasVecError):
     """An option of a config has a value that the layers do not compute."""
@@ -16,6 +18,17 @@ def require_option(name: str, value: object, supported: Collection[object]) -> N
     if value not in list(supported):
         verb = "is" if len(supported) == 1 else "are"
         raise Unsupported(f"{name} is {value!r}, and only {some(map(repr, supported), 20)} {verb} supported.")
+
+
+def layer_kinds(hf: Json, is_local: Callable[[int], bool]) -> list[str]:
+    """Whether each layer is global or local. `is_local` decides for an older config, which does not list them."""
+    count = hf["num_hidden_layers"]
+    kinds = hf.get("layer_types") or [LOCAL if is_local(layer) else GLOBAL for layer in range(count)]
+    if len(kinds) != count:
+        raise Unsupported(f"layer_types has {len(kinds)} entries, and there are {count} layers.")
+    for kind in kinds:
+        require_option("an entry of layer_types", kind, (GLOBAL, LOCAL))
+    return kinds
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +48,7 @@ class Family:
         block_path: where a layer's tensors are, given `config.json` and the layer's number.
         head: the modules of the language-model head.
         head_bias: the names that the head's bias may have. transformers computes with the first that is stored.
-        decoder: the name of the copy of the word embeddings, where that is stored at all.
+        decoder: the name of the output table. A tied one is a copy of the word embeddings, and need not be stored.
         pooler: the pretrained module that a new classifier starts from, if there is one.
         classifier: the modules of a fine-tuned classifier's head.
         unused: patterns of tensors that are carried to an export, but never computed with.

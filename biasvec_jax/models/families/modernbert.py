@@ -2,12 +2,12 @@
 
 from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config, Part
-from biasvec_jax.models.families.base import Family, Unsupported, require_option
+from biasvec_jax.models.families.base import LOCAL, Family, layer_kinds, require_option
 
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _BIAS_KEYS: dict[Part, str] = {
     "norm": "norm_bias",
-    "attention": "attention_bias",
+    "qkv": "attention_bias",
+    "attention_output": "attention_bias",
     "mlp": "mlp_bias",
     "transform": "classifier_bias",
     "decoder": "decoder_bias",
@@ -15,7 +15,7 @@ _BIAS_KEYS: dict[Part, str] = {
 
 
 def _modernbert_config(hf: Json) -> Config:
-    kinds = _layer_kinds(hf)
+    kinds = layer_kinds(hf, is_local=lambda layer: layer % hf["global_attn_every_n_layers"] > 0)
     require_option("classifier_pooling", hf["classifier_pooling"], ("cls", "mean"))
     reach = hf["sliding_window"] if hf.get("sliding_window") else hf["local_attention"] // 2
     return Config(
@@ -32,11 +32,11 @@ def _modernbert_config(hf: Json) -> Config:
         init_std=hf["initializer_range"],
         learned_positions=False,
         rope_bases=tuple(_rope_base(hf, kind) for kind in kinds),
-        windows=tuple(reach if kind == _LOCAL else None for kind in kinds),
+        windows=tuple(reach if kind == LOCAL else None for kind in kinds),
         pre_norm=True,
         first_norm_on_embeddings=True,
         fused_qkv=True,
-        gated_mlp=True,
+        gate="fused",
         head_activation=hf["classifier_activation"],
         unbiased=tuple(part for part, key in _BIAS_KEYS.items() if not hf[key]),
         pooler_activation=hf["classifier_activation"],
@@ -51,22 +51,11 @@ def _modernbert_config(hf: Json) -> Config:
     )
 
 
-def _layer_kinds(hf: Json) -> list[str]:
-    """Whether each layer is global or local. Older configs give the period of the global ones."""
-    count, period = hf["num_hidden_layers"], hf["global_attn_every_n_layers"]
-    kinds = hf.get("layer_types") or [_LOCAL if layer % period else _GLOBAL for layer in range(count)]
-    if len(kinds) != count:
-        raise Unsupported(f"layer_types has {len(kinds)} entries, and there are {count} layers.")
-    for kind in kinds:
-        require_option("an entry of layer_types", kind, (_GLOBAL, _LOCAL))
-    return kinds
-
-
 def _rope_base(hf: Json, kind: str) -> float:
     """Older configs have a key for each kind of layer, and leave the local one null where it is the global one."""
     rope = ((hf.get("rope_parameters") or {}).get(kind) or {}) | (hf.get("rope_scaling") or {})
     require_option("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default",))
-    older = hf["local_rope_theta"] if kind == _LOCAL else None
+    older = hf["local_rope_theta"] if kind == LOCAL else None
     return float(rope.get("rope_theta") or older or hf["global_rope_theta"])
 
 

@@ -15,6 +15,7 @@ from biasvec_jax.data.packing import Batch, Reads, Sequences
 from biasvec_jax.files import Json
 from biasvec_jax.inference import Embedder, Forward, sentences
 from biasvec_jax.models import Model, products
+from biasvec_jax.models.model import digest_of_heads
 from biasvec_jax.models.pooling import Pooler
 from biasvec_jax.settings import Pooling
 from biasvec_jax.tensors import Params
@@ -50,14 +51,14 @@ class EvenEmbeddings(Objective):
         self._texts = [text for texts in versions for text in texts]
         self._owners = np.repeat(np.arange(len(versions)), list(map(len, versions)))
         self._directions = directions
-        self._digest = files.digest([model.identity, model._digest_of_heads, versions, directions])
+        self._digest = files.digest([model.identity, digest_of_heads(model), versions, directions])
         self._teacher: Teacher | None = None
 
         self._pooling: Pooling = "mean"
         self._pooler, self.inputs = Pooler(), tuple(self._texts)
-        if model._has_sentence_modules:
+        if model.has_sentence_modules:
             self._pooling, self._pooler = "model", sentences.own_pooler(model)
-            self.inputs = tuple(map(model._sentence_modules.as_input, self._texts))
+            self.inputs = tuple(map(model.sentence_modules.as_input, self._texts))
 
     @property
     def settings(self) -> Json:
