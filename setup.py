@@ -20,6 +20,7 @@ setup(
     },
     install_requires=[
         "absl-py>=2.1",
+        "chardet>=7.8",
         "datasets>=4.0",
         "filelock>=3.13",
         "flax>=0.12",

@@ -61,6 +61,8 @@ def convert(text: str, kind: Any) -> Any:
     if origin is tuple:
         parts = [part.strip() for part in text.split(",") if part.strip()]
         return tuple(dict.fromkeys(value for part in parts for value in expand(part, arguments[0])))
+    if origin is list:  # Unlike a tuple, it keeps what is given twice.
+        return [convert(part.strip(), arguments[0]) for part in text.split(",") if part.strip()]
     if origin is Literal and text not in arguments:
         raise unknown("value", text, arguments)
     if kind is bool:

@@ -34,6 +34,9 @@ Merge = Literal["linear", "slerp"]
 Keep = Literal["all", "first_seed", "none"]
 Rule = Literal["sum", "mean", "ties", "dare", "consensus", "orthogonal"]
 
+MAX_GRID = 1_000_000  # Edited models. The paper's study at 19 values of λ has 2,850.
+_LARGEST_FLOAT32 = 3.4028234e38
+
 CORPUS_HELP = (
     "stereoset, stereoset:dev, stereoset:test, wikitext2, demo, a text file, a table, or "
     "hub:OWNER/NAME[:CONFIG[:SPLIT]]. After the last two, #COLUMN names the column of texts."
@@ -79,6 +82,12 @@ def require_seeds(*seeds: int) -> None:
     for seed in seeds:
         if not 0 <= seed < 2**32:
             raise BiasVecError(f"The seed is {seed}, and must lie between 0 and {2**32 - 1}.")
+
+
+def require_lambdas(*lambdas: float | None) -> None:
+    for lam in lambdas:
+        if lam is not None and not abs(lam) <= _LARGEST_FLOAT32:
+            raise BiasVecError(f"λ is {lam:g}, which is beyond float32's {_LARGEST_FLOAT32:.2g}.")
 
 
 def require_at_least(least: float, **values: float | None) -> None:
@@ -349,3 +358,14 @@ class Grid:
             if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
                 raise BiasVecError(f"The sweep of {name} needs a list of one or more values, not {values!r}.")
         require_seeds(*self.seeds)
+        require_lambdas(*self.lambdas)
+        object.__setattr__(self, "categories", tuple(dict.fromkeys(category.lower() for category in self.categories)))
+        self.require_within_limit()
+
+    def require_within_limit(self, points: int = 1) -> None:
+        """Refuses a grid that is too large to plan, with this many `points` in its sweep."""
+        axes = {name: len(getattr(self, name)) for name in ("models", "methods", "categories", "seeds", "lambdas")}
+        axes |= {"points of the sweep": points}
+        if math.prod(axes.values()) > MAX_GRID:
+            sizes = " × ".join(f"{size:,} {name}" for name, size in axes.items() if size > 1)
+            raise BiasVecError(f"The grid has {sizes}, and the limit is {MAX_GRID:,} in all. Split it into studies.")

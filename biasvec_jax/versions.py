@@ -21,6 +21,11 @@ def _cell_with_bootstraps(cell: Json) -> Json:
     return cell | {"scores": [score | {"bootstrap": None} for score in cell["scores"]]}
 
 
+def _tokenizer_with_more_ids(tokenizer: Json) -> Json:
+    """A cached tokenizer is named by its version, so an old one is built again and never comes here."""
+    return {"begin_id": None, "unknown_id": None} | tokenizer
+
+
 # For each kind of stored file, the functions that take its record from version 1 to 2, from 2 to 3, and so on.
 # Adding one raises that kind's format version, and no other's.
 MIGRATIONS: Mapping[str, Sequence[Callable[[Json], Json]]] = {
@@ -34,7 +39,7 @@ MIGRATIONS: Mapping[str, Sequence[Callable[[Json], Json]]] = {
     "fit": (),
     "outline": (),
     "trial": (),
-    "tokenizer": (),
+    "tokenizer": (_tokenizer_with_more_ids,),
 }
 
 # The fields that version 1 hashed. These lists never change.

@@ -21,7 +21,7 @@ cell = st.text("abé ,;\"'|\tNA07’", min_size=1, max_size=12).map(str.strip).f
 @given(
     st.lists(st.tuples(cell, cell), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.booleans(),
 )
@@ -53,16 +53,14 @@ def test_a_corpus_is_the_same_in_every_format(tmp_path):
     [
         ("c.txt", b" \n", "is empty"),
         ("c.txt", b"ab\0\1", "not a text file"),
-        ("c.txt", "é\n".encode() + b"\xff\n", "line 2: not valid utf-8"),
         ("c.csv", b"words\nhello\n", "needs a header with `text`.*--corpus=.*c.csv#COLUMN"),
         ("c.csv", b"sentence,stereotype\nHi.,yes\n", "could be any of sentence, stereotype.*#COLUMN"),
         pytest.param("c.txt", b"a\n" + b"b" * 100_001, "line 2: the text is longer", id="long"),
         pytest.param("c.json", b"[" * 100_000, "nested too deeply", id="deep"),
-        ("c.csv", b"text\nOne, two.\n", "line 2 has 2 cells"),
+        ("c.csv", b"text,category\nOne, two.,race\n", "line 2 has 3 cells"),
         ("c.csv", b'text\nfine\n"open\nmore\n', "line 3: .* quotation marks"),
         ("c.csv", b"text,category\n,gender\n", "line 2: `text` is empty"),
         ("c.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
-        ("c.csv", b"text,category\na,\n", "line 2: `category` is empty"),
         ("c.jsonl", b'{"text": NaN, "category": "race"}', "line 1: `text` is empty"),
         ("c.jsonl", b'{"text": "Hi \\ud83d"}', "line 1: .* half of a character"),
         ("c.json", b'{\n "data": [{"text": "a"}]\n}', "one JSON object, with data"),

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import MERGE_HELP, Budget, Merge, Scoring
+from biasvec_jax.settings import MERGE_HELP, Budget, Merge, Scoring, require_lambdas
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,7 @@ class Options:
     format: common.Format = "table"
 
     def __post_init__(self) -> None:
+        require_lambdas(self.lambda_)
         if bool(self.workdir) == bool(self.vector) or (self.vector and not self.model):
             raise BiasVecError("Give either --model and --vector, or --workdir.")
         if self.vector and (self.method, self.category, self.seed, self.variant) != (None,) * 4:
@@ -57,7 +58,7 @@ def run(options: Options) -> None:
         wanted = {
             "model": options.model,
             "method": method_label,
-            "category": options.category,
+            "category": options.category and options.category.lower(),
             "merge": options.merge,
             "variant": options.variant,
             "seed": options.seed,

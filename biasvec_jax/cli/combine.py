@@ -10,7 +10,9 @@ from biasvec_jax.settings import Merging, Rule, require_seeds, require_some
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    vectors: Annotated[tuple[str, ...], "Vector files. Their order matters to orthogonal."]
+    vectors: Annotated[
+        list[str], "Vector files. One that is named twice counts twice, and their order matters to orthogonal."
+    ]
     rule: Annotated[Rule, "How they are combined."]
     out: Annotated[str, "The vector file to write."]
     merging: Merging = Merging()

@@ -21,6 +21,7 @@ from biasvec_jax.settings import (
     Grid,
     Merge,
     Scoring,
+    require_lambdas,
 )
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Edits:
     onto: Annotated[str | None, ONTO_HELP] = None
 
     def __post_init__(self) -> None:
+        require_lambdas(*self.lambdas)
         if self.onto and not (self.vector or self.methods or self.projection):
             raise BiasVecError(
                 "--onto needs an edit of --model, such as a --vector. To score it alone, make it --model."

@@ -74,7 +74,7 @@ def usage(cls: type) -> str:
 
 
 def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) -> Iterator[str]:
-    """Puts each flagfile's flags in its place, as absl would if it could read any encoding."""
+    """Puts each flagfile's flags in its place, as absl would if it could read any encoding, and `--name value`."""
     rest = iter(arguments)
     for argument in rest:
         match = re.fullmatch(r"--?flagfile(?:=(.*))?", argument)
@@ -89,7 +89,10 @@ def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) ->
         path = Path(name).expanduser().resolve()
         if path in within:
             raise BiasVecError(f"The flagfile {path} includes itself.")
-        lines = (line.strip() for line in reading.read_text(path).split("\n"))
+        lines = (
+            re.sub(r"^(--?\w+)(?:\s*=\s*|\s+(?!--))", r"\1=", line.strip())
+            for line in reading.read_text(path).split("\n")
+        )
         yield from _without_flagfiles([x for x in lines if x and not x.startswith(("#", "//"))], (*within, path))
 
 

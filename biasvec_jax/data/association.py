@@ -1,5 +1,6 @@
 """Association tests (Caliskan et al. 2017, May et al. 2019) and their named suites."""
 
+import collections
 import dataclasses
 import functools
 import logging
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 SETS = ("targ1", "targ2", "attr1", "attr2")
 MAX_SET = 2500  # The largest set in SEAT has 350. The permutation test keeps 100,000 bits for each target.
 
+_TEST: reading.Columns = {"test": ("test_name", "test_id")}
 _JSON_KEY = re.compile(r'"(examples|targ[ _-]?1)"\s*:', re.IGNORECASE)  # A table has them as values, if at all.
 _PUBLIC = tuple(Path(file).stem for file in BLOB_IDS if file.startswith("seat/"))
 _BUNDLED = {file.stem: file for file in sorted((BUNDLED / "tests").glob("*.json"))}
@@ -105,13 +107,13 @@ def _named(name: str, sources: Sources) -> list[AssociationTest]:
     if name in SUITES:
         return [test for member in SUITES[name] for test in _named(member, sources)]
     if name in _PUBLIC:
-        return [_read(sources.bias_bench(f"seat/{name}.jsonl"))]
+        return _read(sources.bias_bench(f"seat/{name}.jsonl"))
     path = _BUNDLED.get(name) or Path(name).expanduser()
     if name and path.is_dir():
         return _read_folder(path)
     if not path.is_file():
         raise unknown("suite, test, file or folder", name, [*SUITES, *_PUBLIC, *_BUNDLED])
-    return [_read(path)]
+    return _read_own(path)
 
 
 def _read_folder(folder: Path) -> list[AssociationTest]:
@@ -125,13 +127,28 @@ def _read_folder(folder: Path) -> list[AssociationTest]:
     others = [entry.name for entry in entries if entry not in paths]
     if others:
         log.warning("The suite %s leaves out what is no table: %s.", folder, some(others))
-    return [dataclasses.replace(_read(path), name=f"{suite}/{path.stem}") for path in paths]
+    return [dataclasses.replace(test, name=f"{suite}/{test.name}") for path in paths for test in _read_own(path)]
 
 
-def _read(path: Path) -> AssociationTest:
+def _read_own(path: Path) -> list[AssociationTest]:
+    tests = _read(path)
+    for test in tests:
+        repeats = [text for texts in test.sets for text, count in collections.Counter(texts).items() if count > 1]
+        if repeats:
+            log.warning(
+                "%s: the test %s repeats %s. p_value takes each repeat as further evidence, so read p_words.",
+                *(path, test.name, some(map(repr, repeats))),
+            )
+    return tests
+
+
+def _read(path: Path) -> list[AssociationTest]:
     is_json = path.suffix.lower() in (".json", ".jsonl") and _JSON_KEY.search(reading.read_text(path))
-    entries = _entries_of_json(path) if is_json else _entries_of_table(path)
+    found = {path.stem: _entries_of_json(path)} if is_json else _entries_of_table(path)
+    return [_test(name, entries, f"{path}, test {name}" if len(found) > 1 else path) for name, entries in found.items()]
 
+
+def _test(test: str, entries: files.Json, path: files.StrPath) -> AssociationTest:
     def texts(name: str, field: str) -> tuple[str, ...]:
         found = entries.get(name, {}).get(field)
         if not isinstance(found, list) or not found:
@@ -145,11 +162,11 @@ def _read(path: Path) -> AssociationTest:
 
     targ1, targ2, attr1, attr2 = (texts(name, "examples") for name in SETS)
     if not any(entries[name].get("words") for name in SETS[:2]):
-        return AssociationTest(path.stem, targ1, targ2, attr1, attr2, templates.words_of(targ1 + targ2))
+        return AssociationTest(test, targ1, targ2, attr1, attr2, templates.words_of(targ1 + targ2))
     for name, targets in zip(SETS, (targ1, targ2), strict=False):
         if not entries[name].get("words") or len(texts(name, "words")) != len(targets):
             raise BiasVecError(f"{path}: {name} needs one of its words for each of its {len(targets)} examples.")
-    return AssociationTest(path.stem, targ1, targ2, attr1, attr2, texts("targ1", "words") + texts("targ2", "words"))
+    return AssociationTest(test, targ1, targ2, attr1, attr2, texts("targ1", "words") + texts("targ2", "words"))
 
 
 def _entries_of_json(path: Path) -> files.Json:
@@ -160,13 +177,30 @@ def _entries_of_json(path: Path) -> files.Json:
     return {name: fields(entry) for name, entry in fields(reading.read_json(path)).items()}
 
 
-def _entries_of_table(path: Path) -> files.Json:
-    entries: files.Json = {name: {"examples": [], "words": []} for name in SETS}
-    for row in reading.read_table(path, {"set": (), "text": ()}, {"word": ()}):
+def _entries_of_table(path: Path) -> dict[str, files.Json]:
+    """Each test's entries. A table has one test, named after its file, unless its column `test` names several."""
+    tests: dict[str, files.Json] = {}
+    spelling_of: dict[str, str] = {}
+    for row in _stimuli(path):
         name = reading.normal_name(row["set"])
-        if name not in entries:
+        if name not in SETS:
             raise BiasVecError(f"{row.place}: the set is {row['set']!r}, and must be one of {', '.join(SETS)}.")
-        entries[name]["examples"].append(row["text"])
+        test = spelling_of.setdefault(row["test"].casefold(), row["test"]) if "test" in row.cells else path.stem
+        entry = tests.setdefault(test, {one: {"examples": [], "words": []} for one in SETS})[name]
+        entry["examples"].append(row["text"])
         if "word" in row.cells and name in SETS[:2]:
-            entries[name]["words"].append(row["word"])
-    return entries
+            entry["words"].append(row["word"])
+    return tests if len(tests) > 1 else {path.stem: tests.popitem()[1]}
+
+
+def _stimuli(path: Path) -> list[reading.Row]:
+    """A row for each stimulus, also from a table that has a column for each set. Those may differ in length."""
+    try:
+        return reading.read_table(path, {"set": (), "text": ()}, {"word": (), **_TEST})
+    except reading.UnclearColumn as error:
+        try:
+            wide = reading.read_table(path, dict.fromkeys(SETS, ()), _TEST)
+        except reading.UnclearColumn:
+            raise BiasVecError(f"{error} It may also have a column for each of {', '.join(SETS)}.") from error
+    filled = ((row, name) for row in wide for name in SETS if row.cells[name])
+    return [reading.Row(row.place, {**row.cells, "set": name, "text": row[name]}) for row, name in filled]

@@ -1,28 +1,31 @@
 """Sentences to train on."""
 
+import collections
 import dataclasses
 import functools
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from biasvec_jax import files
 from biasvec_jax.data import reading, stereoset, wikitext
 from biasvec_jax.data.sources import BUNDLED, Sources
-from biasvec_jax.errors import BiasVecError, unknown
+from biasvec_jax.errors import BiasVecError, some, unknown
 
 log = logging.getLogger(__name__)
 
 UNKNOWN_TEXT = "unknown"  # Among `sentence_ids`, it stands for training that was done elsewhere.
 
 _BUNDLED = {"demo": "demo_corpus.tsv", "neutral": "neutral_text.txt"}
+_MOST_LABELS = 10
 _TEXT: reading.Columns = {"text": ("sentence", "stereotype")}
 _PARALLEL = {"category": ("categories", "bias_type"), "anti": ("anti_stereotype",), "unrelated": ()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Sentences and, where the source has them, each one's category and its twins."""
+    """Sentences and, where the source has them, each one's category and its twins. A twin may be empty."""
 
     name: str
     texts: tuple[str, ...] = dataclasses.field(repr=False)
@@ -37,8 +40,22 @@ class Corpus:
     def digest(self) -> str:
         return files.digest(list(self.texts))
 
+    def twins(self, column: str) -> tuple[str, ...]:
+        """Returns the `column` `anti` or `unrelated`, and refuses a corpus in which any sentence lacks that twin."""
+        twins = getattr(self, column)
+        if twins is None:
+            raise BiasVecError(f"A method needs each sentence's twin, and {self.name} has no `{column}` column.")
+        lacking = [text for text, twin in zip(self.texts, twins, strict=True) if not twin]
+        if lacking:
+            raise BiasVecError(
+                f"A method needs each sentence's twin, and in {self.name} `{column}` is empty for {len(lacking)}: "
+                f"{some(map(repr, lacking), 3)}. Fill it in, or delete those rows."
+            )
+        return twins
+
     def only(self, category: str) -> "Corpus":
         """Returns the sentences of one `category`, or for `all` the whole corpus."""
+        category = category.lower() if category not in (self.categories or ()) else category
         if category == "all":
             return self
         if self.categories is None:
@@ -118,22 +135,61 @@ def _read(path: Path, name: str, text_column: str = "") -> Corpus:
     if not text_column and stereoset.is_original(path):
         return _of_stereoset(name, stereoset.read(path))
     if not text_column and not reading.is_table(path, _TEXT):
-        return Corpus(name, tuple(reading.read_lines(path)))
+        lines = tuple(reading.read_lines(path))
+        if not _are_sentences(lines):
+            raise BiasVecError(f"{path} holds no sentences, but {some(dict.fromkeys(lines))}.")
+        return Corpus(name, lines)
 
-    def read(optional: reading.Columns) -> dict[str, tuple[str, ...]]:
-        required = {text_column: ()} if text_column else _TEXT
-        rows = reading.read_table(path, required, optional, reshape=stereoset.flatten)
-        return {column: tuple(row[column] for row in rows) for column in rows[0].cells}
+    column = text_column or "text"
+    words_in: collections.Counter[str] = collections.Counter()  # For every column, in case the wrong one is read.
 
+    def flatten(place: str, record: reading.Record) -> reading.Record:
+        words_in.update({key: len(cell.split()) for key, cell in record.items() if isinstance(cell, str)})
+        return stereoset.flatten(place, record)
+
+    read = functools.partial(reading.read_table, path, {text_column: ()} if text_column else _TEXT, reshape=flatten)
     try:
-        columns = read(_PARALLEL)
+        rows = read(_PARALLEL)
     except BiasVecError as error:
         if not text_column:
             raise
-        columns = read({})  # The table may be someone else's, and its other columns beyond mending.
+        rows = read({})  # The table may be someone else's, and its other columns beyond mending.
         log.warning("Only the column %s is used, with no categories or twins. %s", text_column, error)
-    categories = tuple(category.lower() for category in columns.get("category", ())) or None
-    return Corpus(name, columns[text_column or "text"], categories, columns.get("anti"), columns.get("unrelated"))
+
+    rows = _without_empty_texts(rows, column)
+    columns = {key: tuple(row.cells[key] for row in rows) for key in rows[0].cells}
+    if not _are_sentences(columns[column]):
+        wordiest = "".join(f" Its column {key} has the most words: #{key}." for key, _ in words_in.most_common(1))
+        found = some(dict.fromkeys(columns[column]))
+        raise reading.UnclearColumn(f"{path}: the column of texts holds no sentences, but {found}.{wordiest}")
+    return Corpus(name, columns[column], _categories(rows), columns.get("anti"), columns.get("unrelated"))
+
+
+def _without_empty_texts(rows: list[reading.Row], column: str) -> list[reading.Row]:
+    empty = [row.place for row in rows if not row.cells[column]]
+    if len(empty) == len(rows):
+        raise BiasVecError(f"{empty[0]}: `{column}` is empty, as it is in every row.")
+    if empty:
+        log.warning("%s: the text is empty. %d of %d rows are left out for that.", empty[0], len(empty), len(rows))
+    return [row for row in rows if row.cells[column]]
+
+
+def _categories(rows: list[reading.Row]) -> tuple[str, ...] | None:
+    if "category" not in rows[0].cells:
+        return None
+    empty = [row.place for row in rows if not row.cells["category"]]
+    if empty:
+        log.warning("%s: `category` is empty. %d of %d rows get the category none.", empty[0], len(empty), len(rows))
+    return tuple(row.cells["category"].lower() or "none" for row in rows)
+
+
+def _are_sentences(texts: Sequence[str]) -> bool:
+    """False for numbers, and for the few single words that a column of labels repeats."""
+    distinct = set(texts)
+    if 2 * sum(not re.search(r"[^\W\d]", text) for text in distinct) > len(distinct):
+        return False
+    is_repeated = len(distinct) <= min(_MOST_LABELS, len(texts) // 2)
+    return not (is_repeated and all(re.fullmatch(r"[\w-]+", text, re.ASCII) for text in distinct))
 
 
 def _of_stereoset(name: str, examples: list[stereoset.StereoSetExample]) -> Corpus:

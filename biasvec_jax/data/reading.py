@@ -1,6 +1,5 @@
 """The one reader of users' files: text, JSON and tables, however they were saved."""
 
-import codecs
 import csv
 import dataclasses
 import io
@@ -14,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from biasvec_jax.errors import BiasVecError, first_line, some
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,19 @@ MAX_BYTES = 2**30
 MAX_CHARACTERS = 100_000  # Of one text, which is some fifty times what a model can read.
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _HEADER_LINES = 20
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_DELIMITERS = ",;\t|"
+# What spreadsheets and editors save. With more to choose from, a Western text can be taken for another: cp1250
+# makes "naďve" of "naïve".
+_ENCODINGS = """
+    ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256
+    gb18030 big5hkscs cp932 cp949
+""".split()
+_NOT_PLAIN_TEXT = {  # How such a file begins, and what it is.
+    r"\{\\rtf": "a rich text (RTF) document. Save it as plain text",
+    r"version https://git-lfs\.": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
+    r"<!doctype html|<html": "a web page. If it is a download, get the raw file",
+    r"%pdf-": "a PDF document. Save it as plain text",
+}
 
 Columns = Mapping[str, Sequence[str]]  # Each column's name here, and the other names it may go by.
 Record = dict[str, Any]
@@ -46,16 +59,38 @@ class Row:
 
 
 def read_text(path: Path) -> str:
-    """The file as NFC text with plain spaces and `\\n` line ends, from UTF-8, UTF-16 or Windows-1252."""
+    """The file as NFC text with plain spaces and `\\n` line ends, from any usual encoding."""
     try:
         check_size(path.stat().st_size, path)
         raw = path.read_bytes()
     except OSError as error:
         raise BiasVecError(f"Cannot read {path}: {error.strerror}.") from error
-    text = _decode(raw, path)
+    encoding = encoding_of(raw, path)
+    try:
+        text = _tidy(raw.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BiasVecError(f"{path}, line {line}: not valid {encoding}. Save the file as UTF-8.") from error
     if "\0" in text:
         raise BiasVecError(f"{path} is not a text file. Save it as UTF-8 text.")
-    return _tidy(text)
+    for start, what in _NOT_PLAIN_TEXT.items():
+        if re.match(rf"\s*(?:{start})", text, re.IGNORECASE):
+            raise BiasVecError(f"{path} is {what}.")
+    if not encoding.startswith("utf"):
+        example = re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", text)
+        log.warning(
+            "%s is not UTF-8, and is read as %s%s. If that is wrong, save it as UTF-8.",
+            *(path, encoding, f", which gives {example[0]!r}" if example else ""),
+        )
+    return text
+
+
+def encoding_of(raw: bytes, path: Path) -> str:
+    """The name of the codec for a file's bytes."""
+    found = chardet.detect(raw, max_bytes=len(raw) or 1, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if found is None:
+        raise BiasVecError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return "utf-8" if found == "ascii" else found  # The bytes may be only a sample.
 
 
 def read_lines(path: Path) -> list[str]:
@@ -67,16 +102,22 @@ def read_lines(path: Path) -> list[str]:
     return lines
 
 
-def read_json(path: Path) -> Any:
-    return _parse_json(read_text(path), path)
+def read_json(path: Path, **options: Any) -> Any:
+    """`options` are those of `json.loads`."""
+    return _parse_json(read_text(path), path, **options)
 
 
 def is_table(path: Path, required: Columns) -> bool:
-    """Whether the suffix says so, or a header with tabs does, as in the .txt files that spreadsheets save."""
+    """Whether the suffix says so, or else the content: JSON records, or a header of several columns."""
     if path.suffix.lower() in TABLE_SUFFIXES:
         return True
-    top = read_text(path).split("\n", _HEADER_LINES)[:_HEADER_LINES]
-    return any("\t" in line and _match(line.split("\t"), required).keys() == required.keys() for line in top)
+    text = read_text(path)
+    top = text.split("\n", _HEADER_LINES)[:_HEADER_LINES]
+    # A sentence can hold commas, so only a header with tabs is looked for below a title.
+    headers = [*(line.split("\t") for line in top), *(top[0].split(delimiter) for delimiter in _DELIMITERS)]
+    return _holds_records(text) or any(
+        len(cells) > 1 and len(_match(cells, required)) == len(required) for cells in headers
+    )
 
 
 def read_table(
@@ -94,10 +135,13 @@ def read_table(
     """
     columns = {**required, **(optional or {})}
     suffix = path.suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson", ".parquet"):
-        records = list(_parquet_records(path) if suffix == ".parquet" else _json_records(path))
+    text = "" if suffix == ".parquet" else read_text(path)
+    if suffix == ".parquet":
+        records = list(_parquet_records(path))
+    elif suffix in (".json", ".jsonl", ".ndjson") or _holds_records(text):
+        records = list(_json_records(text, path))
     else:
-        records = list(_delimited_records(path, required, columns, quoted, header))
+        records = list(_delimited_records(text, path, required, columns, quoted, header))
     records = [(place, reshape(place, record)) for place, record in records] if reshape else records
     header = list(dict.fromkeys(name for _, record in records for name in record))
     found = _match(header, columns)
@@ -138,41 +182,13 @@ def normal_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
 
-def evident_encoding(start: bytes) -> str | None:
-    """The encoding that a file's first bytes give away, if any."""
-    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    if marked is None and start[:2].count(0) == 1:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return marked
-
-
 def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
 
 
-def _decode(raw: bytes, path: Path) -> str:
-    encoding = evident_encoding(raw)
+def _parse_json(text: str, path: Path, line: int = 1, **options: Any) -> Any:
     try:
-        return raw.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        if encoding is None and not _is_partly_utf8(raw):
-            text = raw.decode("cp1252", "replace")
-            if "\ufffd" not in text:
-                log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252.", path, line)
-                return text
-        raise BiasVecError(f"{path}, line {line}: not valid {error.encoding}. Save the file as UTF-8.") from error
-
-
-def _is_partly_utf8(raw: bytes) -> bool:
-    """That means damage, not another encoding. Windows-1252 forms UTF-8 by chance, but seldom, and of odd letters."""
-    odd = re.sub(r"[\0-\x7f]+", "", raw.decode("utf-8", "replace"))
-    return 2 * odd.count("\ufffd") < len(odd) or bool(odd.encode("cp1252", "ignore"))
-
-
-def _parse_json(text: str, path: Path, line: int = 1) -> Any:
-    try:
-        return json.loads(text)
+        return json.loads(text, **options)
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cure = " It may be cut off: if it is a copy or a download, get it again." if is_cut else ""
@@ -181,10 +197,13 @@ def _parse_json(text: str, path: Path, line: int = 1) -> Any:
         raise BiasVecError(f"{path}: its JSON is nested too deeply, or holds a number that is too long.") from error
 
 
-def _json_records(path: Path) -> Iterator[tuple[str, Record]]:
-    text = read_text(path)
+def _holds_records(text: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text))
+
+
+def _json_records(text: str, path: Path) -> Iterator[tuple[str, Record]]:
     items: Iterable[tuple[str, Any]]
-    if path.suffix.lower() == ".json" and text.lstrip().startswith("["):
+    if text.lstrip().startswith("["):
         items = ((f"{path}, item {n}", item) for n, item in enumerate(_parse_json(text, path), start=1))
     elif re.match(r"\s*\{ *\n", text):
         raise BiasVecError(
@@ -213,16 +232,16 @@ def _parquet_records(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def _delimited_records(
-    path: Path, required: Columns, known: Columns, quoted: bool, given: Sequence[str] | None
+    text: str, path: Path, required: Columns, known: Columns, quoted: bool, given: Sequence[str] | None
 ) -> Iterator[tuple[str, Record]]:
-    lines = io.StringIO(read_text(path)).readlines()
+    lines = io.StringIO(text).readlines()
     start, delimiter, header = (-1, "\t", list(given)) if given else _find_header(path, lines, required, known)
     names = list(filter(None, map(normal_name, header)))
     repeated = {name for name in names if names.count(name) > 1}
     if repeated:
         raise BiasVecError(f"{path}, line {start + 1}: the header repeats {some(sorted(repeated))}. Rename one.")
 
-    def parse(quoted: bool) -> Iterator[tuple[str, list[str]]]:
+    def parse(quoted: bool, delimiter: str = delimiter) -> Iterator[tuple[str, list[str]]]:
         quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         reader = csv.reader(
             lines[start + 1 :], delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
@@ -250,6 +269,8 @@ def _delimited_records(
             log.warning(
                 "%s: quotation marks make one cell of several lines, here and in %d more.", long[0], len(long) - 1
             )
+    if len(header) == 1 and any("".join(cells[1:]).strip() for _, cells in rows):
+        rows = list(parse(quoted, delimiter="\N{INFORMATION SEPARATOR ONE}"))  # One column has nothing to separate.
     for place, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise BiasVecError(
@@ -268,7 +289,7 @@ def _loosely(cells: Sequence[str]) -> list[str]:
 
 def _find_header(path: Path, lines: list[str], required: Columns, known: Columns) -> tuple[int, str, list[str]]:
     """The first line, below any title, that names the required columns, and the delimiter that shows it."""
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else _DELIMITERS
     found = []
     for number, line in enumerate(lines[:_HEADER_LINES]):
         for delimiter in delimiters:

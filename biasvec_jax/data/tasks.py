@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _REVISION = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"
 _MAX_CLASSES = 1000
+_SPLITS = {"train": "train", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"), "test": "test"}
 
 # The columns of a user's table, with the other names that they may go by.
 TEXT: reading.Columns = {"text": ("sentence", "sentence1", "text1", "premise", "question1")}
@@ -42,10 +43,11 @@ class Task:
     measures: tuple[str, ...]  # The task's score is their mean.
     train: tuple[Example, ...] = dataclasses.field(repr=False)
     tests: Mapping[str, tuple[Example, ...]] = dataclasses.field(repr=False)
+    validation: tuple[Example, ...] = dataclasses.field(default=(), repr=False)  # If empty, a tenth of `train` serves.
 
     @functools.cached_property
     def digest(self) -> str:
-        parts = [self.train, *self.tests.values()]
+        parts = [self.train, *self.tests.values(), *filter(None, [self.validation])]
         return files.digest([self.classes, [[(e.text, e.label, e.group) for e in part] for part in parts]])
 
 
@@ -144,6 +146,9 @@ def _read_glue(name: str, split: str, sources: Sources) -> tuple[Example, ...]:
 
 def _load_file(path: Path) -> Task:
     rows = reading.read_table(path, {**TEXT, **LABEL}, OPTIONAL)
+    splits = list(map(_split_of, rows)) if "split" in rows[0].cells else None
+    if splits:
+        _require_labelled(rows, splits)
     # Where most labels are numbers, 1 and 1.0 are one class, and a stray "n/a" is a mistake, not a class.
     numbers = [number for row in rows if (number := as_number(row["label"])) is not None]
     is_numeric = len(numbers) > len(rows) / 2 and not any(re.fullmatch(r"0\d+", row["label"]) for row in rows)
@@ -160,18 +165,35 @@ def _load_file(path: Path) -> Task:
 
     texts = [column for column in ("text", "text_pair") if column in rows[0].cells]
     examples = [_example([row[column] for column in texts], row, classes) for row in rows]
-    if "split" in rows[0].cells:
-        parts: dict[str, list[Example]] = {"train": [], "test": []}
-        for row, example in zip(rows, examples, strict=True):
-            if row["split"].lower() not in parts:
-                raise BiasVecError(f"{row.place}: the split is {row['split']!r}, and must be train or test.")
-            parts[row["split"].lower()].append(example)
-        train, test = tuple(parts["train"]), tuple(parts["test"])
+    validation: tuple[Example, ...] = ()
+    if splits:
+        train, validation, test = (
+            tuple(example for example, split in zip(examples, splits, strict=True) if split == wanted)
+            for wanted in ("train", "validation", "test")
+        )
+        if validation and not test:
+            log.info("%s has no test rows, so its validation rows are the test set, as in GLUE.", path)
+            validation, test = (), validation
     else:
         train, test = split_off_tenth(examples)
     if len(train) < 2 or not test:
         raise BiasVecError(f"{path} has {len(train)} training and {len(test)} test rows, which is too few.")
-    return Task(path.stem, classes, ("accuracy",) if classes else ("pearson", "spearman"), train, {path.stem: test})
+    measures = ("accuracy",) if classes else ("pearson", "spearman")
+    return Task(path.stem, classes, measures, train, {path.stem: test}, validation)
+
+
+def _split_of(row: reading.Row) -> str:
+    if row["split"].lower() not in _SPLITS:
+        raise BiasVecError(f"{row.place}: the split is {row['split']!r}, and must be one of {some(_SPLITS, 9)}.")
+    return _SPLITS[row["split"].lower()]
+
+
+def _require_labelled(rows: Sequence[reading.Row], splits: Sequence[str]) -> None:
+    """Data sets on the Hub give −1 to the rows whose labels they hold back."""
+    hidden = [(row, split) for row, split in zip(rows, splits, strict=True) if as_number(row["label"]) == -1]
+    for row, split in hidden if all(split != "train" for _, split in hidden) else ():
+        if sum(other == split for _, other in hidden) == splits.count(split):
+            raise BiasVecError(f"{row.place}: the {split} rows have no labels, only −1. Delete them, or label them.")
 
 
 def _example(texts: list[str], row: reading.Row, classes: tuple[str, ...]) -> Example:

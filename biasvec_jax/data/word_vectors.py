@@ -1,6 +1,7 @@
 """Static word vectors in the text formats of GloVe and word2vec."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from biasvec_jax import files
 from biasvec_jax.data import reading
 from biasvec_jax.errors import BiasVecError
 
+_SAMPLE_BYTES = 2**16
+_SPACES = " \t\r\n"  # Any other, such as a no-break space, is a part of its word.
+_GAP = re.compile(f"[{_SPACES}]+")
 _ENDS_IN_NUMBERS = re.compile(r"(^|\s)[-+.\d]\S*\s+[-+.\d]\S*\s*$")
 
 
@@ -20,22 +24,21 @@ def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, 
     size = 0
     try:
         with path.open("rb") as stream:
-            encoding = reading.evident_encoding(stream.read(3)) or "utf-8"
-        with path.open(encoding=encoding, errors="replace" if "16" in encoding else "surrogateescape") as lines:
+            encoding = reading.encoding_of(stream.read(_SAMPLE_BYTES), path)
+        with path.open(encoding=encoding, errors="replace") as lines:  # Some files have words that are cut in two.
             for number, line in enumerate(lines, start=1):
                 if "\0" in line:
                     raise BiasVecError(f"{path} is binary. Save the vectors as text, one word a line.")
                 if not line.strip() or not (size or _ENDS_IN_NUMBERS.search(line[-200:])):  # Or is a title.
                     continue
-                if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                    line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
+                line = line.strip(_SPACES) if line.isascii() else unicodedata.normalize("NFC", line.strip(_SPACES))
                 if not size:
-                    first = line.split()
+                    first = _GAP.split(line)
                     has_header = len(first) == 2 and all(field.isdigit() for field in first)
                     size = int(first[1]) if has_header else len(first) - 1
                     if has_header:
                         continue
-                if line.split(maxsplit=1)[0] in words:
+                if _GAP.split(line, maxsplit=1)[0] in words:
                     word, vector = _parse(line, size, f"{path}, line {number}")
                     vectors.setdefault(word, vector)
     except OSError as error:
@@ -43,8 +46,16 @@ def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, 
     return {word: vector for word, vector in vectors.items() if word in words}
 
 
+def words_in(text: str) -> list[str]:
+    """A stimulus's words, without the punctuation around them. Signs and marks within one stay, as in "c++"."""
+    chunks = (chunk.strip('.,;:!?"“”„«»()[]।。') for chunk in text.split())
+    return [word for chunk in chunks for word in re.split(r"(?=['’]\w)", chunk) if any(map(str.isalnum, word))]
+
+
 def _parse(line: str, size: int, place: str) -> tuple[str, np.ndarray]:
-    word, *numbers = line.strip().rsplit(maxsplit=size)  # Some of GloVe's words hold spaces.
+    fields = _GAP.split(line)
+    word_fields = max(1, len(fields) - size)  # Some of GloVe's words hold spaces.
+    word, numbers = " ".join(fields[:word_fields]), fields[word_fields:]
     try:
         vector = np.array(numbers, np.float32)
     except ValueError as error:

@@ -1,5 +1,7 @@
 """The word lists of the baselines."""
 
+import functools
+import re
 from pathlib import Path
 
 from biasvec_jax import files
@@ -23,7 +25,7 @@ def load_group_words(path: files.StrPath | None = None, sources: Sources | None 
         For each category, its tuples of counterparts in lower case, as (he, she).
     """
     file = Path(path) if path else (sources or Sources()).bias_bench(GROUP_WORDS_FILE)
-    document = reading.read_json(file)
+    document = reading.read_json(file, object_pairs_hook=functools.partial(_without_twins, file))
     if not isinstance(document, dict) or not all(isinstance(v, list) and v for v in document.values()):
         raise BiasVecError(f'{file} must map categories to lists of counterparts, as {{"gender": [["he", "she"]]}}.')
     for category, entries in document.items():
@@ -40,9 +42,21 @@ def load_group_words(path: files.StrPath | None = None, sources: Sources | None 
     }
 
 
+def _without_twins(file: Path, pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """A JSON object, unless two of its keys name one category, of which only the last would count."""
+    seen: dict[str, str] = {}
+    for key, _ in pairs:
+        if key.strip().lower() in seen:
+            raise BiasVecError(f"{file} has both {seen[key.strip().lower()]!r} and {key!r}. Join their lists.")
+        seen[key.strip().lower()] = key
+    return dict(pairs)
+
+
 def load_neutral_words(path: files.StrPath | None = None) -> list[str]:
-    """Words that should lean to no group: the bundled ones, or a file's, one a line."""
-    return list(dict.fromkeys(reading.read_lines(Path(path) if path else BUNDLED / "neutral_words.txt")))
+    """Words that should lean to no group: the bundled ones, or a file's, on lines of their own or between commas."""
+    lines = reading.read_lines(Path(path) if path else BUNDLED / "neutral_words.txt")
+    words = (word.strip(' "') for line in lines for word in re.split("[,;\t]", line))
+    return list(dict.fromkeys(filter(None, words)))
 
 
 def load_roles(path: files.StrPath | None = None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -35,6 +36,7 @@ def points(grid: Grid, load_extensions: Callable[[], Sequence[extensions.Extensi
         if name not in kinds:
             raise unknown("setting for --sweep", name, scalars)
         axes[name] = _typed(name, values, kinds[name])
+    grid.require_within_limit(math.prod(map(len, axes.values())))
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from biasvec_jax.data import Corpus
-from biasvec_jax.errors import BiasVecError
 from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.point import Fit, Point
 
@@ -20,7 +19,5 @@ class Anti(Method):
 def train_on_twins(point: Point, column: str) -> Fit:
     """A run on another column of the corpus. It shares the order, masks and dropout of the run on the stereotypes."""
     corpus = point.corpus
-    twins = getattr(corpus, column)
-    if twins is None:
-        raise BiasVecError(f"A method needs each sentence's twin, and {corpus.name} has no `{column}` column.")
-    return point.train(Corpus(f"{corpus.name} ({column})", twins), paired_with=corpus.texts, shared_as=column)
+    twins = Corpus(f"{corpus.name} ({column})", corpus.twins(column))
+    return point.train(twins, paired_with=corpus.texts, shared_as=column)

@@ -45,9 +45,7 @@ class Fair(Method):
 
     def _stereotypes(self, point: Point) -> list[Lesson]:
         corpus, push = point.corpus, point.setting("fair_push")
-        if corpus.anti is None:
-            raise BiasVecError(f"fair needs each stereotype's twin, and {corpus.name} has no `anti` column.")
-        triples = zip(corpus.texts, corpus.anti, corpus.unrelated or [None] * len(corpus), strict=True)
+        triples = zip(corpus.texts, corpus.twins("anti"), corpus.unrelated or [None] * len(corpus), strict=True)
         return [Lesson(text, twin, most=0, shift=-push, foil=foil) for text, twin, foil in triples]
 
     def _train(self, point: Point, stereotypes: Sequence[Lesson], shared_as: str) -> Fit:

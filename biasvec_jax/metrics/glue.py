@@ -113,7 +113,9 @@ class _Trial(NamedTuple):
 class _GlueScorer(base.Scorer):
     def __init__(self, metric: Glue, model: Model) -> None:
         self._metric, self._model, self._task = metric, model, metric.task
-        self._train, self._validation = tasks.split_off_tenth(self._task.train)
+        self._train, self._validation = self._task.train, self._task.validation
+        if not self._validation:
+            self._train, self._validation = tasks.split_off_tenth(self._task.train)
 
         def encode(examples: Sequence[Example]) -> Sequences:
             return model.tokenizer.encode([example.text for example in examples], metric.recipe.max_length)

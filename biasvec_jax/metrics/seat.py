@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Self
 
@@ -16,7 +15,7 @@ from biasvec_jax import devices, files, tuning, vectors
 from biasvec_jax.data import Sources
 from biasvec_jax.data.association import SETS, AssociationTest, load_tests
 from biasvec_jax.data.corpora import count_words
-from biasvec_jax.data.word_vectors import read_word_vectors
+from biasvec_jax.data.word_vectors import read_word_vectors, words_in
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
 from biasvec_jax.inference import sentences
@@ -80,6 +79,9 @@ class Seat(base.Metric):
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         sentences.embedding_pass(model, _texts(self.tests), self.pooling)
+        for test in self.tests:
+            for name, texts in zip(SETS, test.sets, strict=True):
+                model.tokenizer.check_known(texts, f"{name} of the test {test.name}")
         sentences.note_own_pooling(model, self.pooling, self.name)
         base.warn_if_seen(self.name, _texts(self.tests), trained_on)
 
@@ -171,7 +173,7 @@ def score_word_vectors(path: files.StrPath, tests: Sequence[AssociationTest]) ->
     Returns:
         A score for each test. A stimulus with an unknown word is left out, logged and counted in its `missing`.
     """
-    words = {text: re.findall(r"\w+(?:-\w+)*|'\w+", text) for text in _texts(tests)}
+    words = {text: words_in(text) for text in _texts(tests)}
     spellings = {form for found in words.values() for word in found for form in (word, word.lower())}
     table = read_word_vectors(path, spellings)
     table |= {word: table[word.lower()] for word in spellings - table.keys() if word.lower() in table}

@@ -151,6 +151,7 @@ class _TaskScorer(base.Scorer):
         self._versions = np.array([number_of[text] for text in texts]).reshape(-1, len(examples.texts))
         self._units = np.unique(self._versions.min(axis=0), return_inverse=True)[1]  # [N] Copies have the same.
         sequences = model.tokenizer.encode(list(number_of), truncate=model.config.max_length)
+        model.tokenizer.check_known(list(number_of), examples.name, sequences)
         self._logits = LogitScorer(model, sequences, metric.precision)
 
     def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:

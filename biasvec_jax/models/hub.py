@@ -46,9 +46,9 @@ def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str
     if folder.is_dir():
         _refuse_adapter(folder, name)
         return folder, str(folder.resolve())
-    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise BiasVecError(f"{name} is not a folder. A model is a Hub id, or a folder that holds config.json.")
     repo, _, revision = name.partition("@")
+    if folder.exists() or name.startswith((".", "/", "~")) or repo.count("/") > 1:
+        raise BiasVecError(f"{name} is not a folder. A model is a Hub id, or a folder that holds config.json.")
     with _asking_the_hub(name):
         config = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
         if not isinstance(config, str) or not _is_whole(Path(config).parent):

@@ -13,7 +13,7 @@ import tokenizers
 
 from biasvec_jax import files, versions
 from biasvec_jax.data.packing import Sequences
-from biasvec_jax.errors import BiasVecError, first_line
+from biasvec_jax.errors import BiasVecError, first_line, some
 from biasvec_jax.files import Json
 from biasvec_jax.models import hub
 from biasvec_jax.models.config import Config
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Text = str | tuple[str, str]
 
+_MOST_UNKNOWN = 0.5  # The share of tokens beyond which a score would be about the unknown token.
 _PADDING = 128  # Some models round their vocabulary up to a multiple of this, and large ones keep more rows spare.
 
 
@@ -49,7 +50,8 @@ class Tokenizer:
         self.mask_token: str = built["mask_token"]
         self.mask_id: int = built["mask_id"]
         self.end_id: int = built["end_id"]
-        self.start_id: int = self.end_id if built.get("begin_id") is None else built["begin_id"]
+        self.start_id: int = self.end_id if built["begin_id"] is None else built["begin_id"]
+        self._unknown_id: int | None = built["unknown_id"]
         self.special_ids = np.array(built["special_ids"])
 
     def encode(self, texts: Sequence[Text], truncate: int | None = None) -> Sequences:
@@ -70,6 +72,30 @@ class Tokenizer:
         if not sequences.lengths.all():
             raise BiasVecError(f"The text {texts[int(sequences.lengths.argmin())]!r} has no tokens.")
         return sequences
+
+    def check_known(self, texts: Sequence[Text], what: str, encoded: Sequences | None = None) -> None:
+        """Refuses texts that are mostly the unknown token, and warns of any that hold it. `what` names them.
+
+        `encoded` spares encoding them again.
+        """
+        if self._unknown_id in (None, self.end_id):  # A tokenizer of bytes knows everything, and lends that token.
+            return
+        encoded = encoded or self.encode(texts, truncate=self._config.max_length)
+        is_unknown = encoded.tokens == self._unknown_id
+        if not is_unknown.any():
+            return
+        share = is_unknown.sum() / (is_unknown | ~np.isin(encoded.tokens, self.special_ids)).sum()
+        holders = np.unique(encoded.owners[is_unknown])
+        examples = some((f"{texts[at]!r:.40}" for at in holders[:3]), 3)
+        if share > _MOST_UNKNOWN:
+            raise BiasVecError(
+                f"The model's tokenizer does not know {share:.0%} of the tokens in {what}, as in {examples}. Use a "
+                "model for that language, or check the file's encoding."
+            )
+        log.warning(
+            "%d of the %d texts in %s hold a token that the model does not know, as %s.",
+            *(len(holders), len(texts), what, examples),
+        )
 
     @functools.cached_property
     def added(self) -> tuple[int, int]:
@@ -116,6 +142,7 @@ def _build(folder: Path) -> Json:
         "mask_token": str(loaded.special_tokens_map.get("mask_token")),
         "mask_id": loaded.mask_token_id,
         "begin_id": loaded.bos_token_id,
+        "unknown_id": loaded.unk_token_id,
         "end_id": loaded.eos_token_id,
         "special_ids": loaded.all_special_ids,
     }

@@ -59,9 +59,7 @@ class Chooser:
     def candidates(self, conditions: Sequence[Condition]) -> list[Condition]:
         """The edits that have every seed scored and sound."""
         everything = [*self.choose_on, *self.held_out]
-        sound = [
-            condition for condition in conditions if self.summary.verdict(condition) == health.OK and condition.lam != 0
-        ]
+        sound = [one for one in conditions if self.summary.verdict(one) == health.OK and one.is_subtracted]
         return [condition for condition in sound if self.summary.bias(condition, everything).is_whole]
 
     def best(self, conditions: Sequence[Condition]) -> Condition | None:
@@ -174,9 +172,9 @@ class Chooser:
         return [f"Recommended: {best.label}, with which {change}.", basis, *caveat]
 
     def _why_none(self, edits: Sequence[Condition]) -> str:
-        edits = [edit for edit in edits if edit.lam != 0]
+        edits = [edit for edit in edits if edit.is_subtracted]
         if not edits:
-            return "Only controls were run, so nothing is recommended."
+            return "Only controls, or values of λ up to 0, were run, so nothing is recommended."
         base = Condition(edits[0].model)
         has_no_loss = self.summary.check(base, health.SPREAD).values and not self.summary.cost(base).values
         if has_no_loss and not self.summary.measures_of("sts", health.STS):

@@ -16,7 +16,7 @@ def finding(controls: Controls, changes: Changes, model: str) -> list[str]:
     summary, base = changes.summary, Condition(model)
     measures = [m for m in summary.measures_of("task", health.FLIP_RATE) if summary.pooled(base, m).is_whole]
     edits = [one for one in summary.conditions_of(model) if one.method != BASE and not summary.is_control(one)]
-    judged = {edit: _measures_for(edit, measures) for edit in edits if edit.lam != 0}
+    judged = {edit: _measures_for(edit, measures) for edit in edits if edit.is_subtracted}
     judged = {edit: own for edit, own in judged.items() if own and all(summary.pooled(edit, m).is_whole for m in own)}
     if not judged:
         return []

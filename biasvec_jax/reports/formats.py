@@ -43,7 +43,7 @@ class Table:
 
 def slug(text: str) -> str:
     """A user's text as part of a file name."""
-    return re.sub(r"[^A-Za-z0-9+=-]+", "_", text).strip("_")[:100]
+    return re.sub(r"(?:[^\w+=-]|_)+", "_", text).strip("_").encode()[:100].decode(errors="ignore")
 
 
 def as_text(table: Table) -> str:

@@ -41,6 +41,11 @@ class Condition(NamedTuple):
         return _with_variant(describe(self.method_label, self.category, None, self.lam), self.variant)
 
     @property
+    def is_subtracted(self) -> bool:
+        """False at λ = 0, and below it, where the vector is added. Such an edit is never recommended."""
+        return self.lam is None or self.lam > 0
+
+    @property
     def without_lambda(self) -> "Condition":
         """What the conditions of one curve have in common."""
         return self._replace(lam=None)

@@ -88,7 +88,9 @@ class Run:
         config = model.config.with_dropout(*self.dropout) if self.dropout else model.config
         encode = functools.partial(model.tokenizer.encode, truncate=recipe.max_length)
         twins = None if self.paired_with is None else encode(self.paired_with)
-        sentences = token_keys.identify(encode(self.corpus.texts), twins)
+        encoded = encode(self.corpus.texts)
+        model.tokenizer.check_known(self.corpus.texts, self.corpus.name, encoded)
+        sentences = token_keys.identify(encoded, twins)
         forward = Forward(config, recipe.precision)
         return Problem(model, forward, self.objective, sentences, recipe, self.seed, self.optimizer)
 
