@@ -85,6 +85,7 @@ def test_a_bad_corpus_names_the_file_the_place_and_the_cause(name, content, mess
         ("excel.txt", "Text\tCategory\r\nA.\trace\r\n".encode("utf-16"), ("A.",)),
         ("tab.txt", b"A.\tB.\n", ("A.\tB.",)),
         ("joined.csv", "text,category\nA.,race\n\ufeffText,Category\nB.,race".encode(), ("A.", "B.")),
+        ("fenced.csv", b"```csv\ntext,category\nA.,race\n```\n", ("A.",)),
         ("signs.csv", b"text,%,#\nA.,1,2\n", ("A.",)),
         ("french.txt", "“CAFÉ”\n«\xa0café\xa0»".encode("cp1252"), ("“CAFÉ”", "« café »")),
         ("escaped.json", b'["cafe\\u0301\\u00a0au lait"]', ("café au lait",)),

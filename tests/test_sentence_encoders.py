@@ -194,6 +194,7 @@ def test_a_snapshot_that_transformers_cached_is_completed_for_an_export(encoder,
 
     def download(repo, revision, allow_patterns):
         asked.append((repo, revision))
+        assert "special_tokens_map.json" not in allow_patterns, "it would change the model's identity"
         for path in (path for pattern in allow_patterns for path in encoder.glob(pattern)):
             (snapshot / path.relative_to(encoder)).parent.mkdir(exist_ok=True)
             shutil.copy(path, snapshot / path.relative_to(encoder))

@@ -279,7 +279,7 @@ def _delimited_records(
             )
         if _loosely(cells) == _loosely(header):
             log.warning("%s repeats the header, as joined files do, and is skipped.", place)
-        else:
+        elif "".join(cells).strip() != "```":  # The end of a table that was copied out of Markdown.
             yield place, dict(itertools.zip_longest(header, cells[: len(header)]))
 
 

@@ -58,7 +58,7 @@ def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str
         check_config(Path(config))
         log.info("Downloading %s", name)
         with _asking_the_hub(name):
-            _download(repo, folder, _WEIGHTS, _INDEX)
+            _download(repo, folder, [*_SIDE_FILES, CARD, PROVENANCE, _ADAPTER, _WEIGHTS, _INDEX])
     _refuse_adapter(folder, name)
     return folder, f"{repo}@{folder.name}"
 
@@ -76,7 +76,8 @@ def complete(folder: Path, source: str) -> None:
         return
     try:
         huggingface_hub.list_repo_files(repo, revision=folder.name)  # With no network, a download would pass silently.
-        _download(repo, folder)
+        # Another file of the tokenizer would change the model's identity, and a store would no longer know it.
+        _download(repo, folder, [CARD, *(name for name in _SIDE_FILES if name not in TOKENIZER_FILES)])
     except Exception as error:  # The Hub client's errors have no common base.
         log.warning(
             "The cached copy of %s may lack its licence and any sentence-transformers modules, and the Hub did not "
@@ -154,9 +155,8 @@ def _asking_the_hub(name: str) -> Iterator[None]:
         ) from error
 
 
-def _download(repo: str, snapshot: Path, *weights: str) -> None:
+def _download(repo: str, snapshot: Path, patterns: list[str]) -> None:
     """Fills a snapshot of the cache from its own commit. Which modules there are is known only after the first part."""
-    patterns = [*_SIDE_FILES, CARD, PROVENANCE, _ADAPTER, *weights]
     huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
     patterns = [*(f"{module}/*" for module in module_folders(snapshot)), *_module_files(snapshot)]
     if patterns:
