@@ -168,8 +168,9 @@ class _Painter:
         """Lays the figure out in inches, which is several times faster than a layout engine."""
         models = self._summary.models
         handles = [*(_key(label, colour, "-") for label, colour in colours.items()), *keys]
-        width = max(7.0, 3.9 * len(models))
-        columns = max(1, int(width / (0.7 + 0.07 * max(len(str(handle.get_label())) for handle in handles))))
+        widest_key = 0.7 + 0.075 * max(len(str(handle.get_label())) for handle in handles)
+        width = max(7.0, 3.9 * len(models), widest_key)
+        columns = int(width / widest_key)
         legend = 0.2 * math.ceil(len(handles) / columns) + 0.15
         height = 3.7 + legend
         figure = Figure(figsize=(width, height))
