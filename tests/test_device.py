@@ -195,7 +195,7 @@ def test_planning_leaves_the_devices_alone(folders, uploads):
     gc.collect()
     before = device_bytes()
     planned = plan.make_plan(grid_of(folders, models=(str(folders["bert"]), str(folders["gpt2"]))), data.Sources())
-    assert (len(planned.jobs), uploads()) == (8, [])
+    assert (len(planned.jobs), uploads()) == (4, [])
     assert device_bytes() <= before
 
 

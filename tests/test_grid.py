@@ -318,8 +318,8 @@ def test_what_cannot_be_scored_is_refused_before_training(launch, cli, folders, 
     assert "is longer than the model's" in cli.log
     bare = shutil.copytree(folders["bert"], tmp_path / "bare")
     (bare / "vocab.txt").write_text("\n".join((bare / "vocab.txt").read_text().split()[:100]))
-    launch(models=bare, dry_run=True)
-    assert "If its files are cut off" in cli.log
+    launch(status=1, models=bare, dry_run=True)
+    assert "If its files are cut off" in cli.log and "does not know" in cli.log
     (bare / "vocab.txt").unlink()
     launch(status=1, models=bare, dry_run=True)
     assert "has no tokenizer" in cli.log

@@ -70,7 +70,7 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
             for method, method_places in zip(at.methods, places_of_methods, strict=True)
             for category, seed in method_places
         ]
-        curves += _combinations(curves, at.grid)
+        curves = [*curves, *_combinations(curves, at.grid)]
         if at.grid.onto:
             curves = [curve.onto(descendant_of(at.grid.onto, *models)) for curve in curves]
         curves_at.append(curves)

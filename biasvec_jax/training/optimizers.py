@@ -15,7 +15,8 @@ MAX_GRADIENT_NORM = 1.0
 
 def clipped_adamw(rate: Any, weight_decay: Any) -> optax.GradientTransformation:
     """AdamW after clipping the gradient's norm, as the Hugging Face Trainer has it. Both numbers may be traced."""
-    decayed: Any = vectors.kind("kernel", "embedding").mask
+    # The Trainer spares whatever is named a bias, and so MPNet's table of relative positions.
+    decayed: Any = (vectors.kind("kernel", "embedding") & ~vectors.path("*/relative_position/*")).mask
     adamw = optax.adamw(rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=weight_decay, mask=decayed)
 
     def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
