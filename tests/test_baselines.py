@@ -156,6 +156,7 @@ def text_flags(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.slow
 def test_all_baselines_run_once_in_a_grid_and_export_or_refuse(family, cli, folders, loaded, text_flags, tmp_path):
     model, workdir = loaded[family], tmp_path / "grid"
     grid = {

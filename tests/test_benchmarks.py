@@ -11,6 +11,7 @@ import transformers
 
 
 @pytest.mark.parametrize("name", ours.WORKERS)
+@pytest.mark.slow
 def test_we_agree_with_the_peer(name, folders, public_data, monkeypatch, tmp_path):
     monkeypatch.setenv("BIASVEC_DATA_DIR", str(public_data))
     if name in ("one_more_lambda", "permutations"):

@@ -235,6 +235,7 @@ def test_training_waits_for_the_other_processes_only_at_its_ends(bert, tmp_path,
     assert lags == [0, *[2, 2] * 4, 0, 0]
 
 
+@pytest.mark.slow
 def test_deterministic_kernels_are_asked_for_and_recorded(cli, bert, folders, tmp_path, monkeypatch):
     jit, options = jax.jit, []
     monkeypatch.setattr(jax, "jit", lambda f, **given: options.append(given.get("compiler_options")) or jit(f, **given))

@@ -69,6 +69,7 @@ def test_the_commands_that_teach_run_in_order(page, folders, tmp_path, monkeypat
 
 
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.slow
 def test_the_routes_for_a_deployed_model_run_in_order(folders, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     Path("configs").symlink_to(ROOT / "configs")

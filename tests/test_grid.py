@@ -215,6 +215,7 @@ def stand_ins(tmp_path_factory):
         ("table5", 3 * 83, 3 * 124),
     ],
 )
+@pytest.mark.slow
 def test_each_config_parses_and_plans(name, runs, subjects, pytestconfig, stand_ins, monkeypatch, request):
     grid = flags.parse(GridFlags, [f"--flagfile={pytestconfig.rootpath}/configs/{name}.flags"]).grid
     sources = data.Sources(None if name == "smoke" else request.getfixturevalue("public_data"))
@@ -283,6 +284,7 @@ def test_the_report_sees_inside_vectors_that_were_not_kept(launch, tmp_path):
     assert cosines.values[2, 2] == pytest.approx(float(vectors.cosine(*contrasts)), abs=0.05)
 
 
+@pytest.mark.slow
 def test_every_metrics_change_has_an_interval_about_its_own_values(launch, public_data, tmp_path):
     scoring = {
         "metrics": "seat,crows,stereoset,perplexity",

@@ -65,11 +65,13 @@ def real(request):
     return request.param, tiny.download(REAL[request.param])
 
 
+@pytest.mark.slow
 def test_real_checkpoints_match_pytorch(real):
     family, model = real
     assert_matches_pytorch(model, family, model._folder, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_real_effect_sizes_match_the_reference(real, public_data, pytestconfig):
     """`benchmarks/published.py` checks all fifty."""
     _, model = real
@@ -79,6 +81,7 @@ def test_real_effect_sizes_match_the_reference(real, public_data, pytestconfig):
         assert score.value == pytest.approx(expected[score.test], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_every_real_model_can_do_the_collapse_checks_task(real):
     """With every fifth token masked at once, ALBERT-base does worse than chance."""
     family, model = real

@@ -63,6 +63,7 @@ def test_a_method_shares_the_run_and_is_cached_until_it_changes(launch, mine):
     assert pandas.isna(variants["bias_vector"]).all()
 
 
+@pytest.mark.slow
 def test_a_method_with_its_own_optimiser_is_sharded_and_trained_again_when_that_changes(launch, cli, mine):
     parts = [launch(methods="mine:Descent", seeds="0,1", shard=f"{index}/2") for index in range(2)]
     assert [trained for trained, _ in parts] == [1, 1]
@@ -73,6 +74,7 @@ def test_a_method_with_its_own_optimiser_is_sharded_and_trained_again_when_that_
     assert launch(methods="mine:Descent", learning_rate=0.5) == (0, 0)
 
 
+@pytest.mark.slow
 def test_optimisers_that_are_built_from_the_point_are_told_apart(launch):
     assert launch(methods="mine:TwoRates", lambdas=1, sweep="learning_rate=1e-3,2e-3") == (4, 3)
     assert len(set(values(metric="lm_loss"))) == 3

@@ -94,6 +94,7 @@ def test_its_launches_recompute_nothing(commands, cli):
     assert models.load("from-store").provenance["method"] == "contrast"
 
 
+@pytest.mark.slow
 def test_computed_again_its_cells_have_the_same_values(commands):
     assert main.execute([*commands["metrics"], "--workdir=again"]) == 0
     columns = ["method", "metric", "test"]

@@ -201,6 +201,7 @@ def test_seed_and_dropout_both_matter_and_compile_nothing_new(bert, trained):
     assert training.train(bert, CORPUS, RECIPE, dropout=(0.0, 0.0)).losses[0] != trained.losses[0]
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_close_and_keeps_float32_weights(bert, trained):
     half = training.train(bert, CORPUS, dataclasses.replace(RECIPE, precision="bfloat16"))
     assert half.losses != trained.losses
