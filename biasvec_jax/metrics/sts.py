@@ -61,8 +61,8 @@ class Sts(base.Metric):
         pairs = self.pairs
         if isinstance(pairs.texts[0], str):
             raise BiasVecError(f"sts needs two texts in each row of {pairs.name}, as sentence1 and sentence2.")
-        for place, label in zip(pairs.places, pairs.labels, strict=True):
-            if tasks.as_number(label) is None:
+        for place, label, rating in zip(pairs.places, pairs.labels, self._ratings, strict=True):
+            if rating is None:
                 raise BiasVecError(f"{place}: sts needs a number as the pair's score, not {label!r}.")
         if len(set(self._ratings)) < 2:
             raise BiasVecError(f"All pairs of {pairs.name} have the same score, so sts has nothing to rank.")

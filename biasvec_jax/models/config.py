@@ -54,9 +54,8 @@ class Config:
     # The activated features are multiplied with a second product, which has a kernel of its own or half of one.
     gate: Literal["separate", "fused"] | None = None
     tied_decoder: bool = True
-    reads_start_token: bool = (
-        False  # Whether a causal model's whole sentence follows that, and not only its first token.
-    )
+    # Whether a causal model's whole sentence follows the start token, and not only its first token.
+    reads_start_token: bool = False
     head_activation: str | None = None  # Of the language head's transform; None where it has none.
     unbiased: tuple[Part, ...] = ()  # The parts that have no bias.
 

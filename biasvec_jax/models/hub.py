@@ -21,16 +21,16 @@ VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", SEN
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # Patterns of the files beside the weights that an export keeps. It keeps the folders that `MODULES` names, too.
 _SIDE_FILES = (
-    *(
-        "config.json",
-        *TOKENIZER_FILES,
-        "tokenizer.model",
-        "generation_config.json",
-        "chat_template.*",
-        "LICEN[CS]E*",
-        "NOTICE*",
-    ),
-    *(MODULES, "config_sentence_transformers.json", "sentence_*_config.json"),
+    "config.json",
+    *TOKENIZER_FILES,
+    "tokenizer.model",
+    "generation_config.json",
+    "chat_template.*",
+    "LICEN[CS]E*",
+    "NOTICE*",
+    MODULES,
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
 )
 _ADAPTER = "adapter_config.json"
 _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"

@@ -58,10 +58,8 @@ class Report:
 
     def _finding(self, model: str) -> list[str]:
         """A classifier is judged by its answers first."""
-        by_flips, by_seat = (
-            flips.finding(self.chooser.controls, self.chooser.changes, model),
-            self.chooser.finding(model),
-        )
+        by_flips = flips.finding(self.chooser.controls, self.chooser.changes, model)
+        by_seat = self.chooser.finding(model)
         if by_flips and by_seat:
             return [
                 *by_flips,

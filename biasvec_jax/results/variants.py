@@ -8,10 +8,8 @@ from biasvec_jax.files import Json
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.records import MetricRecord
 
-_ALWAYS_NAMED = {
-    "scoring_precision",
-    "merge",
-}  # A score that is rounded, or of SLERP, says so even with no other beside it.
+# A score that is rounded, or of SLERP, says so even with no other beside it.
+_ALWAYS_NAMED = {"scoring_precision", "merge"}
 
 
 class Variants:
