@@ -15,7 +15,7 @@ import numpy as np
 import processes
 from processes import Json
 
-from biasvec_jax import data, devices, inference, metrics, models, settings, tuning, vectors
+from biasvec_jax import data, devices, inference, metrics, models, settings, startup, tuning, vectors
 from biasvec_jax.data import tasks
 from biasvec_jax.metrics import association, crows, permutation
 from biasvec_jax.models.model import on_devices
@@ -208,7 +208,7 @@ def matmul_rate() -> float:
 
 def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
     def measured(**options: Any) -> Json:
-        devices.use_compilation_cache()
+        startup.use_compilation_cache()
         result, device = worker(**options), jax.devices()[0]
         peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
         return result | {"device": device.device_kind, "device_bytes": peak, "rate": matmul_rate()}

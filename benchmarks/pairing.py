@@ -11,11 +11,11 @@ import itertools
 import statistics
 import sys
 
-from biasvec_jax import data, devices, metrics, models, vectors
+from biasvec_jax import data, metrics, models, startup, vectors
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 
-devices.use_compilation_cache()
+startup.use_compilation_cache()
 workdir, lam = sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 1.0
 study = Study.load(workdir, stimuli=False)
 fits = list(dict.fromkeys(subject.fits for subject in study.subjects if subject.method == "contrast"))

@@ -1,18 +1,17 @@
-"""The device mesh, the processes that share it, and the compilation cache."""
+"""The device mesh, and the processes that share it."""
 
 import collections
 import functools
 import logging
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from biasvec_jax import files, tuning
-from biasvec_jax.errors import BiasVecError, first_line
+from biasvec_jax import tuning
+from biasvec_jax.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -143,30 +142,3 @@ class Poll:
 
 def _largest(votes: jax.Array) -> jax.Array:
     return jax.lax.pmax(votes[0], AXIS)
-
-
-def join_cluster(
-    coordinator: str | None, num_processes: int | None, process_id: int | None, local_device_ids: Sequence[int] = ()
-) -> None:
-    """Joins a multi-process job. Without a coordinator, JAX reads the cluster from Slurm or MPI."""
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            num_processes,
-            process_id,
-            local_device_ids=list(local_device_ids) or None,
-            cluster_detection_method="deactivate" if coordinator else None,
-            coordinator_bind_address=coordinator,
-        )
-    except ValueError as error:
-        raise BiasVecError(
-            f"Cannot join the job ({first_line(error)}). Outside Slurm and MPI, give --coordinator, "
-            "--num_processes and --process_id."
-        ) from error
-
-
-def use_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has set up JAX's cache."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -12,7 +12,7 @@ import jax
 import pytest
 import tiny
 
-from biasvec_jax import devices, models
+from biasvec_jax import models, startup
 from biasvec_jax.cli import main
 from biasvec_jax.experiments import edits
 from biasvec_jax.reports import figures
@@ -33,7 +33,7 @@ def isolated(tmp_path_factory):
     os.environ.pop("BIASVEC_DATA_DIR", None)
     base = tmp_path_factory.getbasetemp()
     os.environ["BIASVEC_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
-    devices.use_compilation_cache()
+    startup.use_compilation_cache()
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from biasvec_jax import data, devices, inference, models, tensors, tuning
+from biasvec_jax import data, devices, inference, models, startup, tensors, tuning
 from biasvec_jax.settings import Execution, Recipe
 from biasvec_jax.training import loop, step
 from biasvec_jax.training.batches import Batches
@@ -34,7 +34,7 @@ def collectives(lowered):
 
 
 if __name__ == "__main__":
-    devices.use_compilation_cache()
+    startup.use_compilation_cache()
     model = models.load(sys.argv[1])
     with tuning.using(Execution(tuned_for="accelerator")):
         packed = inference.Embedder(model, CORPUS.texts)._packed

@@ -173,6 +173,6 @@ def executing(options: object) -> contextlib.AbstractContextManager[None]:
 
 
 def start_jax() -> None:
-    from biasvec_jax import devices
+    from biasvec_jax import startup
 
-    devices.use_compilation_cache()
+    startup.use_compilation_cache()

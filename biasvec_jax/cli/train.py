@@ -54,7 +54,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data, devices, models, tensors
+    from biasvec_jax import data, devices, models, startup, tensors
     from biasvec_jax.models.saving import check_destination
     from biasvec_jax.training import Resume, checkpoints, loop
     from biasvec_jax.training.language import Run
@@ -62,7 +62,7 @@ def run(options: Options) -> None:
     check_destination(options.out, options.overwrite)
     corpus = data.load_corpus(options.corpus, options.category, data.Sources(options.data_dir))
     if options.distributed or options.coordinator:
-        devices.join_cluster(options.coordinator, options.num_processes, options.process_id, options.local_device_ids)
+        startup.join_cluster(options.coordinator, options.num_processes, options.process_id, options.local_device_ids)
     common.start_jax()
     model = models.load(options.model)
     check_destination(options.out, options.overwrite, model)
