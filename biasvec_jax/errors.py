@@ -1,9 +1,12 @@
 """The errors that a user can act on. The command line prints them without a traceback."""
 
+import contextlib
 import difflib
+import errno
+import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +19,10 @@ class BiasVecError(Exception):
 
 class Damaged(BiasVecError):
     """A stored file is cut off or corrupt."""
+
+
+class DiskFull(BiasVecError):
+    """The disk, or the user's quota on it, has no room left."""
 
 
 class Diverged(BiasVecError):
@@ -66,8 +73,42 @@ def some(names: Iterable[object], limit: int = 6) -> str:
     return ", ".join(listed[:limit]) + rest
 
 
+@contextlib.contextmanager
+def parsing(path: object) -> Iterator[None]:
+    """For a block that makes objects of a stored file: a missing key or a wrong type in it raises `Damaged`."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise Damaged(f"{path} is damaged or cut off: {cause}.") from error
+
+
+def disk_full(error: BaseException | None, place: object = None) -> DiskFull | None:
+    """The one error for a full disk or quota, if that is what led to `error`. `place` is what was being written.
+
+    Libraries in Rust and C++ give no error number, so the system's words for it are looked for.
+    """
+    if error is None or isinstance(error, DiskFull):
+        return error
+    for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+        if cause in str(error) and not isinstance(error, BiasVecError):
+            place = place or getattr(error, "filename", None) or "the output"
+            return DiskFull(
+                f"Cannot write {place}: {cause}. Make room on that disk, or within your quota of bytes and files, and "
+                "run the same command again. What was finished is kept."
+            )
+    return disk_full(error.__cause__, place)
+
+
+def cannot_write(place: object, error: Exception) -> BiasVecError:
+    """The error for a write to `place` that has failed with `error`."""
+    cause = getattr(error, "strerror", None) or first_line(error)[:200]
+    return disk_full(error, place) or BiasVecError(f"Cannot write {place}: {cause}.")
+
+
 def explain(error: Exception) -> str | None:
     """The message for an error that a user can act on, or None for a bug."""
+    error = disk_full(error) or error
     if isinstance(error, BiasVecError | OSError):
         return str(error)
     if isinstance(error, MemoryError):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from biasvec_jax.errors import BiasVecError
+from biasvec_jax.errors import BiasVecError, cannot_write
 
 StrPath = str | os.PathLike[str]
 Json = dict[str, Any]
@@ -73,7 +73,7 @@ def atomic(path: StrPath) -> Iterator[Path]:
         else:
             scratch.replace(path)
     except OSError as error:
-        raise BiasVecError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise cannot_write(path, error) from error
     finally:
         remove(scratch)
 
