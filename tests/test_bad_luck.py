@@ -1,6 +1,10 @@
 """What goes wrong through nobody's fault gets a clear message, and loses nothing."""
 
 import contextlib
+import errno
+import fcntl
+import json
+import os
 import resource
 import shutil
 import signal
@@ -12,7 +16,7 @@ import jax
 import pytest
 import tiny
 
-from biasvec_jax import signals
+from biasvec_jax import errors, results, signals
 from biasvec_jax.errors import Interrupted
 from biasvec_jax.training import loop
 
@@ -63,6 +67,91 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_one_before(cli, train):
     assert "Cannot write a checkpoint" in message
     cli("train", **train)
     assert "Resuming at step 3 of 8" in cli.log
+
+
+def refusing(code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_a_full_disk_and_a_quota_have_one_message(code):
+    words = os.strerror(code)
+    from_safetensors = OSError(f"Error while serializing: I/O error: {words} (os error {code})")
+    from_tensorstore = ValueError(f"RESOURCE_EXHAUSTED: Error writing local file [OS error {code}: {words}]")
+    wrapped = RuntimeError("The save has failed.")
+    wrapped.__cause__ = OSError(code, words)
+    for error in (OSError(code, words), from_safetensors, from_tensorstore, wrapped):
+        assert errors.explain(error).startswith(f"Cannot write the output: {words}. Make room on that disk, or")
+        assert str(errors.cannot_write("f", error)).startswith(f"Cannot write f: {words}. Make room on that disk, or")
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_quota_ends_a_launch_at_once_and_costs_no_cell(launch, cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("safetensors.numpy.save_file", refusing(errno.EDQUOT))
+        assert launch(status=1, seeds="0,1")[0] == 1
+    assert cli.log.count("Make room on that disk") == 1
+    assert "failed" not in cli.log
+    assert launch(seeds="0,1")[0] == 2
+
+
+def test_a_file_system_without_locks_is_refused(launch, cli, train, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOSYS))
+    assert "its file system has no `flock`" in cli.error("train", **train)
+    assert launch(status=1) == (0, 0)
+    assert "its file system has no `flock`" in cli.log
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_workdir_whose_name_looks_like_a_pattern_resumes(launch, cli, tmp_path):
+    odd, plain = tmp_path / "run [1] *? #%20", tmp_path / "plain"
+    with at_step(3, lambda: signal.raise_signal(signal.SIGTERM)):
+        launch(status=128 + signal.SIGTERM, workdir=odd)
+    launch(workdir=odd)
+    assert "Resuming at step 3 of 8" in cli.log
+    launch(workdir=plain)
+    assert results.read_results(odd).value.tolist() == results.read_results(plain).value.tolist()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_damage_in_a_store_is_named_set_aside_and_made_again(launch, cli, tmp_path):
+    store = tmp_path / "w"
+    launch()
+    values = results.read_results(store).value.tolist()
+    for path in list(store.rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7Mac OS X")
+    assert launch() == (0, 0)
+
+    def without_checksum(text):  # As earlier releases wrote it.
+        return json.dumps({key: value for key, value in json.loads(text).items() if key != "crc32"})
+
+    cell = next(store.glob("cells/[!.]*/[!.]*"))
+    for damage in (
+        lambda text: without_checksum(text).replace('"scores"', '"scoreS"'),
+        lambda text: without_checksum(text).replace('"value"', '"valuE"'),
+        lambda text: text.replace('"format"', '"formaT"'),
+        lambda text: text.replace('"version"', '"versioN"'),
+        lambda text: text.replace("0.", "1.", 1),
+    ):
+        damaged = damage(cell.read_text())
+        cell.write_text(damaged)
+        assert launch() == (0, 1)
+        assert f"{cell} is damaged" in cli.log
+        assert damaged in [path.read_text() for path in store.glob("damaged/*")]
+    assert results.read_results(store).value.tolist() == values
+
+    (vector,) = store.glob("vectors/[!.]*")
+    whole = vector.read_bytes()
+    vector.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
+    assert f"{vector} is damaged" in cli.error("apply", workdir=store, lambda_=1, out=tmp_path / "out")
+    assert launch() == (1, 0)
+    vector.write_bytes(whole.replace(b"zeros", b"zeroS"))
+    assert launch(lambdas="1,2,3") == (1, 1)
+    assert vector.read_bytes() == whole
+    assert len(list(store.glob("damaged/*.safetensors"))) == 2
 
 
 def test_a_signal_that_lands_in_a_finaliser_is_not_lost():

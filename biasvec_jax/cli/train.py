@@ -64,6 +64,7 @@ def run(options: Options) -> None:
     if options.distributed or options.coordinator:
         startup.join_cluster(options.coordinator, options.num_processes, options.process_id, options.local_device_ids)
     common.start_jax()
+    startup.require_platform()
     model = models.load(options.model)
     check_destination(options.out, options.overwrite, model)
     training = Run(model, corpus, options.recipe, options.seed)
@@ -110,15 +111,16 @@ def _save(model: "Model", trained: "Trained", options: Options) -> None:
 @contextlib.contextmanager
 def _sole_writer(folder: Path) -> Iterator[None]:
     """Keeps other runs out of the folder, and removes it afterwards unless a checkpoint is left in it."""
-    import filelock
+    from biasvec_jax import locks
 
-    try:
-        lock = filelock.FileLock(folder / "lock").acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise BiasVecError(f"Another process is training in {folder}. Choose another --out.") from error
-    try:
-        with lock:
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(locks.holding(folder / "lock", wait=False))
+        except locks.Held as error:
+            raise BiasVecError(f"Another process is training in {folder}. Choose another --out.") from error
+        try:
             yield
-    finally:
-        if all(entry.name == "lock" for entry in folder.iterdir()):
-            files.remove(folder)
+        finally:
+            held.close()
+            if all(entry.name == "lock" for entry in folder.iterdir()):
+                files.remove(folder)

@@ -2,7 +2,7 @@
 
 import logging
 
-from biasvec_jax import files, tensors, vectors
+from biasvec_jax import errors, files, tensors, vectors
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.methods import Fit
 from biasvec_jax.models import Model
@@ -45,10 +45,10 @@ def _load(fit: Fit, store: Store) -> Stored | None:
     if path is None:
         return None
     try:
-        return fit.kind._load_whole(path)
+        with errors.parsing(path):
+            return fit.kind._load_whole(path)
     except Damaged:
-        log.warning("%s is damaged or cut off. Making it again.", path)
-        files.remove(path)
+        log.warning("%s is damaged or cut off. It is set aside as %s, and made again.", path, store.set_aside(path))
         return None
 
 
@@ -79,7 +79,14 @@ def load_vector(key: str, store: Store) -> Vector:
             f"The vector {store.kept_file(key)} was not kept, or is not trained yet. "
             "Repeat the launch with --keep_vectors=all."
         )
-    vector = Vector._load_whole(path)
+    try:
+        with errors.parsing(path):
+            vector = Vector._load_whole(path)
+    except Damaged as error:
+        raise Damaged(
+            f"{path} is damaged or cut off. It is set aside as {store.set_aside(path)}. Repeat the launch, which makes "
+            "it again."
+        ) from error
     if vector.fingerprint != store.hashes((key,))[key]:
         raise BiasVecError(f"{path} is not the vector that was scored. Repeat the launch.")
     return vector

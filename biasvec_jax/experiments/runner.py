@@ -8,9 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import filelock
-
-from biasvec_jax import files, tensors, tuning
+from biasvec_jax import errors, files, locks, startup, tensors, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure, some
 from biasvec_jax.experiments import edits, fits, jobs
@@ -88,6 +86,7 @@ class Launch:
 
     def __post_init__(self) -> None:
         require_choice("keep_vectors", self.keep_vectors, Keep)
+        startup.require_platform()
         self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
@@ -96,7 +95,7 @@ class Launch:
         self.jobs = jobs.shard(self.plan.jobs, *self.shard)
         if self.plan.combinations and self.keep_vectors != "all":
             raise BiasVecError("Combinations need every vector. Pass --keep_vectors=all.")
-        self._scorer = CellScorer(self.store, on_error=lambda cells, error: self._fail(cells, Failure.of(error)))
+        self._scorer = CellScorer(self.store, on_error=lambda cells, error: self._fail(cells, _failure(error)))
         self._failures = 0
 
     def run(self) -> int:
@@ -166,11 +165,11 @@ class Launch:
     def _run_job(self, job: Job, wait: bool) -> bool:
         """Returns False, having done nothing, if another process holds any of its fits and `wait` is off."""
         names = [fit.key for fit in job.fits] or [job.curves[0].subjects[0].without_lambda.key]
-        with contextlib.ExitStack() as locks:
+        with contextlib.ExitStack() as held:
             try:
                 for name in sorted(names):  # All processes take them in one order, so none waits for another in turn.
-                    locks.enter_context(filelock.FileLock(self.store.root / "locks" / name, blocking=wait))
-            except filelock.Timeout:
+                    held.enter_context(locks.holding(self.store.root / "locks" / name, wait))
+            except locks.Held:
                 return False
             self._complete(job)
         return True
@@ -191,7 +190,7 @@ class Launch:
             try:
                 obtain(fit.key)
             except Exception as error:
-                broken[fit.key] = Failure.of(error)
+                broken[fit.key] = _failure(error)
         for curve in job.curves:
             causes = [broken[fit.key] for fit in curve.fits if fit.key in broken]
             if causes:
@@ -200,7 +199,7 @@ class Launch:
             try:
                 self._score(curve, obtain, earlier_hashes)
             except Exception as error:
-                self._fail(self._scorer.missing(curve), Failure.of(error))
+                self._fail(self._scorer.missing(curve), _failure(error))
         if self._failures == earlier_failures:
             for fit in job.fits:
                 fits.settle(fit, self.store, self._keeps(job, fit))
@@ -240,3 +239,11 @@ class Launch:
         for subject, metric in cells:
             self.store.add_failure(subject, record_of(metric), failure.cause, failure.traceback)
         self._failures += len(cells) or 1
+
+
+def _failure(error: Exception) -> Failure:
+    """What is recorded of an error that costs some cells. A full disk would cost all the rest, and ends the launch."""
+    full = errors.disk_full(error)
+    if full:
+        raise full
+    return Failure.of(error)

@@ -8,21 +8,26 @@ outlines/   the summary of each vector that was subtracted
 vectors/    the vectors and projections that are kept
 scratch/    checkpoints, and vectors that are still in use
 locks/      one for each fit or curve that a process can be working on
+damaged/    files that were found damaged, and have been made again
 """
 
+import contextlib
 import dataclasses
 import datetime
 import functools
 import importlib.metadata
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from biasvec_jax import files, versions
+from biasvec_jax import files
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.files import Json
-from biasvec_jax.results import chance
+from biasvec_jax.results import chance, sealed
 from biasvec_jax.results.cells import BASE, Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
@@ -33,6 +38,7 @@ log = logging.getLogger(__name__)
 _LIBRARIES = ("biasvec_jax", "jax", "jaxlib", "flax", "optax", "transformers", "tokenizers", "numpy", "scikit-learn")
 _OURS = ("results.csv", "changes.csv", "report.html", "tables", "figures", "scratch")
 
+T = TypeVar("T")
 Hashes = Mapping[str, str | None]  # The hash of each fit's arrays, by its key.
 
 
@@ -42,6 +48,7 @@ class Store:
     def __init__(self, workdir: files.StrPath, execution: Json | None = None) -> None:
         """`execution` says how this process computes, and is recorded with what it adds."""
         self.root, self._execution = Path(workdir).expanduser().absolute(), execution
+        self._damaged: set[Path] = set()
 
     def check_usable(self) -> None:
         """Refuses a folder that cannot be written, or in which a grid would overwrite someone's files."""
@@ -53,30 +60,28 @@ class Store:
     def add_launch(self, manifest: Manifest) -> None:
         record = manifest.to_json()
         path = self.root / "launches" / f"{files.digest(record)}.json"
-        files.write(path, versions.stamp("launch", record | {"time": _now()}))
+        self._write("launch", path, record | {"time": _now()})
 
     def launches(self) -> list[Manifest]:
         """The manifests, oldest first."""
-        paths = sorted(self.root.glob("launches/*.json"))
+        paths = self._launch_files()
         if not paths:
             raise BiasVecError(f"{self.root} holds no grid. Start one with `biasvec run --workdir={self.root}`.")
         try:
-            records = [versions.unstamp("launch", path.read_bytes(), path) for path in paths]
+            timed = [sealed.read("launch", path, _timed_manifest) for path in paths]
         except Damaged as error:
             raise Damaged(f"{error} Repeat that launch to write it again, or delete it.") from error
-        return [Manifest.from_json(record) for record in sorted(records, key=lambda record: record["time"])]
+        return [manifest for _, manifest in sorted(timed, key=operator.itemgetter(0))]
 
     def intact_launches(self) -> Iterator[Manifest]:
         """The manifests that can be read, in any order. A launch needs no other to be whole."""
-        records = (self._read("launch", path) for path in self.root.glob("launches/*.json"))
-        return (Manifest.from_json(record) for record in records if record)
+        return filter(None, (self._read("launch", path, Manifest.from_json) for path in self._launch_files()))
 
     def fit(self, key: str) -> FitRecord | None:
-        record = self._read("fit", self.root / "fits" / f"{key}.json")
-        return FitRecord(**{name: record[name] for name in FitRecord._fields if name in record}) if record else None
+        return self._read("fit", self.root / "fits" / f"{key}.json", _fit_record)
 
     def add_fit(self, key: str, record: FitRecord) -> None:
-        files.write(self.root / "fits" / f"{key}.json", versions.stamp("fit", record._asdict() | self._circumstances()))
+        self._write("fit", self.root / "fits" / f"{key}.json", record._asdict() | self._circumstances())
 
     def hashes(self, keys: Sequence[str]) -> dict[str, str | None]:
         """The hash of each fit's arrays, or None for one that has never been made."""
@@ -85,13 +90,12 @@ class Store:
 
     def vector_summary(self, subject: Subject, hashes: Hashes) -> VectorSummary | None:
         """What is known of the subject's vector, which is the same for every λ."""
-        record = self._read("outline", self._summary_file(subject, hashes))
-        return VectorSummary([LeafNorm(**leaf) for leaf in record["leaves"]], record["sketch"]) if record else None
+        return self._read("outline", self._summary_file(subject, hashes), _vector_summary)
 
     def add_vector_summary(self, subject: Subject, hashes: Hashes, summary: VectorSummary) -> None:
         leaves = [leaf._asdict() for leaf in summary.leaves]
         record = {"subject": subject.without_lambda.to_json(), "leaves": leaves, "sketch": summary.sketch}
-        files.write(self._summary_file(subject, hashes), versions.stamp("outline", record))
+        self._write("outline", self._summary_file(subject, hashes), record)
 
     def scratch(self, key: str) -> Path:
         return self.root / "scratch" / key
@@ -110,14 +114,18 @@ class Store:
 
         Only intervals need the `stimuli` and their bootstraps, which take most of the memory.
         """
-        record = self._read("cell", self._cell_file(subject, metric, hashes))
-        if record:
+
+        def done(record: Json) -> Cell:
             if subject.method == BASE and metric.name == "seat":
                 for stored in record["scores"]:
                     _add_chance_level(stored, metric)
             return Cell(subject, metric, [_score(stored, stimuli) for stored in record["scores"]])
-        failure = self._read("failure", self._failure_file(subject, metric))
-        return Cell(subject, metric, failure=failure["cause"] if failure else None)
+
+        cell = self._read("cell", self._cell_file(subject, metric, hashes), done)
+        if cell:
+            return cell
+        cause = self._read("failure", self._failure_file(subject, metric), operator.itemgetter("cause"))
+        return Cell(subject, metric, failure=cause)
 
     def cells(self, launches: Sequence[Manifest], stimuli: bool) -> Iterator[Cell]:
         """Every cell that these launches expect, once. Its metric has the newest description, and every label."""
@@ -140,12 +148,24 @@ class Store:
             **self._circumstances(),
             "scores": [score.to_json() for score in scores],
         }
-        files.write(self._cell_file(subject, metric, hashes), versions.stamp("cell", record))
+        self._write("cell", self._cell_file(subject, metric, hashes), record)
         files.remove(self._failure_file(subject, metric))
 
     def add_failure(self, subject: Subject, metric: MetricRecord, cause: str, traceback: str) -> None:
         record = {"subject": subject.to_json(), "metric": metric.identity(), "cause": cause, "traceback": traceback}
-        files.write(self._failure_file(subject, metric), versions.stamp("failure", record | self._circumstances()))
+        self._write("failure", self._failure_file(subject, metric), record | self._circumstances())
+
+    def set_aside(self, path: Path) -> Path:
+        """Moves a damaged file out of the way, and returns where it now is."""
+        target = self.root / "damaged" / f"{path.parent.name}-{path.stem}-{uuid.uuid4().hex[:8]}{path.suffix}"
+        target.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Another shard has moved it.
+            path.rename(target)
+        return target
+
+    def _launch_files(self) -> list[Path]:
+        """Hidden files are not ours: a copy by way of macOS leaves a `._NAME` beside each file."""
+        return sorted(self.root.glob("launches/[!.]*.json"))
 
     def _circumstances(self) -> Json:
         return {"time": _now(), "versions": _versions(), "execution": self._execution}
@@ -162,14 +182,35 @@ class Store:
     def _failure_file(self, subject: Subject, metric: MetricRecord) -> Path:
         return self.root / "failures" / f"{files.digest([subject.key, metric.key])}.json"
 
-    def _read(self, kind: str, path: Path) -> Json | None:
+    def _read(self, kind: str, path: Path, build: Callable[[Json], T]) -> T | None:
+        """None if the file is missing or damaged. Reading changes nothing, so that a read-only store has a report."""
         try:
-            return versions.unstamp(kind, path.read_bytes(), path)
+            return sealed.read(kind, path, build)
         except FileNotFoundError:
             return None
         except Damaged as error:
-            log.warning("%s It counts as missing, and a launch makes it again.", error)
+            if path not in self._damaged:
+                log.warning("%s It counts as missing. A launch moves it to damaged/, and makes it again.", error)
+            self._damaged.add(path)
             return None
+
+    def _write(self, kind: str, path: Path, record: Json) -> None:
+        if path in self._damaged:
+            self.set_aside(path)
+            self._damaged.remove(path)
+        sealed.write(kind, path, record)
+
+
+def _timed_manifest(record: Json) -> tuple[str, Manifest]:
+    return record["time"], Manifest.from_json(record)
+
+
+def _fit_record(record: Json) -> FitRecord:
+    return FitRecord(**{name: record[name] for name in FitRecord._fields if name in record})
+
+
+def _vector_summary(record: Json) -> VectorSummary:
+    return VectorSummary([LeafNorm(**leaf) for leaf in record["leaves"]], record["sketch"])
 
 
 def _add_chance_level(stored: Json, metric: MetricRecord) -> None:

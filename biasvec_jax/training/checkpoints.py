@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import jax
 
 from biasvec_jax import devices, files, versions
-from biasvec_jax.errors import BiasVecError, first_line
+from biasvec_jax.errors import BiasVecError, cannot_write, first_line
 from biasvec_jax.settings import Checkpointing
 
 COPIES = 6  # Of the weights' size on disk: they and Adam's two moments, in a checkpoint and the one that replaces it.
@@ -48,6 +49,7 @@ class Checkpoints:
     def __init__(self, resume: Resume, poll: devices.Poll) -> None:
         self._folder, self._schedule = Path(resume.folder).absolute(), resume.schedule
         self._poll, self._saved, self._saved_at = poll, 0, time.monotonic()
+        self._opened = contextlib.ExitStack()
 
     def is_due(self, step: int) -> bool:
         """The same on every process, whose clocks differ. All must ask at the same steps."""
@@ -86,20 +88,15 @@ class Checkpoints:
 
     def close(self) -> None:
         """Waits until the last checkpoint is on disk."""
-        if "_manager" in vars(self):
-            with self._writing():
-                self._manager.close()
+        with self._writing():
+            self._opened.close()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
-            cause = "No space left on device" if "No space left" in str(error) else first_line(error)[:200]
-            raise BiasVecError(
-                f"Cannot write a checkpoint in {self._folder}: {cause}. Once that is mended, the same command "
-                "carries on from the last whole one."
-            ) from error
+            raise cannot_write(f"a checkpoint in {self._folder}", error) from error
 
     @functools.cached_property
     def _manager(self) -> Any:
@@ -107,4 +104,9 @@ class Checkpoints:
 
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
         metadata = {"version": versions.format_version("checkpoint")}
-        return ocp.CheckpointManager(self._folder, options=options, metadata=metadata)
+        # Orbax finds its own files by patterns that begin with the folder's path, in which `[1]` would match only `1`.
+        # So it reaches the folder through a link with a plain name.
+        self._folder.mkdir(parents=True, exist_ok=True)
+        link = Path(self._opened.enter_context(tempfile.TemporaryDirectory())) / "checkpoints"
+        link.symlink_to(self._folder)
+        return self._opened.enter_context(ocp.CheckpointManager(link, options=options, metadata=metadata))

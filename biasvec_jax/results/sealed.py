@@ -1,0 +1,40 @@
+"""A store's JSON files. Each ends with a checksum of its text, so that a changed digit cannot pass for a result."""
+
+import json
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from biasvec_jax import errors, files, versions
+from biasvec_jax.files import Json
+
+T = TypeVar("T")
+
+_SEAL = re.compile(rb', "crc32": "([0-9a-f]{8})"\}\Z')
+_SEAL_BYTES = len(', "crc32": "00000000"}')
+
+
+def write(kind: str, path: Path, record: Json) -> None:
+    """Writes the record atomically, with its kind, its format version and its checksum."""
+    body = versions.stamp(kind, record).encode().removesuffix(b"}")
+    files.write(path, b'%s, "crc32": "%08x"}' % (body, zlib.crc32(body)))
+
+
+def read(kind: str, path: Path, build: Callable[[Json], T]) -> T:
+    """Returns what `build` makes of the record in a file. Earlier releases wrote no checksum, so it may have none.
+
+    Raises:
+        Damaged: the file fails its checksum, or is not the record that `build` expects.
+    """
+    text = path.read_bytes()
+    with errors.parsing(path):
+        record = json.loads(text)
+        if record.pop("format") != f"biasvec-{kind}" or not isinstance(record["version"], int):
+            raise ValueError(f"it is no {kind} file")
+        record = versions.migrate(kind, record, path)
+        seal = _SEAL.match(text[-_SEAL_BYTES:])
+        if seal and int(seal[1], 16) != zlib.crc32(text[:-_SEAL_BYTES]):
+            raise ValueError("it fails its checksum")
+        return build(record)
