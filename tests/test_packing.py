@@ -1,11 +1,16 @@
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from biasvec_jax import randomness
+from biasvec_jax import data, randomness
 from biasvec_jax.data import packing
+from biasvec_jax.models import tokenizer
+from biasvec_jax.training import token_keys
 
 
 @given(st.lists(st.lists(st.integers(1, 999), min_size=1, max_size=64), min_size=1, max_size=40), st.integers(1, 5))
@@ -44,3 +49,19 @@ def test_hashed_bits_are_uniform_independent_and_the_same_in_jax():
     for first, second in [(draws[:-1], draws[1:]), (draws[:, :-1], draws[:, 1:])]:
         assert stats.chisquare(np.bincount((10 * first + second).ravel())).pvalue > 0.001
     np.testing.assert_array_equal(randomness.fold("test", jnp.arange(300)[:, None], jnp.arange(300)), bits)
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_corpus_in_pieces_gives_what_it_gives_whole(paired, bert, monkeypatch, caplog):
+    corpus = data.load_corpus("demo")
+
+    def sentences():
+        twins = bert.tokenizer.encode(corpus.anti) if paired else None
+        return token_keys.identify(bert.tokenizer.encode(corpus.texts, truncate=8), twins)
+
+    whole = sentences()
+    for module in (packing, tokenizer):
+        monkeypatch.setattr(module, "PIECE", 7)
+    np.testing.assert_equal(dataclasses.astuple(sentences()), dataclasses.astuple(whole))
+    first, second = caplog.messages
+    assert first == second and "are cut there" in first

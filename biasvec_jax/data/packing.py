@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 MIN_ROW_LENGTH = 64
+PIECE = 4096  # A corpus is worked through this many sequences at a time, as what is made on the way is far larger.
 
 Rows = Sequence[Sequence[int]]  # The sequences in each row.
 
@@ -42,6 +43,17 @@ class Sequences:
             keys=np.zeros(len(flat), np.uint32),
             lengths=np.array([len(sequence) for sequence in tokens], np.int32),
         )
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Sequences"]) -> Self:
+        """The sequences of one or more pieces, in order."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in names})
+
+    def pieces(self) -> Iterator[tuple[int, "Sequences"]]:
+        """A few thousand sequences at a time, each time with the index of the first."""
+        for first in range(0, len(self), PIECE):
+            yield first, self.take(np.arange(first, min(first + PIECE, len(self))))
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 
 from biasvec_jax import files, versions
-from biasvec_jax.data.packing import Sequences
+from biasvec_jax.data.packing import PIECE, Sequences
 from biasvec_jax.errors import BiasVecError, first_line, some
 from biasvec_jax.files import Json
 from biasvec_jax.models import hub
@@ -61,14 +61,18 @@ class Tokenizer:
         """
         limit = min(truncate or self._config.max_length, self._config.max_length)
         self._backend.enable_truncation(limit, strategy="longest_first")
-        encodings = self._backend.encode_batch_fast(list(texts))
-        cut = [text for text, encoding in zip(texts, encodings, strict=True) if encoding.overflowing]
+        pieces, cut = [], []
+        for first in range(0, len(texts) or 1, PIECE):
+            piece = list(texts[first : first + PIECE])
+            encodings = self._backend.encode_batch_fast(piece)
+            cut += [text for text, encoding in zip(piece, encodings, strict=True) if encoding.overflowing]
+            types = [encoding.type_ids for encoding in encodings] if self._config.num_types > 1 else None
+            pieces.append(Sequences.of([encoding.ids for encoding in encodings], types))
         if cut:
             if truncate is None:
                 raise BiasVecError(f"{str(cut[0])[:60]!r}… is longer than the model's {limit} tokens. Shorten it.")
             log.warning("%d of %d texts are longer than %d tokens, and are cut there.", len(cut), len(texts), limit)
-        types = [encoding.type_ids for encoding in encodings] if self._config.num_types > 1 else None
-        sequences = Sequences.of([encoding.ids for encoding in encodings], types)
+        sequences = Sequences.joined(pieces)
         if not sequences.lengths.all():
             raise BiasVecError(f"The text {texts[int(sequences.lengths.argmin())]!r} has no tokens.")
         return sequences
@@ -84,8 +88,9 @@ class Tokenizer:
         is_unknown = encoded.tokens == self._unknown_id
         if not is_unknown.any():
             return
-        share = is_unknown.sum() / (is_unknown | ~np.isin(encoded.tokens, self.special_ids)).sum()
-        holders = np.unique(encoded.owners[is_unknown])
+        other_special = sum(np.count_nonzero(encoded.tokens == one) for one in {*self.special_ids} - {self._unknown_id})
+        share = is_unknown.sum() / (len(encoded.tokens) - other_special)
+        holders = np.flatnonzero(np.logical_or.reduceat(is_unknown, encoded.starts))
         examples = some((f"{texts[at]!r:.40}" for at in holders[:3]), 3)
         if share > _MOST_UNKNOWN:
             raise BiasVecError(
@@ -135,6 +140,11 @@ def _build(folder: Path) -> Json:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The Rust tokenizers raise plain `Exception`.
         raise BiasVecError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise BiasVecError(
+            f"The tokenizer in {folder} is a {type(loaded).__name__}, which exists only in Python. Only those that the "
+            "`tokenizers` library can run are supported: use a model that comes with a tokenizer.json."
+        )
     return {
         "backend": loaded.backend_tokenizer.to_str(),
         "encode_special_tokens": loaded.backend_tokenizer.encode_special_tokens,

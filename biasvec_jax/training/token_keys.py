@@ -7,6 +7,7 @@ import numpy as np
 
 from biasvec_jax import randomness
 from biasvec_jax.data.packing import Sequences
+from biasvec_jax.errors import BiasVecError
 
 
 def identify(sequences: Sequences, twins: Sequences | None = None) -> Sequences:
@@ -15,11 +16,17 @@ def identify(sequences: Sequences, twins: Sequences | None = None) -> Sequences:
     With `twins`, a token takes the position of its counterpart in the twin sentence. Two runs with one seed
     then mask and drop the same words, even after a fill whose length differs.
     """
-    positions = sequences.positions
-    if twins is not None:
-        pairs = zip(sequences.tolist(), twins.tolist(), strict=True)
-        positions = np.concatenate([_aligned_positions(ours, theirs) for ours, theirs in pairs])
-    return dataclasses.replace(sequences, keys=randomness.fold("token", sequences.owners, positions))
+    if twins is not None and len(twins) != len(sequences):
+        raise BiasVecError(f"There are {len(sequences)} texts and {len(twins)} twins. Each text needs one.")
+    keys = np.empty(len(sequences.tokens), np.uint32)
+    for first, piece in sequences.pieces():
+        positions = piece.positions
+        if twins is not None:
+            pairs = zip(piece.tolist(), twins.take(first + np.arange(len(piece))).tolist(), strict=True)
+            positions = np.concatenate([_aligned_positions(ours, theirs) for ours, theirs in pairs])
+        start = sequences.starts[first]
+        keys[start : start + len(positions)] = randomness.fold("token", first + piece.owners, positions)
+    return dataclasses.replace(sequences, keys=keys)
 
 
 def _aligned_positions(ours: tuple[int, ...], theirs: tuple[int, ...]) -> np.ndarray:
