@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.errors
 
 from biasvec_jax.data import reading
-from biasvec_jax.errors import BiasVecError, first_line
+from biasvec_jax.errors import BiasVecError, disk_full, first_line
 from biasvec_jax.files import Json
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ _SIDE_FILES = (
     "config_sentence_transformers.json",
     "sentence_*_config.json",
 )
-_ADAPTER = "adapter_config.json"
+_ADAPTER, _TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
 
 
@@ -51,14 +52,10 @@ def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str
         raise BiasVecError(f"{name} is not a folder. A model is a Hub id, or a folder that holds config.json.")
     with _asking_the_hub(name):
         config = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
-        if not isinstance(config, str) or not _is_whole(Path(config).parent):
-            config = huggingface_hub.hf_hub_download(repo, "config.json", revision=revision or None)
-    folder = Path(config).parent
-    if not _is_whole(folder):
-        check_config(Path(config))
-        log.info("Downloading %s", name)
-        with _asking_the_hub(name):
-            _download(repo, folder, [*_SIDE_FILES, CARD, PROVENANCE, _ADAPTER, _WEIGHTS, _INDEX])
+    if isinstance(config, str) and _is_whole(repo, Path(config).parent):
+        folder = Path(config).parent
+    else:
+        folder = _fetch(name, check_config)
     _refuse_adapter(folder, name)
     return folder, f"{repo}@{folder.name}"
 
@@ -148,11 +145,29 @@ def _asking_the_hub(name: str) -> Iterator[None]:
     except BiasVecError:
         raise
     except Exception as error:  # The Hub client's errors have no common base.
-        raise BiasVecError(
+        raise disk_full(error, f"{name} to {huggingface_hub.constants.HF_HUB_CACHE}") or BiasVecError(
             f"The model {name!r} is not a local folder, and the Hub did not supply it "
             f"({first_line(error)}). Check the spelling and the network. "
             f"For an offline machine, run `biasvec fetch --models={name}` where there is one."
         ) from error
+
+
+def _fetch(name: str, check_config: Callable[[Path], object]) -> Path:
+    """Downloads what the cache lacks of a model, and returns its snapshot."""
+    repo, _, revision = name.partition("@")
+    with _asking_the_hub(name):
+        config = Path(huggingface_hub.hf_hub_download(repo, "config.json", revision=revision or None))
+    check_config(config)
+    log.info("Downloading %s", name)
+    with _asking_the_hub(name):
+        _download(repo, config.parent, [*_SIDE_FILES, CARD, PROVENANCE, _ADAPTER, _WEIGHTS, _INDEX])
+    if _may_lack_tokenizer_config(repo, config.parent):  # With no network, a download passes silently.
+        raise BiasVecError(
+            f"The cached copy of {name} has no {_TOKENIZER_CONFIG}, and the Hub cannot be asked whether the model has "
+            f"one. Without it, a cased model would lower-case its text. Run `biasvec fetch --models={name}` where "
+            "there is a network."
+        )
+    return config.parent
 
 
 def _download(repo: str, snapshot: Path, patterns: list[str]) -> None:
@@ -163,14 +178,25 @@ def _download(repo: str, snapshot: Path, patterns: list[str]) -> None:
         huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(repo: str, folder: Path) -> bool:
     """Another tool, or a cut-off download, may have cached only some of a snapshot's files."""
     try:
         weights = weight_files(folder)
     except BiasVecError:
         return False
     has_vocabulary = any((folder / name).exists() for name in VOCABULARIES)
-    return has_vocabulary and all(file.exists() for file in weights)
+    return has_vocabulary and all(file.exists() for file in weights) and not _may_lack_tokenizer_config(repo, folder)
+
+
+def _may_lack_tokenizer_config(repo: str, snapshot: Path) -> bool:
+    """Some models have none. The cache then says so: by a mark if it was asked for, or else in its list of files."""
+    if huggingface_hub.try_to_load_from_cache(repo, _TOKENIZER_CONFIG, revision=snapshot.name) is not None:
+        return False
+    try:
+        listed = huggingface_hub.get_cached_repo_tree(repo, revision=snapshot.name)
+    except huggingface_hub.errors.CachedRepoTreeNotFoundError:
+        return True
+    return any(file.path == _TOKENIZER_CONFIG for file in listed)
 
 
 def _has_its_modules(folder: Path) -> bool:

@@ -38,7 +38,12 @@ GPT2 = Family(
         "resid_pdrop": 0.1,
         "attn_pdrop": 0.1,
     },
-    fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True},
+    fixed={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "tie_word_embeddings": True,
+        "is_causal": True,
+    },
     config=_gpt2_config,
     prefix="transformer.",
     encoder={"embeddings/word": "wte", "embeddings/position": "wpe", "norm": "ln_f"},
