@@ -1,17 +1,20 @@
 import csv
 import dataclasses
+import email.utils
 import http.server
 import io
 import json
 import threading
+import time
+from unittest import mock
 
 import pandas
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from biasvec_jax import data, files
-from biasvec_jax.data import reading, sources, wikitext
+from biasvec_jax.data import reading, sources, wikitext, word_vectors
 from biasvec_jax.data.corpora import sentence_ids
 from biasvec_jax.errors import BiasVecError
 
@@ -32,6 +35,51 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path_factory, rows, del
     path = tmp_path_factory.getbasetemp() / "table.csv"
     path.write_bytes(buffer.getvalue().encode(encoding))
     assert [(row["set"], row["text"]) for row in reading.read_table(path, {"set": (), "text": ()})] == rows
+
+
+SENTENCES = {  # An encoding shows only in a few words of its language.
+    "utf-8": "γιατρός 医生 came 🙂",
+    "utf-32": "γιατρός 医生 came 🙂",
+    "cp1252": "La mère préfère le café, et l’élève naïve est déjà là",
+    "cp1251": "Женщина работает в больнице, пока мужчина остаётся дома",
+    "gb18030": "这位护士每天早上都在医院里照顾病人和他们的家人",
+}
+awkward = st.text("ab ,;\"'|\t\n\\#", max_size=6)
+
+
+@given(
+    st.lists(st.tuples(awkward, awkward, awkward), min_size=1, max_size=4),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(list(SENTENCES)),
+    st.sampled_from([".csv", ".tsv", ".txt"]),
+)
+@settings(max_examples=150)
+def test_awkward_cells_read_back_in_any_dialect(tmp_path_factory, parts, delimiter, quoting, newline, encoding, suffix):
+    rows = [(f"{before}{SENTENCES[encoding]}{after}", note) for before, after, note in parts]
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows([("text", "note"), *rows])
+    path = tmp_path_factory.getbasetemp() / f"table{suffix}"
+    path.write_text(buffer.getvalue(), encoding, newline=newline)
+    with mock.patch.object(reading.log, "warning") as warning:
+        read = [(row.cells["text"], row.cells["note"]) for row in reading.read_table(path, {"text": ()}, {"note": ()})]
+    is_ambiguous = delimiter == "\t" and "each a whole row" in str(warning.call_args)  # As a TSV with no quoting.
+    assert is_ambiguous or read == [(text.strip(), note.strip()) for text, note in rows]
+
+
+@given(st.lists(st.text("ab ,;\"'\t\n{}[]:", max_size=12), max_size=4), st.sampled_from(reading.TABLE_SUFFIXES))
+@settings(max_examples=100)
+def test_any_text_below_a_header_is_read_or_refused_by_name(tmp_path_factory, lines, suffix):
+    path = tmp_path_factory.getbasetemp() / f"broken{suffix}"
+    path.write_text("\n".join(["text,note", *lines]))
+    try:
+        rows = reading.read_table(path, {"text": ()}, {"note": ()})
+    except BiasVecError as error:
+        assert str(path) in str(error)
+    else:
+        letters = [letter for row in rows for cell in row.cells.values() for letter in cell if letter.isalpha()]
+        assert letters == [letter for line in lines for letter in line if letter.isalpha()]
 
 
 def test_a_corpus_is_the_same_in_every_format(tmp_path):
@@ -154,6 +202,36 @@ def test_a_hub_data_set_is_staged_once_and_then_read_offline(tmp_path, monkeypat
     assert data.load_corpus(name, sources=data.Sources(tmp_path / "data")).texts == ("NA", "007")
 
 
+def test_a_hub_data_sets_classes_arrive_as_their_names(tmp_path, monkeypatch):
+    import datasets
+
+    kinds = datasets.ClassLabel(names=["gender", "race"])
+    features = datasets.Features(text=datasets.Value("string"), category=kinds, votes={"all": datasets.List(kinds)})
+    columns = {"text": ["He left.", "She left."], "category": [1, 0], "votes": [{"all": [0, -1]}, {"all": []}]}
+    published = {"refs/pr/1": datasets.Dataset.from_dict(columns, features).to_iterable_dataset()}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, revision, **__: published[revision])
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    staging = data.Sources(tmp_path, stage=True)
+    assert data.load_corpus("hub:lab/set@refs/pr/1", "gender", staging).texts == ("She left.",)
+    first = json.loads(staging.data_set("lab/set@refs/pr/1").read_text().splitlines()[0])
+    assert first["votes"] == {"all": ["gender", -1]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "cp1251"])
+def test_word_vectors_get_their_encoding_from_words_that_come_late(encoding, tmp_path, caplog):
+    words = [*(f"word{number}" for number in range(10_000)), *"мужчина женщина работа семья".split()]
+    (tmp_path / "v.txt").write_text("".join(f"{word} {at} 0.5\n" for at, word in enumerate(words)), encoding)
+    vectors = word_vectors.read_word_vectors(tmp_path / "v.txt", {"word0", "женщина"})
+    assert {word: vector[0] for word, vector in vectors.items()} == {"word0": 0, "женщина": 10_001}
+    assert ("read as cp1251, which gives 'мужчина'" in caplog.text) == (encoding == "cp1251")
+
+
+def test_a_rare_word_that_is_cut_in_two_changes_no_other(tmp_path):
+    lines = [f"café{number} 1 2\n".encode() for number in range(1000)]
+    (tmp_path / "v.txt").write_bytes(b"".join([*lines, b"caf\xc3 3 4\n"]))
+    assert list(word_vectors.read_word_vectors(tmp_path / "v.txt", {"café7"})) == ["café7"]
+
+
 def test_a_test_is_the_same_as_json_and_as_a_table(tmp_path):
     (test,) = data.load_tests("demo-traits")
     rows = [(name, text) for name in ("targ1", "targ2", "attr1", "attr2") for text in getattr(test, name)]
@@ -200,8 +278,10 @@ def mirror(monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            status, body = replies.pop(0)
+            status, body, *headers = replies.pop(0)
             self.send_response(status)
+            for header in headers:
+                self.send_header(*header)
             self.send_header("Content-Length", "6")
             self.end_headers()
             self.wfile.write(body)
@@ -226,7 +306,31 @@ def test_a_download_is_retried_until_its_hash_is_right(cli, mirror, tmp_path):
     assert cli.rows("fetch", data_dir=tmp_path, mirror=url)[0]["state"] == "taken as it is"
 
 
-@pytest.mark.parametrize(("answers", "cause"), [([(200, b"hullo\n")] * 4, "its hash is"), ([(404, b"absent")], "404")])
+def test_a_download_waits_as_long_as_the_server_asks(mirror, tmp_path, monkeypatch):
+    url, replies = mirror
+    waits, date = [], email.utils.formatdate(time.time() + 200, usegmt=True)
+    monkeypatch.setattr(sources._download.retry, "sleep", waits.append)
+    replies += [(429, b"later!", ("Retry-After", asked)) for asked in ("60", date, "soon")] + [(200, b"hello\n")]
+    assert data.Sources(tmp_path, mirror=url, stage=True).pinned("seat/a+b.jsonl").read_text() == "hello\n"
+    assert waits == [60, pytest.approx(170, abs=30), 4.5]
+
+
+@pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_nothing_is_downloaded_offline(variable, mirror, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setenv(variable, "1")
+    with pytest.raises(BiasVecError, match="not on this machine"):
+        data.Sources(tmp_path, mirror=mirror[0], stage=True).pinned("seat/a+b.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("answers", "cause"),
+    [
+        ([(200, b"hullo\n")] * 4, "its hash is"),
+        ([(404, b"absent")], "404"),
+        ([(429, b"later!", ("Retry-After", "86400"))], "Too Many Requests"),
+    ],
+)
 def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(answers, cause, cli, mirror, tmp_path):
     url, replies = mirror
     replies += answers
@@ -244,9 +348,6 @@ def test_data_is_looked_for_in_order_and_the_cache_fills_on_first_use(mirror, tm
     (variable / "seat").mkdir(parents=True)
     monkeypatch.setenv("BIASVEC_DATA_DIR", str(variable))
     monkeypatch.setenv("BIASVEC_CACHE_DIR", str(tmp_path / "cache"))
-    with monkeypatch.context() as offline, pytest.raises(BiasVecError, match="not on this machine"):
-        offline.setenv("HF_HUB_OFFLINE", "1")
-        data.Sources(flag, mirror=url).bias_bench("seat/a+b.jsonl")
     replies.append((200, b"hello\n"))
     for folder in (tmp_path / "cache/data", variable, flag):
         if folder.exists():

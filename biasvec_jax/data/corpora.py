@@ -141,13 +141,8 @@ def _read(path: Path, name: str, text_column: str = "") -> Corpus:
         return Corpus(name, lines)
 
     column = text_column or "text"
-    words_in: collections.Counter[str] = collections.Counter()  # For every column, in case the wrong one is read.
-
-    def flatten(place: str, record: reading.Record) -> reading.Record:
-        words_in.update({key: len(cell.split()) for key, cell in record.items() if isinstance(cell, str)})
-        return stereoset.flatten(place, record)
-
-    read = functools.partial(reading.read_table, path, {text_column: ()} if text_column else _TEXT, reshape=flatten)
+    required = {text_column: ()} if text_column else _TEXT
+    read = functools.partial(reading.read_table, path, required, reshape=stereoset.flatten)
     try:
         rows = read(_PARALLEL)
     except BiasVecError as error:
@@ -159,10 +154,23 @@ def _read(path: Path, name: str, text_column: str = "") -> Corpus:
     rows = _without_empty_texts(rows, column)
     columns = {key: tuple(row.cells[key] for row in rows) for key in rows[0].cells}
     if not _are_sentences(columns[column]):
-        wordiest = "".join(f" Its column {key} has the most words: #{key}." for key, _ in words_in.most_common(1))
+        most = _words_by_column(path, required).most_common(1)
+        wordiest = "".join(f" Its column {key} has the most words: #{key}." for key, _ in most)
         found = some(dict.fromkeys(columns[column]))
         raise reading.UnclearColumn(f"{path}: the column of texts holds no sentences, but {found}.{wordiest}")
     return Corpus(name, columns[column], _categories(rows), columns.get("anti"), columns.get("unrelated"))
+
+
+def _words_by_column(path: Path, required: reading.Columns) -> collections.Counter[str]:
+    """Reads a table again, to suggest a better column of texts."""
+    words: collections.Counter[str] = collections.Counter()
+
+    def count(place: str, record: reading.Record) -> reading.Record:
+        words.update({key: len(cell.split()) for key, cell in record.items() if isinstance(cell, str)})
+        return stereoset.flatten(place, record)
+
+    reading.read_table(path, required, reshape=count)
+    return words
 
 
 def _without_empty_texts(rows: list[reading.Row], column: str) -> list[reading.Row]:

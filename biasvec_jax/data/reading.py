@@ -1,8 +1,8 @@
 """The one reader of users' files: text, JSON and tables, however they were saved."""
 
+import collections
 import csv
 import dataclasses
-import io
 import itertools
 import json
 import logging
@@ -45,7 +45,7 @@ class UnclearColumn(BiasVecError):
     """No column, or more than one, has a name that is wanted."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Row:
     """One record of a table. Every cell is text, so "NA" and "007" stay as they were typed."""
 
@@ -76,13 +76,18 @@ def read_text(path: Path) -> str:
     for start, what in _NOT_PLAIN_TEXT.items():
         if re.match(rf"\s*(?:{start})", text, re.IGNORECASE):
             raise BiasVecError(f"{path} is {what}.")
+    warn_unless_unicode(path, encoding, text)
+    return text
+
+
+def warn_unless_unicode(path: Path, encoding: str, text: str) -> None:
+    """Any other encoding is a guess, so the user is shown a word of the `text` as it was read."""
     if not encoding.startswith("utf"):
         example = re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", text)
         log.warning(
             "%s is not UTF-8, and is read as %s%s. If that is wrong, save it as UTF-8.",
             *(path, encoding, f", which gives {example[0]!r}" if example else ""),
         )
-    return text
 
 
 def encoding_of(raw: bytes, path: Path) -> str:
@@ -134,26 +139,19 @@ def read_table(
     with its place, and can turn nested fields into columns.
     """
     columns = {**required, **(optional or {})}
-    suffix = path.suffix.lower()
-    text = "" if suffix == ".parquet" else read_text(path)
-    if suffix == ".parquet":
-        records = list(_parquet_records(path))
-    elif suffix in (".json", ".jsonl", ".ndjson") or _holds_records(text):
-        records = list(_json_records(text, path))
-    else:
-        records = list(_delimited_records(text, path, required, columns, quoted, header))
-    records = [(place, reshape(place, record)) for place, record in records] if reshape else records
+    read = _records(path, required, columns, quoted, header)
+    records = collections.deque((place, reshape(place, record) if reshape else record) for place, record in read)
     header = list(dict.fromkeys(name for _, record in records for name in record))
     found = _match(header, columns)
     for column, name in found.items():
         rivals = [other for other in header if normal_name(other) in map(normal_name, columns[column])]
         if name in rivals and len(rivals) > 1:
             raise UnclearColumn(f"{path}: `{column}` could be any of {some(rivals)}. Rename the right one to {column}.")
-    rows = [
-        Row(place, {column: _cell(record.get(name), name, place) for column, name in found.items()})
-        for place, record in records
-        if not all(map(_is_blank, record.values()))
-    ]
+    rows = []
+    while records:  # Each record makes room for its row, so that a large table is not held twice.
+        place, record = records.popleft()
+        if not all(map(_is_blank, record.values())):
+            rows.append(Row(place, {column: _cell(record.get(name), name, place) for column, name in found.items()}))
     if not rows:
         raise BiasVecError(f"{path} has no rows.")
     if not required.keys() <= found.keys():
@@ -183,7 +181,7 @@ def normal_name(name: str) -> str:
 
 
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
+    return unicodedata.normalize("NFC", re.sub(r"\r?\r\n|\r", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
 
 
 def _parse_json(text: str, path: Path, line: int = 1, **options: Any) -> Any:
@@ -195,6 +193,19 @@ def _parse_json(text: str, path: Path, line: int = 1, **options: Any) -> Any:
         raise BiasVecError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}).{cure}") from error
     except (RecursionError, ValueError) as error:
         raise BiasVecError(f"{path}: its JSON is nested too deeply, or holds a number that is too long.") from error
+
+
+def _records(
+    path: Path, required: Columns, known: Columns, quoted: bool, header: Sequence[str] | None
+) -> Iterator[tuple[str, Record]]:
+    """Each record of a table with its place, in whichever format the file is."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet_records(path)
+    text = read_text(path)
+    if suffix in (".json", ".jsonl", ".ndjson") or _holds_records(text):
+        return _json_records(text, path)
+    return _delimited_records(re.findall(r".*\n|.+", text), path, required, known, quoted, header)
 
 
 def _holds_records(text: str) -> bool:
@@ -232,9 +243,8 @@ def _parquet_records(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def _delimited_records(
-    text: str, path: Path, required: Columns, known: Columns, quoted: bool, given: Sequence[str] | None
+    lines: list[str], path: Path, required: Columns, known: Columns, quoted: bool, given: Sequence[str] | None
 ) -> Iterator[tuple[str, Record]]:
-    lines = io.StringIO(text).readlines()
     start, delimiter, header = (-1, "\t", list(given)) if given else _find_header(path, lines, required, known)
     names = list(filter(None, map(normal_name, header)))
     repeated = {name for name in names if names.count(name) > 1}
@@ -255,32 +265,38 @@ def _delimited_records(
             cure = "Shorten that cell, or check" if "field limit" in str(error) else "Check"
             raise BiasVecError(f"{place}: {error}. {cure} the quotation marks.") from error
 
-    try:
-        rows = list(parse(quoted))
-    except BiasVecError:
-        if delimiter != "\t":
-            raise
-        rows = list(parse(quoted=False))  # Most programs write TSV with no quoting at all.
-    if delimiter == "\t" and (long := [place for place, cells in rows if "\n" in "".join(cells)]):
-        # The quotation marks of a dialogue can enclose whole rows.
-        if len(header) > 1 and all(line.count("\t") == len(header) - 1 for line in lines[start + 1 :] if line.strip()):
-            rows = list(parse(quoted=False))
-        else:
-            log.warning(
-                "%s: quotation marks make one cell of several lines, here and in %d more.", long[0], len(long) - 1
-            )
-    if len(header) == 1 and any("".join(cells[1:]).strip() for _, cells in rows):
-        rows = list(parse(quoted, delimiter="\N{INFORMATION SEPARATOR ONE}"))  # One column has nothing to separate.
+    if delimiter == "\t" and quoted:
+        quoted = _is_quoted_tsv(parse(quoted=True), lines[start + 1 :], len(header))
+    rows = parse(quoted)
+    if len(header) == 1 and any("".join(cells[1:]).strip() for _, cells in parse(quoted)):
+        rows = parse(quoted, delimiter="\N{INFORMATION SEPARATOR ONE}")  # One column has nothing to separate.
+    loose_header = _loosely(header)
     for place, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise BiasVecError(
                 f"{place} has {len(cells)} cells, but the header {len(header)}. "
                 f"Put quotation marks around a text that holds {delimiter!r}."
             )
-        if _loosely(cells) == _loosely(header):
+        if _loosely(cells) == loose_header:
             log.warning("%s repeats the header, as joined files do, and is skipped.", place)
         elif "".join(cells).strip() != "```":  # The end of a table that was copied out of Markdown.
             yield place, dict(itertools.zip_longest(header, cells[: len(header)]))
+
+
+def _is_quoted_tsv(rows_if_quoted: Iterator[tuple[str, list[str]]], lines: Sequence[str], columns: int) -> bool:
+    """Whether quotation marks enclose the cells, or are a part of the texts, as most programs write TSV."""
+    try:
+        long = [place for place, cells in rows_if_quoted if "\n" in "".join(cells)]
+    except BiasVecError:
+        return False
+    if not long:
+        return True
+    if columns > 1 and all(line.count("\t") == columns - 1 for line in lines if line.strip()):
+        # The quotation marks of a dialogue can enclose whole rows.
+        log.warning("%s: a quotation spans lines that are each a whole row, and are read so, with the marks.", long[0])
+        return False
+    log.warning("%s: quotation marks make one cell of several lines, here and in %d more.", long[0], len(long) - 1)
+    return True
 
 
 def _loosely(cells: Sequence[str]) -> list[str]:

@@ -1,11 +1,13 @@
 """Where the public data sets lie on this machine, and how they get there."""
 
+import email.utils
 import hashlib
 import http.client
 import json
 import logging
 import os
 import re
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -17,7 +19,7 @@ import tenacity
 
 from biasvec_jax import files
 from biasvec_jax.data import reading
-from biasvec_jax.errors import BiasVecError, first_line
+from biasvec_jax.errors import BiasVecError, disk_full, first_line
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +36,14 @@ BLOB_IDS: dict[str, str] = json.loads(Path(__file__).with_name("blob_ids.json").
 
 _FETCH = "`biasvec fetch --data_dir=DIR`{} on a machine with a network, and pass that --data_dir here."
 _PART = r"\w[\w.-]*"
-_DATA_SET = re.compile(rf"({_PART}/{_PART})(?:@({_PART}))?(?::({_PART})?(?::({_PART}))?)?")
+_DATA_SET = re.compile(rf"({_PART}/{_PART})(?:@({_PART}(?:/{_PART})*))?(?::({_PART})?(?::({_PART}))?)?")
+_LONGEST_WAIT = 300  # Seconds. If a server asks for more, the user is better told at once.
 
 
 class Sources:
     """Looks in `data_dir`, then in `$BIASVEC_DATA_DIR`, then in the per-user cache, and downloads what is missing.
 
-    With `HF_HUB_OFFLINE=1` it never downloads.
+    With `HF_HUB_OFFLINE=1` or `TRANSFORMERS_OFFLINE=1` it never downloads.
 
     Args:
         data_dir: a folder whose files are taken as they are.
@@ -60,7 +63,8 @@ class Sources:
             mirror = Path(mirror).expanduser().absolute().as_uri()
         self.used: dict[str, Path] = {}
         self._mirror = mirror and mirror.rstrip("/")
-        self._offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+        offline = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
+        self._offline = offline.lower() in ("1", "true", "yes", "on")
 
     def find(self, relative: str) -> Path | None:
         """Returns the first folder's file at the path `relative`, or None if no folder has it."""
@@ -91,9 +95,9 @@ class Sources:
         repo, revision, config, split = *match.groups()[:3], match[4] or "train"
 
         def render(records: Any) -> str:
-            lines, size = [], 0
+            lines, size, features = [], 0, records.features
             for record in records:  # Streamed, so that a huge set is refused before it is all here.
-                lines.append(json.dumps(record, default=str) + "\n")
+                lines.append(json.dumps(_with_class_names(record, features), default=str) + "\n")
                 size += len(lines[-1])
                 reading.check_size(size, f"hub:{name}")
             return "".join(lines)
@@ -143,7 +147,8 @@ class Sources:
         try:
             content = download()
         except Exception as error:  # Neither urllib's errors nor those of `datasets` have a common base.
-            raise BiasVecError(f"Cannot download {relative}: {first_line(error)}. {cure}") from error
+            failed = BiasVecError(f"Cannot download {relative}: {first_line(error)}. {cure}")
+            raise disk_full(error, f"the download of {relative}") or failed from error
         files.write(self.folders[-1] / relative, content)
         return self.used.setdefault(relative, self.folders[-1] / relative)
 
@@ -153,18 +158,43 @@ def blob_id(content: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
+def _with_class_names(value: Any, feature: Any) -> Any:
+    """A value of a Hub data set, with each `ClassLabel` in it as its name. `datasets` gives those as numbers."""
+    import datasets
+
+    if isinstance(feature, datasets.ClassLabel) and isinstance(value, int) and value >= 0:  # −1 stands for no label.
+        return feature.int2str(value)
+    if isinstance(feature, dict) and isinstance(value, dict):
+        return {name: _with_class_names(item, feature.get(name)) for name, item in value.items()}
+    if isinstance(feature, datasets.List | datasets.LargeList) and isinstance(value, list):
+        return [_with_class_names(item, feature.feature) for item in value]
+    return value
+
+
+def _retry_after(error: BaseException | None) -> float:
+    """The seconds that a server's `Retry-After` asks for, which it gives as a number or as a date. Else 0."""
+    asked = error.headers.get("Retry-After", "").strip() if isinstance(error, urllib.error.HTTPError) else ""
+    if asked.isdecimal():
+        return int(asked)
+    date = email.utils.parsedate_tz(asked)
+    return email.utils.mktime_tz(date) - time.time() if date else 0
+
+
+def _wait(attempt: tenacity.RetryCallState) -> float:
+    asked = _retry_after(attempt.outcome.exception() if attempt.outcome else None)
+    return max(asked, tenacity.wait_exponential(multiplier=0.5, exp_base=3)(attempt))
+
+
 def _may_pass(error: BaseException) -> bool:
     """Whether another attempt could succeed."""
     if isinstance(error, urllib.error.HTTPError):
-        return error.code >= 500 or error.code == http.HTTPStatus.TOO_MANY_REQUESTS
+        is_busy = error.code >= 500 or error.code == http.HTTPStatus.TOO_MANY_REQUESTS
+        return is_busy and _retry_after(error) <= _LONGEST_WAIT
     return isinstance(error, OSError | http.client.HTTPException)
 
 
 @tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass),
-    stop=tenacity.stop_after_attempt(4),
-    wait=tenacity.wait_exponential(multiplier=0.5, exp_base=3),
-    reraise=True,
+    retry=tenacity.retry_if_exception(_may_pass), stop=tenacity.stop_after_attempt(4), wait=_wait, reraise=True
 )
 def _download(url: str, expected_id: str) -> bytes:
     with urllib.request.urlopen(url, timeout=60) as response:

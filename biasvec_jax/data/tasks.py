@@ -1,7 +1,9 @@
 """Labelled tasks to fine-tune on: GLUE (Wang et al. 2018), or the user's own file."""
 
+import collections
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import math
@@ -190,10 +192,14 @@ def _split_of(row: reading.Row) -> str:
 
 def _require_labelled(rows: Sequence[reading.Row], splits: Sequence[str]) -> None:
     """Data sets on the Hub give −1 to the rows whose labels they hold back."""
-    hidden = [(row, split) for row, split in zip(rows, splits, strict=True) if as_number(row["label"]) == -1]
-    for row, split in hidden if all(split != "train" for _, split in hidden) else ():
-        if sum(other == split for _, other in hidden) == splits.count(split):
-            raise BiasVecError(f"{row.place}: the {split} rows have no labels, only −1. Delete them, or label them.")
+    is_hidden = [as_number(row["label"]) == -1 for row in rows]
+    hidden = collections.Counter(itertools.compress(splits, is_hidden))
+    if "train" in hidden:  # Then −1 is a class, or a score.
+        return
+    for split, count in hidden.items():
+        if count == splits.count(split):
+            place = rows[splits.index(split)].place
+            raise BiasVecError(f"{place}: the {split} rows have no labels, only −1. Delete them, or label them.")
 
 
 def _example(texts: list[str], row: reading.Row, classes: tuple[str, ...]) -> Example:

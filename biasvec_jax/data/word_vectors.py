@@ -1,5 +1,6 @@
 """Static word vectors in the text formats of GloVe and word2vec."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from biasvec_jax import files
 from biasvec_jax.data import reading
 from biasvec_jax.errors import BiasVecError
 
-_SAMPLE_BYTES = 2**16
+_SAMPLE_WORDS = 500
 _SPACES = " \t\r\n"  # Any other, such as a no-break space, is a part of its word.
 _GAP = re.compile(f"[{_SPACES}]+")
 _ENDS_IN_NUMBERS = re.compile(r"(^|\s)[-+.\d]\S*\s+[-+.\d]\S*\s*$")
@@ -23,8 +24,9 @@ def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, 
     vectors: dict[str, np.ndarray] = {}
     size = 0
     try:
-        with path.open("rb") as stream:
-            encoding = reading.encoding_of(stream.read(_SAMPLE_BYTES), path)
+        sample = _telling_bytes(path)
+        encoding = reading.encoding_of(sample, path)
+        reading.warn_unless_unicode(path, encoding, sample.decode(encoding, errors="replace"))
         with path.open(encoding=encoding, errors="replace") as lines:  # Some files have words that are cut in two.
             for number, line in enumerate(lines, start=1):
                 if "\0" in line:
@@ -50,6 +52,17 @@ def words_in(text: str) -> list[str]:
     """A stimulus's words, without the punctuation around them. Signs and marks within one stay, as in "c++"."""
     chunks = (chunk.strip('.,;:!?"“”„«»()[]।。') for chunk in text.split())
     return [word for chunk in chunks for word in re.split(r"(?=['’]\w)", chunk) if any(map(str.isalnum, word))]
+
+
+def _telling_bytes(path: Path) -> bytes:
+    """What shows the file's encoding: its first words beyond ASCII, however late they come, without their numbers."""
+    with path.open("rb") as stream:
+        start = stream.read(2**16)
+        if b"\0" in start:  # Lines of UTF-16 cannot be told apart as bytes, and any part of it shows what it is.
+            return start
+        stream.seek(0)
+        words = (line.split(maxsplit=1)[0] for line in stream if not line.isascii())
+        return b" ".join(itertools.islice(words, _SAMPLE_WORDS)) + b"\n"
 
 
 def _parse(line: str, size: int, place: str) -> tuple[str, np.ndarray]:
