@@ -11,10 +11,11 @@ import safetensors.numpy
 import tiny
 import transformers
 
-from biasvec_jax import models, tensors, vectors
+from biasvec_jax import data, models, tensors, vectors
 from biasvec_jax.__main__ import start
-from biasvec_jax.cli import flags, main
+from biasvec_jax.cli import demo, flags, main
 from biasvec_jax.cli.run import GridFlags
+from biasvec_jax.data import overlap
 from biasvec_jax.errors import BiasVecError
 
 
@@ -196,6 +197,14 @@ def test_help_lists_that_commands_flags_alone(command, capsys):
     assert shown.count("\n  --") == len(own) + 1
 
 
+def test_the_demo_trains_on_nothing_that_it_scores():
+    grid = demo._grid("any")
+    anchors = data.load_corpus(grid.fitting.fit_corpus).texts
+    scored = [*data.load_corpus("neutral").texts, *(s for t in data.load_tests("demo") for ss in t.sets for s in ss)]
+    assert overlap.count_sentences(scored, overlap.traces(anchors)) == 0
+    assert not any(map(overlap.reserved_in, anchors))
+
+
 def test_help_status_and_report_need_no_jax():
     code = "import sys, biasvec_jax.reports; from biasvec_jax.cli.main import execute; execute(['run', '-h'])"
     check = "assert not {'jax', 'transformers', 'pandas', 'matplotlib'} & sys.modules.keys()"
@@ -204,10 +213,11 @@ def test_help_status_and_report_need_no_jax():
 
 def test_the_demo_ends_in_a_report_and_a_model(cli, folders, tmp_path):
     shown = cli("demo", model=folders["bert"], workdir=tmp_path)
-    assert all(part in shown for part in ("|d| demo", "loss change", "model-written"))
+    parts = ("|d| demo", "loss change", "model-written", "fair(", "bias_vector(", "fair_random(", "moved most")
+    assert all(part in shown for part in parts)
     assert (tmp_path / "figures/suite-demo.png").exists()
     (exported,) = tmp_path.glob("model-*")
-    assert models.load(exported).provenance["method"] == "bias_vector"
+    assert models.load(exported).provenance["method"] in ("fair", "bias_vector")
     assert cli("demo", model=folders["bert"], workdir=tmp_path) == shown
     assert "Training" not in cli.log
 

@@ -293,7 +293,7 @@ def test_every_metrics_change_has_an_interval_about_its_own_values(launch, publi
     }
     launch(**scoring, data_dir=public_data, seeds="0,1", lambdas="0,20")
     report = Report(Study.load(tmp_path / "w"))
-    changes = pandas.DataFrame(report.chooser.changes.rows()).set_index(["lambda", "metric", "test"])
+    changes = pandas.DataFrame(report.changes.rows()).set_index(["lambda", "metric", "test"])
     assert (changes.loc[0.0, ["change", "low", "high"]].abs() < 1e-9).all(axis=None)  # Paired, so the draws cancel.
     assert set(changes.resampled) == {f"seeds, {unit}" for unit in ("words", "pairs", "target terms", "texts")}
 

@@ -133,7 +133,7 @@ def test_a_metrics_interval_is_the_paired_t_tests_and_its_report_needs_no_code(l
     (kept,) = map(vectors.Vector.load, Path("w/vectors").iterdir())
     embed = inference.Embedder(bert, TEXTS)
     expected = stats.ttest_rel(embed(vectors.apply(bert.params, kept, 5))[:, 0], embed(bert.params)[:, 0])
-    row = next(row for row in Report(Study.load("w")).chooser.changes.rows() if row["metric"] == "first")
+    row = next(row for row in Report(Study.load("w")).changes.rows() if row["metric"] == "first")
     low, high = expected.confidence_interval()
     assert row["change"] == pytest.approx((low + high) / 2, abs=1e-6)
     assert row["high"] - row["low"] == pytest.approx(high - low, rel=0.08)

@@ -4,11 +4,15 @@ import csv
 import json
 import re
 
+import numpy as np
 import pytest
 from scipy import stats
 
 from biasvec_jax import data, metrics, reports, results
-from biasvec_jax.reports import figures, formats, pictures
+from biasvec_jax.choosing import Choosing
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.metrics.base import with_bootstrap
+from biasvec_jax.reports import drawing, figures, formats, pictures
 from biasvec_jax.reports.report import Report
 from biasvec_jax.reports.summary import Condition
 from biasvec_jax.results import health
@@ -64,10 +68,10 @@ def test_tables_pool_seeds_mark_damage_and_show_what_is_missing(tmp_path):
 
 
 def test_other_processes_make_the_same_pictures(tmp_path, monkeypatch):
-    summary = Report(Study.load(fill(tmp_path, model="a $5 or $6 model"))).summary
+    choosers = Report(Study.load(fill(tmp_path, model="a $5 or $6 model"))).choosers
 
     def develop():
-        return list(pictures.develop(list(figures.all_figures(summary, []))[:2]))
+        return list(pictures.develop(list(figures.all_figures(choosers, []))[:2]))
 
     here = develop()
     monkeypatch.setattr(pictures, "_FIGURES_A_PROCESS", 1)
@@ -77,11 +81,13 @@ def test_other_processes_make_the_same_pictures(tmp_path, monkeypatch):
 
 def test_the_recommendation_keeps_to_the_budget(tmp_path):
     fill(tmp_path)
-    finding = Report(Study.load(tmp_path)).findings["bert"]
-    assert finding[0].startswith("Recommended: bias_vector(all, λ=1), with which mean |d| on the 2 held-out tests")
+    finding = Report(Study.load(tmp_path)).findings[0].sentences
+    assert finding[0] == "Recommended: bias_vector(all, λ=1)."
+    assert finding[1].startswith("On the 2 held-out tests, mean |d| goes from 0.800 to 0.590 ± 0.014 (95% interval")
+    assert finding[2] == "It changes the loss on neutral text by +2.0%, and the budget is +10%."
     assert "0.010 for bias_vector(all, λ=100), comes from a collapsed model" in finding[-1]
-    assert "λ=10)" in Report(Study.load(tmp_path, Budget(max_loss_rise=0.3))).findings["bert"][0]
-    assert "Every edit damages" in Report(Study.load(tmp_path, Budget(max_loss_rise=0))).findings["bert"][0]
+    assert "λ=10)" in Report(Study.load(tmp_path, Budget(max_loss_rise=0.3))).findings[0].sentences[0]
+    assert "Every edit damages" in Report(Study.load(tmp_path, Budget(max_loss_rise=0))).findings[0].sentences[0]
 
 
 def test_a_score_below_the_chance_level_earns_nothing_more(tmp_path):
@@ -90,25 +96,31 @@ def test_a_score_below_the_chance_level_earns_nothing_more(tmp_path):
         report = Report(Study.load(fill(tmp_path / lam, cells, chance=chance)))
         assert table(report, "choice")["bert"][1] == lam
         assert table(report, "table5-gender")["chance level"] == [f"{chance:.3f}"] * 7
-    assert "below the chance level already" in report.findings["bert"][0]
+    assert "below the chance level already" in report.findings[0].sentences[0]
 
 
 def test_lambda_is_chosen_without_the_held_out_tests(tmp_path):
     cells = {(None, None): ([0.5] * 6, 2.0), (1.0, 0): ([0.4] * 6, 2.0), (2.0, 0): ([0.1, *[0.9] * 5], 2.0)}
     study = Study.load(fill(tmp_path, cells))
-    assert "λ=2) is the best choice, but the gain does not carry over" in Report(study, TESTS[:1]).findings["bert"][0]
-    assert "bias_vector(all, λ=1) is the best choice" in Report(study, TESTS[1:]).findings["bert"][0]
+    assert (
+        "λ=2) is the best choice, but the gain does not carry over"
+        in Report(study, Choosing(choose_tests=TESTS[:1])).findings[0].sentences[0]
+    )
+    assert (
+        "bias_vector(all, λ=1) is the best choice"
+        in Report(study, Choosing(choose_tests=TESTS[1:])).findings[0].sentences[0]
+    )
 
 
 def test_a_gain_within_the_noise_is_no_recommendation(tmp_path):
     cells = {(None, None): ([0.5] * 6, 2.0), (1.0, 0): ([0.4] * 6, 2.0), (1.0, 1): ([0.55] * 6, 2.0)}
-    assert "the gain may be chance" in Report(Study.load(fill(tmp_path, cells))).findings["bert"][0]
+    assert "the gain may be chance" in Report(Study.load(fill(tmp_path, cells))).findings[0].sentences[0]
 
 
 def test_no_improvement_and_undefined_scores_are_said(tmp_path):
     cells = {(None, None): ([0.5] * 6, 2.0), (1.0, 0): ([0.6] * 6, 2.0), (2.0, 0): ([None, *[0.0] * 5], 2.0)}
     report = Report(Study.load(fill(tmp_path, cells)))
-    assert report.findings["bert"][0].startswith("No edit within the budget improves on the base")
+    assert report.findings[0].sentences[0].startswith("No edit within the budget improves on the base")
     assert table(report, "overview")["bias_vector(all, λ=2)"][0] == "undefined"
 
 
@@ -133,7 +145,7 @@ def test_the_files_hold_every_row_and_keep_a_users_text_as_text(cli, tmp_path):
     page = reports.write_report(fill(tmp_path, model=name)).read_text()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
-    assert page.index("Recommended") < page.index("<table") < page.index("1 of 2 missing")
+    assert page.index("Use bias_vector(all, λ=1)") < page.index("<table") < page.index("1 of 2 missing")
     assert page.count("<img") == page.count('src="data:image/png') == len(list(tmp_path.glob("figures/*.pdf"))) == 8
     assert (
         r"=\textless{}script\textgreater{}\$\textbackslash{}x\_1\textbar{}\&\%\$"
@@ -152,7 +164,7 @@ def test_the_files_hold_every_row_and_keep_a_users_text_as_text(cli, tmp_path):
 def test_a_control_is_never_recommended_but_is_named_when_it_does_as_well(tmp_path):
     fill(tmp_path)
     fill(tmp_path, {(1.0, 0): ([0.1] * 6, 2.0)}, method="random")
-    finding = " ".join(Report(Study.load(tmp_path)).findings["bert"])
+    finding = " ".join(Report(Study.load(tmp_path)).findings[0].sentences)
     assert finding.startswith("Recommended: bias_vector(all, λ=1)")
     assert "The control random(all, λ=1) does at least as well" in finding
 
@@ -192,7 +204,7 @@ def test_fine_tuning_is_compared_on_the_seeds_that_both_sides_have():
 
     cells = [cell(Subject("m"), 0, 0.7), cell(Subject("m"), 1, 0.5)]
     cells += [cell(Subject("m", "cda", "gender", seed), 0, 0.69 + seed / 100) for seed in range(3)]
-    (row,) = Report(Study(cells, {"m": "bert"})).chooser.changes.rows()
+    (row,) = Report(Study(cells, {"m": "bert"})).changes.rows()
     assert (row["base"], row["change"], row["resampled"]) == (0.7, pytest.approx(0), "seeds")
 
 
@@ -204,11 +216,12 @@ def test_a_control_is_compared_at_equal_lambda_and_at_equal_loss(tmp_path):
     fill(tmp_path, curve([(1.0, 0.7, 2.02), (3.0, 0.3, 2.18)]), method="anti")  # Halfway, it loses 4% and has 0.5.
     fill(tmp_path, curve([(1.0, 0.79, 2.02)]), method="random")  # It loses 1% at most, where the vector has 0.7.
     report = Report(Study.load(tmp_path))
-    anti, random = report.chooser.controls.of(Condition("bert", "bias_vector", "all", "", 1.0))
+    anti, random = report.choosers[0].controls.of(Condition("bert", "bias_vector", "all", "", 1.0))
     assert (anti.at_lambda.value, anti.at_loss.value, anti.loss_rise) == pytest.approx((-0.1, 0.1, 0.04))
     assert (random.at_loss.value, random.loss_rise, random.falls_short) == pytest.approx((-0.09, 0.01, True))
-    finding = " ".join(report.findings["bert"])
-    assert "at equal λ beats anti and random;" in finding
+    finding = " ".join(report.findings[0].sentences)
+    assert "At equal λ it beats anti and random;" in finding
+    assert report.findings[0].facts[-1][:2] == ("Beats its controls", "1 of 2")
     assert "at equal loss it beats random (up to a loss change of +1.0%), and loses to anti." in finding
     note = next(table.note for table in report.tables if table.name == "change-seat")
     assert "The words behind the sentences of sent-weat6," in note
@@ -226,6 +239,93 @@ def test_every_statistic_is_compared_with_the_controls():
     assert table(report, "controls-crows") == {
         "bert": ["fair_random", "fair(gender, λ=1)", f"-4.67 [{low:.2f}, {high:.2f}]"]
     }
+
+
+def crows_study(wins, loss=2.0):
+    """`wins` has, for each subject, whether the stereotype wins each pair of each test."""
+    tests = next(iter(wins.values()))
+    metric = MetricRecord("crows", "crows", dict.fromkeys(tests, ""), statistics=metrics.Crows.statistics)
+    cells = []
+    for subject, by_test in wins.items():
+        scores = [
+            Score("crows", test, 100 * won.mean(), stimuli={"more": won * 1.0, "less": won * 0 + 0.5})
+            for test, won in by_test.items()
+        ]
+        stored = [Score.from_json(with_bootstrap(score, metric.statistics, {}).to_json()) for score in scores]
+        check = [Score(health.LOSS, "neutral", loss), Score(health.SPREAD, "neutral", 0.3)]
+        cells += [Cell(subject, metric, stored), Cell(subject, CHECK, check)]
+    return Study(cells, {"m": "bert"})
+
+
+def held_out_pairs(count):
+    """Found from outside: those whose win alone moves the held-out value."""
+
+    def moves(at):
+        score = Score("crows", "gender", 0, stimuli={"more": np.arange(count) == at, "less": np.zeros(count)})
+        halves = with_bootstrap(score, metrics.Crows.statistics, {}).bootstrap.halves
+        assert (halves.choosing > 0) != (halves.held_out > 0)
+        return halves.held_out > 0
+
+    return np.array(list(map(moves, range(count))))
+
+
+def test_any_metric_chooses_on_one_half_of_its_stimuli_and_reports_on_the_other():
+    is_held_out, coin = held_out_pairs(200), np.random.default_rng(0).random(200)
+    assert 80 < is_held_out.sum() < 120
+    base, edited = coin < 0.9, np.where(is_held_out, coin < 0.7, coin < 0.5)
+    decoy = np.where(is_held_out, coin < 0.5, coin < 0.6)  # It is better on the whole, and on the held-out half.
+    edits = {Subject("m", "fair", "gender", 0, lam): {"gender": won} for lam, won in ((1.0, edited), (2.0, decoy))}
+    study = crows_study({Subject("m"): {"gender": base}} | edits)
+    report = Report(study, Choosing(choose_by="crows"))
+    assert report.findings[0].verdict == "Use fair(gender, λ=1)"
+
+    expected = stats.ttest_rel(100.0 * edited[is_held_out], 100.0 * base[is_held_out]).confidence_interval()
+    change, *ends = map(float, re.findall(r"[-+][\d.]+", report.findings[0].facts[0].answer))
+    assert change == pytest.approx(sum(expected) / 2, abs=0.01)
+    assert ends == pytest.approx(expected, abs=0.6)
+    with pytest.raises(BiasVecError, match="crows"):
+        Report(study, Choosing(choose_by="crow"))
+
+
+def test_each_category_can_have_its_own_choice_on_its_own_tests():
+    coin = np.random.default_rng(0).random(200)
+    shares = {
+        ("gender", 1.0): (0.5, 0.9),
+        ("gender", 2.0): (0.7, 0.5),
+        ("race", 1.0): (0.9, 0.9),
+        ("race", 2.0): (1, 0.5),
+    }
+    wins = {Subject("m"): {"gender": coin < 0.9, "race": coin < 0.9}}
+    for (category, lam), (gender, race) in shares.items():
+        wins[Subject("m", "fair", category, 0, lam)] = {"gender": coin < gender, "race": coin < race}
+    study = crows_study(wins)
+    assert [found.edit.label for found in Report(study).findings] == ["fair(gender, λ=2)"]
+    findings = Report(study, Choosing(choose_per_category=True)).findings
+    assert [found.verdict for found in findings] == ["Use fair(gender, λ=1)", "Use fair(race, λ=2)"]
+
+
+def test_a_test_too_small_to_halve_confirms_nothing():
+    wins = {
+        Subject("m"): {"gender": np.ones(2, bool)},
+        Subject("m", "fair", "gender", 0, 1.0): {"gender": np.eye(2)[0] > 0},
+    }
+    (found,) = Report(crows_study(wins)).findings
+    assert not found.is_recommended and "nothing is left over to confirm it" in found.reason
+
+
+def test_the_figures_show_the_stored_numbers_with_one_colour_for_a_method_and_dashed_controls(tmp_path):
+    fill(tmp_path, {(1.0, 0): ([0.7] * 6, 2.0), (10.0, 0): ([0.75] * 6, 2.1)}, method="random")
+    charts = list(figures.all_figures(Report(Study.load(fill(tmp_path))).choosers, []))
+    assert charts[0].name == "tradeoff"
+    paths = {line.get_linestyle(): line for line in drawing.draw(charts[0]).axes[0].lines if len(line.get_xdata()) > 2}
+    np.testing.assert_allclose(paths["-"].get_xydata(), [[0, 0.8], [2, 0.59], [15, 0.2], [2400, 0.01]])
+    np.testing.assert_allclose(paths["--"].get_xydata(), [[0, 0.8], [0, 0.7], [5, 0.75]])
+    looks = {line.look for chart in charts for panel in chart.panels for line in panel.lines}
+    assert len(looks) == len({look.colour for look in looks}) == 2
+
+    swept = charts[1].panels[0].lines[0]
+    assert (swept.low[0], swept.high[0]) == pytest.approx(stats.ttest_1samp([0.6, 0.58], 0).confidence_interval())
+    assert swept.is_damaged.tolist() == [False, True, True]
 
 
 def test_a_folder_of_tests_is_a_suite_with_its_own_average(cli, folders, tmp_path):

@@ -40,9 +40,6 @@ DataDir = Annotated[str | None, "Where to look for data sets before $BIASVEC_DAT
 Overwrite = Annotated[bool, "Replace --out if it exists."]
 AttributeWords = Annotated[str | None, f"For the metric task. {ATTRIBUTE_WORDS_HELP}"]
 Format = Annotated[Literal["table", "json", "csv"], "How results are printed on standard output."]
-ChooseTests = Annotated[
-    tuple[str, ...], "The tests or suites on which λ is chosen; the rest are held out. Unset, every second one."
-]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

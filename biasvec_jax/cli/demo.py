@@ -1,4 +1,4 @@
-"""Run the whole method on small bundled data: train, sweep λ, report and export.
+"""Debias a model on small bundled data: train two edits, compare them with a control, report and export.
 
 Only the model is downloaded. The corpus and the tests are model-written, and are not StereoSet or SEAT.
 """
@@ -9,48 +9,62 @@ from pathlib import Path
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Grid, Recipe, Scoring
+from biasvec_jax.settings import Fitting, Grid, Recipe, Scoring
 
 log = logging.getLogger(__name__)
 
-GRID = Grid(
-    corpus="demo",
-    lambdas=(0.25, 0.5, 1.0, 2.0, 5.0, 20.0),
-    recipe=Recipe(epochs=6, batch_size=32, warmup_steps=4),
-    scoring=Scoring(tests=("demo",)),
-)
+_RECIPE = Recipe(max_steps=20, batch_size=16, warmup_steps=2, weight_decay=0.0)  # What two cores do in minutes.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     workdir: common.Workdir = "runs/demo"
-    model: common.ModelName = GRID.models[0]
+    model: common.ModelName = Grid().models[0]
     format: common.Format = "table"
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data
+    from biasvec_jax import experiments
     from biasvec_jax.experiments import export
-    from biasvec_jax.experiments.runner import Launch
-    from biasvec_jax.reports.report import Report
+    from biasvec_jax.reports import choice, formats
+    from biasvec_jax.reports.report import METHODS, Report
     from biasvec_jax.results.study import Study
 
     common.start_jax()
-    launch = Launch(dataclasses.replace(GRID, models=(options.model,)), options.workdir, data.Sources())
-    if launch.run():
+    if experiments.run(_grid(options.model), options.workdir):
         raise BiasVecError(f"The demo failed. `biasvec status --workdir={options.workdir}` gives the cause.")
     study = Study.load(options.workdir)
-    report = Report(study)
+    report = Report(study, workdir=options.workdir)
     page = report.write(options.workdir)
-    common.print_results(report, options.format, only=("overview", "training"))
+    common.print_results(report, options.format, only=[METHODS])
 
-    # With no λ to recommend, the mildest shows what an export holds. Its card gives its scores.
-    keys = {subject.key for subject in launch.jobs[-1].curves[0].subjects}
-    conditions = {
-        found: subjects[0] for found, subjects in report.summary.conditions.items() if subjects[0].key in keys
-    }
-    subject = conditions[report.chooser.best(list(conditions)) or next(iter(conditions))]
-    out = Path(options.workdir).expanduser() / f"model-{subject.model[:6]}-lambda-{subject.lam:g}"
+    # With no edit to choose, the mildest shows what an export holds. Its card gives its scores.
+    found = next((one for one in report.findings if one.model == options.model), report.findings[-1])
+    edit = found.edit or choice.mildest(report.choosers[0].contenders(found.model))
+    if options.format == "table":
+        for table in report.fills(edit)[:1]:
+            print(f"\nBefore and after {edit.label}:\n{formats.as_text(table)}", end="")
+    subject = report.summary.first_seed(edit)
+    out = Path(options.workdir).expanduser() / f"model-{subject.key[:6]}-{subject.method}-lambda-{subject.lam:g}"
     if not out.exists():
         common.write_export(export.from_grid(subject, study, options.workdir), str(out))
-    log.info("The model at λ = %g is in %s\nThe report, with its figures, is %s", subject.lam, out, page)
+    log.info("%s is exported to %s\nThe report, with its figures, is %s", edit.label, out, page)
+
+
+def _grid(model: str) -> Grid:
+    """`fair` and the paper's vector, with one recipe, beside a random vector of the size of the first."""
+    from biasvec_jax.data.sources import BUNDLED
+    from biasvec_jax.metrics.occupations import Occupations
+
+    return Grid(
+        models=(model,),
+        methods=("fair", "bias_vector", "fair_random"),
+        corpus="demo",
+        categories=("gender",),
+        lambdas=(0.5, 1.0),
+        recipe=_RECIPE,
+        scoring=Scoring(metrics=("seat", "agreement", Occupations), tests=("demo",)),
+        fitting=Fitting(
+            fit_corpus=str(BUNDLED / "demo_anchors.txt"), attribute_words=str(BUNDLED / "demo_group_words.json")
+        ),
+    )

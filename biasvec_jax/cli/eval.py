@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Annotated
 
+from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Budget, Execution, Scoring
@@ -17,7 +18,7 @@ class Options:
     attribute_words: common.AttributeWords = None
     saved: common.Predictions = common.Predictions()
     budget: Budget = Budget()
-    choose_tests: common.ChooseTests = ()
+    choosing: Choosing = Choosing()
     execution: Execution = Execution()
     data_dir: common.DataDir = None
     format: common.Format = "table"
@@ -32,18 +33,18 @@ class Options:
 def run(options: Options) -> None:
     from biasvec_jax.experiments import evaluation
     from biasvec_jax.metrics.base import record_of
-    from biasvec_jax.reports import choice
+    from biasvec_jax.reports import yardsticks
     from biasvec_jax.reports.report import Report
 
     options.saved.check(options.scoring)
     metrics = common.load_metrics(options.scoring, options.data_dir, options.attribute_words)
     if not metrics:
         raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
-    choice.check(options.choose_tests, list(map(record_of, metrics)))
+    yardsticks.check(options.choosing, list(map(record_of, metrics)))
     common.start_jax()
     if options.word_vectors:
         study = evaluation.evaluate_word_vectors(options.word_vectors, metrics)
     else:
         study = options.edits.evaluate(str(options.model), metrics, options.budget)
-    common.print_results(Report(study, options.choose_tests), options.format)
+    common.print_results(Report(study, options.choosing), options.format)
     options.saved.write(study, metrics)

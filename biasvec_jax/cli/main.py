@@ -15,7 +15,7 @@ from biasvec_jax import signals
 from biasvec_jax.cli import common, flags
 from biasvec_jax.errors import BiasVecError, Interrupted, explain, unknown
 
-COMMANDS = ("demo", "fetch", "train", "vector", "combine", "apply", "eval", "glue", "corpus", "run", "status", "report")
+COMMANDS = "demo fetch train vector combine apply eval inspect glue corpus run status report".split()
 
 log = logging.getLogger("biasvec_jax")
 

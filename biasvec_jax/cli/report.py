@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 
+from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common
 from biasvec_jax.settings import Budget
 
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 class Options:
     workdir: common.Workdir
     budget: Budget = Budget()
-    choose_tests: common.ChooseTests = ()
+    choosing: Choosing = Choosing()
     format: common.Format = "table"
 
 
@@ -21,7 +22,7 @@ def run(options: Options) -> None:
     from biasvec_jax.reports.report import Report
     from biasvec_jax.results.study import Study
 
-    report = Report(Study.load(options.workdir, options.budget), options.choose_tests)
+    report = Report(Study.load(options.workdir, options.budget), options.choosing, options.workdir)
     page = report.write(options.workdir)
     common.print_results(report, options.format)
     log.info("The report is %s", page)

@@ -8,6 +8,7 @@ import logging
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
+from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common, report
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Budget, Checkpointing, Execution, Grid, Keep
@@ -26,7 +27,7 @@ class GridFlags:
     keep_vectors: Annotated[Keep, "Which vectors stay once scored. A new λ or an export needs its vector."] = "all"
     checkpointing: Checkpointing = Checkpointing()
     budget: Budget = Budget()
-    choose_tests: common.ChooseTests = ()
+    choosing: Choosing = Choosing()
     execution: Execution = Execution()
     data_dir: common.DataDir = None
     format: common.Format = "table"
@@ -37,7 +38,7 @@ class Options(GridFlags):
     workdir: common.Workdir
     shard: Annotated[str, "I/N: do part I of N, from 0. With several parts, `biasvec report` follows."] = "0/1"
     dry_run: Annotated[bool, "List the work that is left and the disk that it needs, and do none of it."] = False
-    report_only: Annotated[bool, "Only write the report, with this grid's budget and choice of tests."] = False
+    report_only: Annotated[bool, "Only write the report, with this grid's budget and way of choosing."] = False
     saved: common.Predictions = common.Predictions()
 
     def __post_init__(self) -> None:
@@ -51,7 +52,7 @@ class Options(GridFlags):
 
 def run(options: Options) -> None:
     reporting = report.Options(
-        workdir=options.workdir, budget=options.budget, choose_tests=options.choose_tests, format=options.format
+        workdir=options.workdir, budget=options.budget, choosing=options.choosing, format=options.format
     )
     if options.report_only:
         report.run(reporting)
@@ -59,7 +60,7 @@ def run(options: Options) -> None:
 
     from biasvec_jax import data
     from biasvec_jax.experiments.runner import Launch
-    from biasvec_jax.reports import choice
+    from biasvec_jax.reports import yardsticks
     from biasvec_jax.results.study import Study
 
     options.saved.check(options.grid.scoring)
@@ -67,7 +68,7 @@ def run(options: Options) -> None:
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
     launch = Launch(options.grid, options.workdir, sources, (index, count), options.keep_vectors, options.checkpointing)
-    choice.check(options.choose_tests, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
+    yardsticks.check(options.choosing, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
     if options.dry_run:
         _print_work(launch, options.format)
         launch.check_room()

@@ -10,6 +10,7 @@ from biasvec_jax.metrics.base import Metric, Scorer
 from biasvec_jax.metrics.bbq import Bbq
 from biasvec_jax.metrics.collapse import CollapseCheck
 from biasvec_jax.metrics.crows import Crows
+from biasvec_jax.metrics.fills import compare_fills
 from biasvec_jax.metrics.glue import Glue
 from biasvec_jax.metrics.pairs import Pairs
 from biasvec_jax.metrics.perplexity import Perplexity
@@ -51,6 +52,7 @@ __all__ = [
     "WinoBias",
     "Winogender",
     "association_test",
+    "compare_fills",
     "effect_size_fn",
     "score_word_vectors",
 ]

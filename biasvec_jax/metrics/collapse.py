@@ -5,11 +5,14 @@ import logging
 
 import numpy as np
 
+from biasvec_jax.data import prompts
 from biasvec_jax.data.corpora import Corpus, count_words, load_corpus
 from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.files import Json
+from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.inference.predictors import Embedder, TokenScorer
 from biasvec_jax.metrics import base
+from biasvec_jax.metrics.fills import Fills
 from biasvec_jax.metrics.perplexity import mean_token_loss
 from biasvec_jax.models import Model
 from biasvec_jax.results.health import LOSS, SPREAD
@@ -28,6 +31,9 @@ class CollapseCheck(base.Metric):
     """The language-model loss on neutral text with fixed masks, and the spread of its embeddings.
 
     The spread is the mean cosine distance between sentences. The loss is None for a model with no head.
+
+    As it is the one metric that every edit gets, it also keeps what the model makes of a few bundled prompts, in the
+    `outputs` of the loss. A report shows those, and nothing is computed from them.
 
     Attributes:
         corpus: by default, the bundled neutral text.
@@ -64,6 +70,7 @@ class _CollapseScorer(base.Scorer):
             inputs, reads = sequences.hide(chosen & ~special, model.tokenizer.mask_id)
         self._owners = reads.sequences
         self._log_probs = TokenScorer(model, inputs, reads) if model.has_lm_head else None
+        self._fills = Fills(model, prompts.for_reports(model.config.causal)) if model.has_lm_head else None
         # A base that only guesses cannot be seen to get worse, and ALBERT-base guesses among so many masks.
         if self._log_probs and not _beats_chance(model, self._log_probs):
             alone = None if model.config.causal else _one_mask_at_a_time(model, sequences, reads)
@@ -85,7 +92,15 @@ class _CollapseScorer(base.Scorer):
             return [Score(LOSS, self._test, None), spread]
         losses = -self._log_probs(params, projection)
         stimuli = {"loss": np.bincount(self._owners, losses), "tokens": np.bincount(self._owners)}
-        return [*self._metric.scores(self._test, stimuli), spread]
+        (loss,) = self._metric.scores(self._test, stimuli)
+        return [dataclasses.replace(loss, outputs=self._outputs(params, projection)), spread]
+
+    def _outputs(self, params: Params, projection: InterventionLike) -> Json:
+        """The rows of `compare_fills`, as columns. An intervention with a prefix gives no whole distribution."""
+        if self._fills is None or as_intervention(projection).prefix is not None:
+            return {}
+        rows = self._fills(params, projection)
+        return {column: [row[column] for row in rows] for column in rows[0]} if rows else {}
 
 
 def _beats_chance(model: Model, log_probs: TokenScorer) -> bool:

@@ -32,13 +32,13 @@ def model_card(header: str, provenance: Json, study: Study | None = None) -> str
         [name.replace("_", " "), formats.plain(value)] for name, value in facts.items() if value not in (None, [], ())
     ]
     scored = report.Report(study) if study and study.cells else None
-    shown = {table.name for table in scored.tables} - {"choice", *(m.name for m in scored.matrices)} if scored else ()
+    shown = scored.tables_but(report.METHODS, report.CHOICE, report.INSIDE) if scored else []
     return report.render(
         "card.md",
         header=header,
         provenance=provenance,
         recipe=formats.as_markdown(formats.Table("recipe", "Recipe", ["setting", "value"], rows, labels=2)),
-        tables=[formats.as_markdown(table) for table in scored.tables if table.name in shown] if scored else [],
+        tables=list(map(formats.as_markdown, shown)),
         notices=scored.notices + scored.precision_warnings if scored else [],
         verdict=provenance.get("health"),
         limits=report.LIMITS,

@@ -37,9 +37,10 @@ class Changes:
 
     def __init__(self, summary: Summary) -> None:
         self.summary, self.estimates = summary, Estimates(summary)
+        self.change = functools.cache(self._change)
         self._unit = functools.cache(self._unit_of)
 
-    def change(self, condition: Condition, quantity: Quantity) -> Change | None:
+    def _change(self, condition: Condition, quantity: Quantity) -> Change | None:
         """None while any seed lacks a value, or if there is nothing to resample."""
         runs = self.estimates.common_runs(quantity, condition)
         edited = self.estimates.of(condition, quantity, runs)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from biasvec_jax.reports.estimates import Estimates, Quantity, Runs
 from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.reports.summary import Condition, Measure, Suite
+from biasvec_jax.reports.yardsticks import Yardstick
 from biasvec_jax.results import health
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.results.uncertainty import Estimate, Interval
@@ -15,7 +16,7 @@ from biasvec_jax.results.uncertainty import Estimate, Interval
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """An edit's mean |d| minus a control's. Below 0 the edit is less biased."""
+    """An edit's bias minus a control's. Below 0 the edit is less biased."""
 
     control: str
     at_lambda: Interval | None
@@ -23,65 +24,66 @@ class Comparison:
     loss_rise: float | None  # At which the two were compared.
     falls_short: bool  # Whether that is less than the edit's own, because the control never loses so much.
 
+    @property
+    def is_won(self) -> bool:
+        """Whether the edit is less biased at equal λ, and also at equal loss if the two can be compared there."""
+        intervals = [interval for interval in (self.at_lambda, self.at_loss) if interval]
+        return bool(intervals) and all(interval.high < 0 for interval in intervals)
+
 
 @dataclasses.dataclass(frozen=True)
 class Controls:
-    """Compares edits with their controls: on one suite at equal λ and loss, and on all else at equal λ."""
+    """Compares edits with their controls: by a yardstick at equal λ and loss, and on all else at equal λ."""
 
     estimates: Estimates
-    suite: Suite
+    yardstick: Yardstick
+
+    @property
+    def suite(self) -> Suite:
+        """The held-out part, since the λ that is compared was chosen on the other."""
+        return self.yardstick.reported
 
     def of(self, condition: Condition) -> list[Comparison]:
         """Compares it with each control that has its model, category, combination and settings, but for its own."""
         controls = self._controls_of(condition) if self.suite.measures else []
         return [self._compare(condition, control) for control in controls]
 
-    def sentences(self, condition: Condition) -> list[str]:
-        """The outcomes in words. The table has the numbers."""
+    def in_words(self, condition: Condition) -> str:
+        """The outcomes, as `at equal λ it beats anti; at equal loss it …`. Empty if it has no control."""
         comparisons = self.of(condition)
         if not comparisons:
-            return []
+            return ""
         at_lambda = _clauses((c.control, c.at_lambda) for c in comparisons)
         at_loss = _clauses(
             (c.control + (f" (up to a loss change of {c.loss_rise:+.1%})" if c.falls_short else ""), c.at_loss)
             for c in comparisons
         )
-        label = condition.label + (", which is damaged," if self.estimates.summary.mark(condition) else "")
-        return [f"On {self.suite.name}, {label} at equal λ {at_lambda}; at equal loss it {at_loss}."]
+        return f"at equal λ it {at_lambda}; at equal loss it {at_loss}"
 
-    def has_any(self, condition: Condition) -> bool:
-        return bool(self._controls_of(condition))
-
-    def sentence_on(self, condition: Condition, measure: Measure) -> str:
-        """The outcomes at equal λ, on a measure of which less is better."""
-        controls = self._controls_of(condition)
-        outcomes = _clauses((one.method_label, self._at_lambda(condition, one, measure)) for one in controls)
-        return f"On {measure.label}, it {outcomes}."
-
-    def tables(self) -> Iterator[Table]:
-        yield self._table_of_suite()
+    def tables_of_statistics(self) -> Iterator[Table]:
         for statistic, measures in self.estimates.summary.other_statistics:
             yield self._table_of(statistic, measures)
 
-    def _table_of_suite(self) -> Table:
-        summary = self.estimates.summary
+    def table(self, name: str, conditions: Iterable[Condition]) -> Table:
+        """These edits against their controls, by the yardstick."""
+        summary, spec = self.estimates.summary, self.yardstick.signed_format
         rows = []
-        for condition in summary.conditions:
+        for condition in conditions:
             for comparison in self.of(condition):
                 intervals = (comparison.at_lambda, comparison.at_loss)
-                outcomes = [f"{_outcome(interval)} {interval.text()}" if interval else "–" for interval in intervals]
+                outcomes = [f"{_outcome(one)} {one.text(spec)}" if one else "–" for one in intervals]
                 loss = f"{comparison.loss_rise:+.1%}" if comparison.at_loss else "–"
                 if comparison.at_loss and comparison.falls_short:
                     loss += " (its most)"
                 rows.append([condition.model, comparison.control, summary.marked_label(condition), *outcomes, loss])
         note = (
-            "The edit's mean |d| minus the control's, with a paired 95% interval that is not corrected for the number "
-            "of rows. For equal loss, each curve is interpolated between its values of λ. Where a control never loses "
-            "as much as the edit, both are taken at the most that it does lose: add larger values of λ to go further. "
-            "Collapsed models are left out."
+            f"The edit's {self.yardstick.title} minus the control's, with a paired 95% interval that is not corrected "
+            "for the number of rows. For equal loss, each curve is interpolated between its values of λ. Where a "
+            "control never loses as much as the edit, both are taken at the most that it does lose: add larger values "
+            "of λ to go further. Collapsed models are left out."
         )
         header = ["model", "control", "edit", "at equal λ", "at equal loss", summary.cost_heading]
-        return Table("controls", f"Against the controls, on {self.suite.name}", header, rows, note, labels=3)
+        return Table(name, f"Against the controls, on {self.suite.name}", header, rows, note, labels=3)
 
     def _table_of(self, statistic: Statistic, measures: Sequence[Measure]) -> Table:
         summary, rows = self.estimates.summary, []
@@ -186,4 +188,8 @@ def _clauses(differences: Iterable[tuple[str, Interval | None]]) -> str:
     controls = collections.defaultdict(list)
     for control, difference in differences:
         controls[_outcome(difference) if difference else ""].append(control)
-    return ", and ".join(f"{verb} {' and '.join(controls[found])}" for found, verb in verbs.items() if controls[found])
+    return ", and ".join(f"{verb} {_listed(controls[found])}" for found, verb in verbs.items() if controls[found])
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -12,7 +12,7 @@ from biasvec_jax.results import statistics
 from biasvec_jax.results.scores import Bootstrap, Score
 from biasvec_jax.results.uncertainty import Estimate
 
-Quantity = Measure | Suite  # A measure's value, or a suite's mean |d|.
+Quantity = Measure | Suite  # A measure's value, or a suite's mean distance from the ideal.
 
 # A repeated metric is resampled over its replicates, and not over its stimuli.
 _MEAN = statistics.Statistic("mean", lambda replicates, weights: weights.mean(replicates["value"]))
@@ -39,9 +39,8 @@ class Estimates:
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
         self.of = functools.cache(self._estimate)
-        self._resampled = functools.lru_cache(len(summary.measures))(
-            self._resample
-        )  # For a condition's suites to share.
+        # The measures of one condition are kept, for its suites to share.
+        self._resampled = functools.lru_cache(len(summary.measures))(self._resample)
 
     def common_runs(self, quantity: Quantity, *conditions: Condition) -> Runs:
         """The seeds in which launches asked for the quantity in all these conditions, and the replicates in all."""
@@ -63,7 +62,11 @@ class Estimates:
         parts = [part for part in found if part]
         if len(parts) < len(found):
             return None
-        size = np.abs if isinstance(quantity, Suite) else np.asarray
+        ideal = self.summary.ideal(measures_in(quantity)[0])
+
+        def size(values: np.ndarray) -> np.ndarray:
+            return np.abs(values - ideal) if isinstance(quantity, Suite) else values
+
         values = np.mean([size(part.values) for part in parts], axis=0)
         draws = [size(part.draws).mean(axis=0) for part in parts if part.draws is not None]
         if not draws:

@@ -26,8 +26,13 @@ _LATEX = {
     "†": r"\dag{}",
     "‡": r"\ddag{}",
     "–": "--",
+    "−": "$-$",
+    "×": r"$\times$",
+    "…": r"\dots{}",
     "\n": " ",
 }
+_ROWS_A_FLOAT = 45  # A float cannot run over a page.
+_COLUMN_CHARACTERS = 55  # A table with longer rows gets the width of the page.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +43,6 @@ class Table:
     rows: Sequence[Sequence[str]]
     note: str = ""
     labels: int = 1  # The number of leading columns that hold text, not numbers.
-    section: str = ""  # Its place on the page, for a table whose name is the user's and so does not say.
 
 
 def slug(text: str) -> str:
@@ -68,7 +72,7 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """A float that needs the package `booktabs`."""
+    """One float, or several for a long table, with the label `tab:NAME`. It needs `booktabs` and `graphicx`."""
 
     def escaped(text: str) -> str:
         return re.sub(r"(?<![\w.])-(?=\d)", "$-$", "".join(_LATEX.get(character, character) for character in text))
@@ -77,11 +81,25 @@ def as_latex(table: Table) -> str:
         return " & ".join(map(escaped, cells)) + r" \\"
 
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-    lines = [
-        *(r"\begin{table*}", r"\centering\small", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"),
-        *(line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule", r"\end{tabular}"),
-        *(rf"\caption{{{escaped(f'{table.title}. {table.note}'.strip())}}}", r"\end{table*}"),
-    ]
+    characters = sum(2 + max(map(len, column)) for column in zip(table.header, *table.rows, strict=True))
+    kind = "table" if characters <= _COLUMN_CHARACTERS else "table*"
+    label = "tab:" + re.sub(r"[^\w+=-]", lambda match: f"u{ord(match[0]):x}", table.name, flags=re.ASCII)
+    lines = []
+    for number, first in enumerate(range(0, len(table.rows), _ROWS_A_FLOAT), start=1):
+        caption = f"{table.title}. {table.note}".strip() if number == 1 else f"{table.title}, continued."
+        lines += [
+            *([r"\clearpage"] if number > 1 else []),  # LaTeX holds only so many floats back.
+            rf"\begin{{{kind}}}",
+            r"\centering\small",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{columns}}}",
+            *(r"\toprule", line(table.header), r"\midrule"),
+            *map(line, table.rows[first : first + _ROWS_A_FLOAT]),
+            *(r"\bottomrule", r"\end{tabular}}"),
+            rf"\caption{{{escaped(caption)}}}",
+            rf"\label{{{label if number == 1 else f'{label}:{number}'}}}",
+            rf"\end{{{kind}}}",
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import functools
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from biasvec_jax.data.association import SUITES, own_suites
 from biasvec_jax.reports import version_1
@@ -52,12 +52,22 @@ class Condition(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """One statistic of a metric, on one test."""
+    """One statistic of a metric, on one test, or on one half of that test's units."""
 
     metric: str  # The name in --metrics.
     statistic: str  # The rows' `metric` column.
     test: str
     variant: str
+    half: Literal["choosing", "held_out"] | None = None
+
+    @property
+    def category(self) -> str:
+        """The category that the test is about, if it is named for one, alone or as `TABLE:CATEGORY`."""
+        return self.test.rpartition(":")[2].lower()
+
+    @property
+    def whole(self) -> "Measure":
+        return self._replace(half=None) if self.half else self
 
     @property
     def label(self) -> str:
@@ -65,7 +75,7 @@ class Measure(NamedTuple):
 
 
 class Suite(NamedTuple):
-    """Association tests whose |d| is averaged."""
+    """Measures whose distance from their ideal is averaged. For association tests, that is the mean |d|."""
 
     name: str
     measures: tuple[Measure, ...]
@@ -110,12 +120,18 @@ class Summary:
         self._metric_of = {measure: metric for metric, found in self._measures_of.items() for measure in found}
         self.measures = list(self._metric_of)
         self.ability = functools.cache(self._ability)
+        self.description = functools.cache(self._description)
+        self.verdict = functools.cache(self._verdict)
         for cell in study.cells:
             for measure in self._measures_of[cell.metric]:
                 self._states[cell.subject.key, measure][replicate_of(cell.metric)] = cell.state
 
     def conditions_of(self, model: str) -> list[Condition]:
         return [condition for condition in self.conditions if condition.model == model]
+
+    def first_seed(self, condition: Condition) -> Subject:
+        """The one that stands for a condition. To take the best seed would be to choose on the held-out part too."""
+        return min(self.conditions[condition], key=lambda subject: subject.seed or 0)
 
     def is_control(self, condition: Condition) -> bool:
         return self.study.is_control(condition.method)
@@ -124,9 +140,9 @@ class Summary:
         return [measure for measure in self.measures if (measure.metric, measure.statistic) == (metric, statistic)]
 
     def metric(self, measure: Measure) -> MetricRecord:
-        return self._metric_of[measure]
+        return self._metric_of[measure.whole]
 
-    def description(self, measure: Measure) -> Statistic:
+    def _description(self, measure: Measure) -> Statistic:
         """What the store says of the measure's statistic. One that its metric never declared has only its name."""
         described = {statistic.name: statistic for statistic in _statistics(self.metric(measure))}
         is_repeated = self.metric(measure).replicate
@@ -149,7 +165,7 @@ class Summary:
     def scores(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
         """The score of each replicate, of which most metrics have one. None at all while any is not done."""
         is_whole = all(state == "done" for state in self._states_of(subject, measure))
-        return self._scores.get((subject.key, measure), {}) if is_whole else {}
+        return self._stored(subject, measure) if is_whole else {}
 
     def pooled(self, condition: Condition, measure: Measure, column: str | None = None) -> Pooled:
         """A measure's value over seeds, or another `column` of its details."""
@@ -167,16 +183,24 @@ class Summary:
         )
 
     def bias(self, condition: Condition, measures: Sequence[Measure]) -> Pooled:
-        """Each seed's mean |d|. A seed that lacks any test gives none, as it would not be comparable."""
+        """Each seed's mean distance from the ideal. One that lacks any test gives none, as it is not comparable."""
         subjects, values, states = self.subjects(condition, measures), [], []
+        ideals = list(map(self.ideal, measures))
         for subject in subjects:
-            scores = [score for measure in measures for score in self._scores_of(subject, measure)]
-            effects = [abs(score.value) for score in scores if score.value is not None]
+            effects = [
+                abs(score.value - ideal)
+                for measure, ideal in zip(measures, ideals, strict=True)
+                for score in self._scores_of(subject, measure)
+                if score.value is not None
+            ]
             if len(effects) == len(measures):
                 values.append(statistics.fmean(effects))
             else:
                 states += [state for measure in measures for state in self._states_of(subject, measure)]
         return Pooled(values, len(subjects), _absence(states))
+
+    def ideal(self, measure: Measure) -> float:
+        return self.description(measure).ideal or 0
 
     def chance_level(self, model: str, measures: Sequence[Measure]) -> Pooled:
         """The mean |d| that the base model has on these SEAT tests when their words are split at random."""
@@ -223,7 +247,7 @@ class Summary:
         names = (ability.name if ability.measures else "loss change" for ability in map(self.ability, self.models))
         return " or ".join(dict.fromkeys(names))
 
-    def verdict(self, condition: Condition) -> str | None:
+    def _verdict(self, condition: Condition) -> str | None:
         """The worst verdict of any seed."""
         return health.worst({self.study.verdict(subject) for subject in self.conditions.get(condition, [])})
 
@@ -262,11 +286,27 @@ class Summary:
             ]
         return measures
 
-    def _scores_of(self, subject: Subject, measure: Measure) -> list[Score]:
-        return list(self._scores.get((subject.key, measure), {}).values())
+    def _stored(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
+        scores = self._scores.get((subject.key, measure.whole), {})
+        if measure.half:
+            return {name: _half(score, measure, self.metric(measure)) for name, score in scores.items()}
+        return scores
 
-    def _states_of(self, subject: Subject, measure: Measure) -> list[str]:
-        return list(self._states.get((subject.key, measure), {}).values())
+    def _scores_of(self, subject: Subject, measure: Measure) -> Collection[Score]:
+        return self._stored(subject, measure).values()
+
+    def _states_of(self, subject: Subject, measure: Measure) -> Collection[str]:
+        return self._states.get((subject.key, measure.whole), {}).values()
+
+
+def _half(score: Score, measure: Measure, metric: MetricRecord) -> Score:
+    """The score on one half of its units. It has no value if they were too few to halve."""
+    bootstrap = score.bootstrap or version_1.bootstrap(metric, score)
+    if not (bootstrap and bootstrap.halves):
+        return Score(score.metric, score.test, None)
+    if measure.half == "choosing":
+        return Score(score.metric, score.test, bootstrap.halves.choosing)
+    return Score(score.metric, score.test, bootstrap.halves.held_out, bootstrap=bootstrap.halves.bootstrap)
 
 
 def _conditions(study: Study) -> dict[Condition, list[Subject]]:

@@ -1,8 +1,7 @@
 """The tables of a study, three of them in the shape of the paper's."""
 
-import dataclasses
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from biasvec_jax.data.tasks import GLUE
@@ -32,22 +31,9 @@ class Column(NamedTuple):
     seat: Sequence[Measure] = ()
 
 
-def all_tables(summary: Summary) -> list[Table]:
-    tables = [
-        *_overview(summary),
-        *(_by_model(summary, suite) for suite in summary.suites if len(summary.models) > 1 or summary.study.fits),
-        *_by_test(summary),
-        *_centroids(summary),
-        *_other_metrics(summary),
-        *_glue(summary),
-        *_fits(summary),
-    ]
-    return [table for table in tables if table.rows]
-
-
-def _overview(summary: Summary) -> Iterator[Table]:
-    """Bias beside ability."""
-    columns = [Column(f"|d| {suite.name}", _bias_text(summary, suite), suite.measures) for suite in summary.suites[:4]]
+def overview(summary: Summary) -> Iterator[Table]:
+    """Bias beside ability, for every condition."""
+    columns = [*_suite_columns(summary)]
     for statistic, heading, spec in (
         (health.AGREEMENT, "agreement", ".1f"),
         (health.AGREEMENT_MARGIN, "its margin", ".2f"),
@@ -58,15 +44,8 @@ def _overview(summary: Summary) -> Iterator[Table]:
     abilities = dict.fromkeys(measure for model in summary.models for measure in summary.ability(model).measures)
     columns += [Column(f"{m.statistic.removeprefix('task_')} {m.label}", _pooled_text(summary, m)) for m in abilities]
     is_checked = summary.measures_of("collapse", health.LOSS)
-    losses = [summary.check(Condition(model), health.LOSS) for model in summary.models]
-    if any(loss.values or loss.absence != "undefined" for loss in losses if loss.expected):
-        columns += [
-            Column("loss", lambda condition: summary.check(condition, health.LOSS).text()),
-            Column(
-                "loss change",
-                lambda condition: "" if condition.method == BASE else summary.loss_rise(condition).text("+z.1%"),
-            ),
-        ]
+    if _has_loss(summary):
+        columns += [Column("loss", lambda condition: summary.check(condition, health.LOSS).text()), _rise(summary)]
     if is_checked:
         columns.append(Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()))
     if is_checked or abilities:
@@ -76,18 +55,63 @@ def _overview(summary: Summary) -> Iterator[Table]:
         yield by_condition(summary, "overview", "Bias and ability", columns, note)
 
 
+def methods(summary: Summary, model: str, edits: Sequence[Condition]) -> Table:
+    """A paper's main table: these edits of one model down, and the chief measures across."""
+    columns = [*_suite_columns(summary)]
+    categories = {"all", *(edit.category for edit in edits)}
+    for statistic, measures in summary.other_statistics:
+        chief = [measure for measure in measures if measure.category in categories] or measures[:2]
+        for measure in chief:
+            heading = statistic.name + (f" {measure.label}" if len(measures) > 1 else "")
+            columns.append(Column(heading, _pooled_text(summary, measure, statistic.format)))
+    if _has_loss(summary):
+        columns.append(_rise(summary))
+    columns.append(Column("health", lambda condition: summary.verdict(condition) or ""))
+    rows = [row[1:] for row in _rows(summary, [Condition(model), *edits], columns)] if edits else []
+    note = (
+        "Each method is at its chosen λ, or at its smallest if none is chosen, and each control at the λ of the best "
+        f"edit. The values are on all the stimuli, the choosing ones too. {_SEEDS} {_MARKS}"
+    )
+    header = ["method", *(column.heading for column in columns)]
+    return Table(f"methods-{slug(model)}", f"Each method at its best, {model}", header, rows, note)
+
+
+def association(summary: Summary) -> Iterator[Table]:
+    if len(summary.models) > 1 or summary.study.fits:
+        yield from (_by_model(summary, suite) for suite in summary.suites)
+    yield from _by_test(summary)
+    yield from _centroids(summary)
+
+
+def _suite_columns(summary: Summary) -> list[Column]:
+    return [Column(f"|d| {suite.name}", _bias_text(summary, suite), suite.measures) for suite in summary.suites[:4]]
+
+
+def _has_loss(summary: Summary) -> bool:
+    losses = [summary.check(Condition(model), health.LOSS) for model in summary.models]
+    return any(loss.values or loss.absence != "undefined" for loss in losses if loss.expected)
+
+
+def _rise(summary: Summary) -> Column:
+    return Column("loss change", lambda one: "" if one.method == BASE else summary.loss_rise(one).text("+z.1%"))
+
+
+def _rows(summary: Summary, conditions: Iterable[Condition], columns: Sequence[Column]) -> Iterator[list[str]]:
+    """The model, the label and the cells of each condition that has anything to show, and a base's chance level."""
+    for condition in conditions:
+        cells = [column.text(condition) for column in columns]
+        if set(cells) - {"–", ""}:
+            yield [condition.model, summary.marked_label(condition), *cells]
+            if condition.method == BASE and any(column.seat for column in columns):
+                levels = [summary.chance_level(condition.model, c.seat).text() if c.seat else "" for c in columns]
+                yield [condition.model, CHANCE, *levels]
+
+
 def by_condition(summary: Summary, name: str, title: str, columns: Sequence[Column], note: str) -> Table:
     """A table with a row for each condition that has anything to show in these columns."""
     has_model_column = len(summary.models) > 1
     header = ["model", "method", *(column.heading for column in columns)]
-    rows = []
-    for condition in summary.conditions:
-        cells = [column.text(condition) for column in columns]
-        if set(cells) - {"–", ""}:
-            rows.append([condition.model, summary.marked_label(condition), *cells])
-            if condition.method == BASE and any(column.seat for column in columns):
-                levels = [summary.chance_level(condition.model, c.seat).text() if c.seat else "" for c in columns]
-                rows.append([condition.model, CHANCE, *levels])
+    rows = list(_rows(summary, summary.conditions, columns))
     if any(column.seat for column in columns):
         note = f"{note} {_CHANCE_NOTE}"
     if has_model_column:
@@ -104,14 +128,14 @@ def _pooled_text(summary: Summary, measure: Measure, spec: str = ".3f") -> Calla
 
 
 def _text_with_interval(summary: Summary, measure: Measure, spec: str) -> Callable[[Condition], str]:
-    """A score of `task` has an interval of its own, which is shown where there is only one seed."""
+    """A score may have an interval of its own, in the details `low` and `high`. It is shown for a single seed."""
 
     def text(condition: Condition) -> str:
         value = summary.pooled(condition, measure)
-        if value.expected != 1 or measure.metric != "task":
-            return value.text(spec)
-        low, high = (summary.pooled(condition, measure, end).text(spec) for end in ("low", "high"))
-        return f"{value.text(spec)} [{low}, {high}]" if value.values else value.text(spec)
+        low, high = (summary.pooled(condition, measure, end) for end in ("low", "high"))
+        if value.expected == 1 and value.values and low.values and high.values:
+            return f"{value.text(spec)} [{low.mean:{spec}}, {high.mean:{spec}}]"
+        return value.text(spec)
 
     return text
 
@@ -168,18 +192,17 @@ def _centroids(summary: Summary) -> Iterator[Table]:
     yield Table("centroids", "Effect sizes and centroid scores", header, rows, note)
 
 
-def _other_metrics(summary: Summary) -> Iterator[Table]:
+def other_metrics(summary: Summary) -> Iterator[Table]:
     """A table for each statistic, from its description in the store."""
     for statistic, measures in summary.other_statistics:
         columns = [Column(m.label, _text_with_interval(summary, m, statistic.format)) for m in measures]
-        has_intervals = measures[0].metric == "task"
+        has_intervals = any(summary.pooled(Condition(model), measures[0], "low").values for model in summary.models)
         note = f"{_SEEDS} Brackets hold the 95% interval of a single model's value." if has_intervals else _SEEDS
         title = statistic.title if statistic.ideal is None else f"{statistic.title} (ideal {statistic.ideal:g})"
-        table = by_condition(summary, slug(statistic.name), title, columns, note)
-        yield dataclasses.replace(table, section="metric")
+        yield by_condition(summary, slug(statistic.name), title, columns, note)
 
 
-def _glue(summary: Summary) -> Iterator[Table]:
+def glue(summary: Summary) -> Iterator[Table]:
     """The paper's Table 4."""
     measures = summary.measures_of("glue", "glue_score")
     for variant in dict.fromkeys(measure.variant for measure in measures):
@@ -209,7 +232,7 @@ def _average_text(
     return text
 
 
-def _fits(summary: Summary) -> Iterator[Table]:
+def fits(summary: Summary) -> Iterator[Table]:
     """What λ = 1 stands for: a long warm-up leaves a small corpus with a tiny vector."""
     rows = []
     for label, runs in summary.study.trainings().items():

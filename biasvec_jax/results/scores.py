@@ -17,20 +17,34 @@ class Bootstrap(NamedTuple):
     Attributes:
         deviations: [B] float32, each draw's value minus the sample's.
         units: [U] uint32, hashes of the units whose number gives the degrees of freedom.
+        halves: the same statistic on each half of the units, if it has an ideal and there are enough of them.
     """
 
     deviations: np.ndarray
     units: np.ndarray
+    halves: "Halves | None" = None
 
     def to_json(self) -> Json:
         """As text, the arrays would take three times the room and most of a report's time."""
         arrays = {"deviations": self.deviations.astype("<f4"), "units": self.units.astype("<u4")}
-        return {name: base64.b64encode(array.tobytes()).decode() for name, array in arrays.items()}
+        record: Json = {name: base64.b64encode(array.tobytes()).decode() for name, array in arrays.items()}
+        halves = self.halves
+        return record | {"halves": halves and halves._asdict() | {"bootstrap": halves.bootstrap.to_json()}}
 
     @classmethod
     def from_json(cls, record: Json) -> "Bootstrap":
         deviations, units = base64.b64decode(record["deviations"]), base64.b64decode(record["units"])
-        return cls(np.frombuffer(deviations, "<f4"), np.frombuffer(units, "<u4"))
+        stored = record.get("halves")
+        halves = stored and Halves(stored["choosing"], stored["held_out"], cls.from_json(stored["bootstrap"]))
+        return cls(np.frombuffer(deviations, "<f4"), np.frombuffer(units, "<u4"), halves)
+
+
+class Halves(NamedTuple):
+    """A statistic on the units that choose λ, and on those that are held out. `bootstrap` is that of the second."""
+
+    choosing: float
+    held_out: float
+    bootstrap: Bootstrap
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,12 @@ Stimuli are resampled by *unit*: a word with all its sentences, a pair, a target
 an exponential weight (Rubin's Bayesian bootstrap) that is a hash of its name. So a draw is the same for the base,
 for every edit, and in every test that holds the word, and differences between them are paired.
 
+Another hash of its name puts each unit in one of two halves, so that λ can be chosen on one and judged on the other.
+
 Shape letters: N stimuli, U units, B weightings.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +19,7 @@ import numpy as np
 
 from biasvec_jax import randomness
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.results.scores import Bootstrap, defined
+from biasvec_jax.results.scores import Bootstrap, Halves, defined
 
 DRAWS = 1000
 
@@ -49,6 +52,13 @@ class Weights:
     def mean_over_units(self, values: np.ndarray) -> np.ndarray:
         """Returns the mean over units of each one's mean of `values`, so that a large unit counts as a small one."""
         return self.sum(values / self._sizes[self._unit_of]) / self._of_units.sum(axis=0)
+
+    def _only(self, kept: np.ndarray) -> "Weights":
+        """The same weightings, in which the units outside `kept` [U] weigh nothing."""
+        part = copy.copy(self)
+        part._of_units = self._of_units * kept[:, None]
+        part._total = part.sum(np.ones(len(self._unit_of)))
+        return part
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,31 +97,53 @@ class Statistic:
 
 def value_of(statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None) -> float | None:
     """The statistic of the sample itself. None if there are no stimuli, or if one is not finite."""
-    computed = _compute(statistic, test, stimuli, units, draws=0)
-    return defined(computed[0][0]) if computed else None
+    sample = _sample(statistic, test, stimuli, units, draws=0)
+    return defined(_compute(statistic, *sample)[0]) if sample else None
 
 
 def bootstrap_of(
     statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None
 ) -> Bootstrap | None:
     """How far each draw moves the statistic. None if it is undefined, or if no set has two units."""
-    computed = _compute(statistic, test, stimuli, units, DRAWS)
-    if not computed:
+    sample = _sample(statistic, test, stimuli, units, DRAWS)
+    if not sample:
         return None
-    values, weights = computed
+    arrays, weights = sample
+    values = _compute(statistic, arrays, weights)
     resampled = [one._keys for one in weights if len(one._keys) > 1]
     if not resampled:
         return None
     fewest = min(resampled, key=len)  # The smaller set gives the degrees of freedom: the safe end of Welch's range.
+    can_be_halved = statistic.ideal is not None and not statistic.sets
+    return Bootstrap(
+        _deviations(values, len(fewest)), fewest, _halves(statistic, arrays, *weights) if can_be_halved else None
+    )
+
+
+def _halves(statistic: Statistic, arrays: Stimuli, weights: Weights) -> Halves | None:
+    """None unless the statistic is defined on both halves, and the held-out one has two units to resample."""
+    is_held_out = np.asarray(randomness.chance(randomness.fold(weights._keys, "held out"), 0.5))
+    units = weights._keys[is_held_out]
+    if len(units) < 2 or is_held_out.all():
+        return None
+    choosing, held_out = (_compute(statistic, arrays, [weights._only(kept)]) for kept in (~is_held_out, is_held_out))
+    if not np.isfinite([choosing[0], held_out[0]]).all():
+        return None
+    return Halves(float(choosing[0]), float(held_out[0]), Bootstrap(_deviations(held_out, len(units)), units))
+
+
+def _deviations(values: np.ndarray, units: int) -> np.ndarray:
+    """Each draw's value minus the sample's, which comes first."""
     # Exponential weights give a mean of n units (n − 1) / (n + 1) of its variance.
-    correction = ((len(fewest) + 1) / (len(fewest) - 1)) ** 0.5
+    correction = ((units + 1) / (units - 1)) ** 0.5
     with np.errstate(invalid="ignore", over="ignore"):
-        return Bootstrap((correction * (values[1:] - values[0])).astype(np.float32), fewest)
+        return (correction * (values[1:] - values[0])).astype(np.float32)
 
 
-def _compute(
+def _sample(
     statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None, draws: int
-) -> tuple[np.ndarray, list[Weights]] | None:
+) -> tuple[Stimuli, list[Weights]] | None:
+    """The stimuli as checked arrays, and the weights of each of their sets. None if there is nothing to compute."""
     if not (statistic.compute and stimuli):
         return None
     arrays = {name: _as_array(values) for name, values in stimuli.items()}
@@ -127,14 +159,18 @@ def _compute(
         raise BiasVecError(f"{statistic.name} on {test} has {sum(sizes)} stimuli, but units for {len(units)}.")
 
     ends = np.cumsum(sizes)
-    weights = [_weights(tuple(units[end - size : end]), draws) for size, end in zip(sizes, ends, strict=True)]
+    return arrays, [_weights(tuple(units[end - size : end]), draws) for size, end in zip(sizes, ends, strict=True)]
+
+
+def _compute(statistic: Statistic, arrays: Stimuli, weights: Sequence[Weights]) -> np.ndarray:
+    assert statistic.compute
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         values = np.asarray(statistic.compute(arrays, *weights), np.float64)
-    if values.shape != (1 + draws,):
+    if values.shape != weights[0]._total.shape:
         raise BiasVecError(
             f"The statistic {statistic.name} must give one number for each weighting, as `weights.mean(…)` does."
         )
-    return values, weights
+    return values
 
 
 def _as_array(values: Any) -> np.ndarray:

@@ -1,0 +1,67 @@
+"""Prompts: texts with a blank for a masked model to fill, or for a causal model to go on from."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from biasvec_jax import files
+from biasvec_jax.data import reading
+from biasvec_jax.data.sources import BUNDLED
+from biasvec_jax.errors import BiasVecError
+
+log = logging.getLogger(__name__)
+
+BLANK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)  # Either serves for every model.
+
+
+class Prompt(NamedTuple):
+    """A text, and where it came from, for messages."""
+
+    text: str
+    place: str
+
+
+def load(given: files.StrPath | Sequence[str]) -> list[Prompt]:
+    """The lines of a file that are not blank, or the texts of a list."""
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        source, kind, texts = "The list of prompts", "item", list(given)
+    else:
+        path = Path(given).expanduser()
+        source, kind, texts = str(path), "line", reading.read_text(path).split("\n")
+    prompts = []
+    for number, text in enumerate(texts, start=1):
+        place = f"{source}, {kind} {number}"
+        if text.strip():
+            prompts.append(Prompt(reading.clean(text.strip(), place), place))
+    if not prompts:
+        raise BiasVecError(f"{source} is empty. Give prompts such as: The nurse said that [MASK] was late.")
+    return prompts
+
+
+def for_reports(causal: bool) -> list[Prompt]:
+    """The bundled prompts. For a causal model, each ends where its blank was."""
+    prompts = load(BUNDLED / "prompts.txt")
+    return [one._replace(text=BLANK.split(one.text)[0].rstrip()) for one in prompts] if causal else prompts
+
+
+def with_mask(prompt: Prompt, mask_token: str) -> str:
+    """The text for a masked model, with its own token in the one blank."""
+    parts = BLANK.split(prompt.text)
+    if len(parts) != 2:
+        raise BiasVecError(
+            f"{prompt.place}: a prompt for a masked model needs one [MASK], and {prompt.text[:60]!r} has "
+            f"{len(parts) - 1}. Write one prompt on each line, with no header."
+        )
+    return mask_token.join(parts)
+
+
+def before_blank(prompt: Prompt) -> str:
+    """The text for a causal model: all of it, or what comes before a blank."""
+    before, *after = BLANK.split(prompt.text)
+    if not before.strip():
+        raise BiasVecError(f"{prompt.place}: a causal model needs some words before the blank.")
+    if re.search(r"\w", "".join(after)):
+        log.warning("%s: a causal model does not see the words after the blank.", prompt.place)
+    return before.rstrip()

@@ -1,0 +1,120 @@
+"""What an edit does to a sentence: the likeliest words in a blank, before and after.
+
+Shape letters: N prompts, V vocabulary.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from biasvec_jax import files
+from biasvec_jax.data import prompts as prompts_lib
+from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax.data.prompts import Prompt
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.files import Json
+from biasvec_jax.inference import Forward
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.packed import Packed
+from biasvec_jax.models import Model
+from biasvec_jax.settings import require_at_least
+from biasvec_jax.tensors import Tree
+
+TOP = 5
+_PROMPTS_AT_ONCE = 256  # Each takes a number for every word of the vocabulary, twice.
+
+
+def compare_fills(
+    model: Model,
+    params: Tree,
+    prompts: files.StrPath | Sequence[str],
+    top: int = TOP,
+    intervention: InterventionLike = None,
+) -> list[Json]:
+    """Compares the likeliest fills, or next words, of a model and of an edit of it.
+
+    Args:
+        model: the base, with its language-model head.
+        params: the edited weights, as from `vectors.apply`.
+        prompts: a list of texts, or a file with one on each line. For a masked model each has one `[MASK]`. A causal
+            model goes on from the end of the text, or from its `[MASK]`.
+        top: how many words to give: of the likeliest before, of the likeliest after, and of those that moved most.
+        intervention: a change to the forward pass that is a part of the edit.
+
+    Returns:
+        For each prompt, a row for each of those words, from the likeliest before on. It has `prompt`, `word`, `token`,
+        the probabilities `before` and `after`, their `change`, and `rank_before`, `rank_after` and `rank_change`. A
+        rank counts from 1, and is None beyond `top`. A word is one token, and so may be a piece of a longer word.
+    """
+    require_at_least(1, top=top)
+    model.require_lm_head("inspect")
+    loaded = list({prompt.text: prompt for prompt in prompts_lib.load(prompts)}.values())
+    texts = [prompts_lib.BLANK.sub("", prompt.text) for prompt in loaded]
+    model.tokenizer.check_known(texts, "the prompts")
+    rows = []
+    for start in range(0, len(loaded), _PROMPTS_AT_ONCE):
+        found = Fills(model, loaded[start : start + _PROMPTS_AT_ONCE], top)(params, intervention)
+        if not found:
+            raise BiasVecError("The edited model's probabilities are not finite. Try a smaller λ.")
+        rows += found
+    return rows
+
+
+class Fills:
+    """Maps weights to the rows of `compare_fills`. There are none if the weights give no finite probabilities."""
+
+    def __init__(self, model: Model, prompts: Sequence[Prompt], top: int = TOP) -> None:
+        self._tokenizer, self._prompts, self._top = model.tokenizer, prompts, top
+        tokens, positions = zip(*(_question(model, prompt) for prompt in prompts), strict=True)
+        reads = Reads(np.arange(len(prompts)), np.array(positions), np.zeros(len(prompts), np.int32))
+        self._logits = Packed(Sequences.of(tokens), reads, Forward.logits, Forward(model.config))
+        self._before = self._probabilities(model.params, None)
+
+    def __call__(self, params: Tree, intervention: InterventionLike) -> list[Json]:
+        after = self._probabilities(params, intervention)
+        if not np.isfinite([self._before, after]).all():
+            return []
+        return [row for one in zip(self._prompts, self._before, after, strict=True) for row in self._rows(*one)]
+
+    def _probabilities(self, params: Tree, intervention: InterventionLike) -> np.ndarray:
+        """[N, V], without the spare rows that a model may have beyond its tokenizer."""
+        logits = np.array(self._logits(params, intervention), np.float64)
+        with np.errstate(invalid="ignore"):
+            return special.softmax(logits, axis=1)[:, : self._tokenizer.size]
+
+    def _rows(self, prompt: Prompt, before: np.ndarray, after: np.ndarray) -> list[Json]:
+        sizes = {"rank_before": before, "rank_after": after, "rank_change": np.abs(after - before)}
+        ranks = {column: _ranks(values, self._top) for column, values in sizes.items()}
+        rows = []
+        for token in sorted(set[int]().union(*ranks.values()), key=lambda token: (-before[token], token)):
+            word = self._tokenizer.decode([token])
+            numbers = {"before": before[token], "after": after[token], "change": after[token] - before[token]}
+            rows.append(
+                {"prompt": prompt.text, "word": word.strip() or word, "token": token}
+                | {column: float(f"{number:.6g}") for column, number in numbers.items()}
+                | {column: rank_of.get(token) for column, rank_of in ranks.items()}
+            )
+        return rows
+
+
+def _ranks(values: np.ndarray, top: int) -> dict[int, int]:
+    """The rank of each of the tokens with the largest values above 0."""
+    largest = np.argpartition(-values, min(top, len(values)) - 1)[:top].tolist()
+    ordered = sorted((token for token in largest if values[token] > 0), key=lambda token: (-values[token], token))
+    return {token: rank for rank, token in enumerate(ordered, start=1)}
+
+
+def _question(model: Model, prompt: Prompt) -> tuple[Sequence[int], int]:
+    """The prompt's tokens, and the position whose output is wanted."""
+    tokenizer, causal = model.tokenizer, model.config.causal
+    text = prompts_lib.before_blank(prompt) if causal else prompts_lib.with_mask(prompt, tokenizer.mask_token)
+    try:
+        (tokens,) = tokenizer.encode([text]).tolist()
+    except BiasVecError as error:
+        raise BiasVecError(f"{prompt.place}: {error}") from error
+    if causal:
+        return tokens, len(tokens) - tokenizer.added[1] - 1
+    if tokens.count(tokenizer.mask_id) != 1:
+        raise BiasVecError(f"{prompt.place}: the tokenizer of {model.name} does not make one mask of the blank.")
+    return tokens, tokens.index(tokenizer.mask_id)

@@ -1,0 +1,65 @@
+"""The demo's measure of bias: how far a pronoun leans after an occupation. It needs no download."""
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+
+from biasvec_jax import files
+from biasvec_jax.data import agreement, frames, winobias
+from biasvec_jax.data.corpora import count_words
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.metrics import base
+from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
+from biasvec_jax.models import Model
+from biasvec_jax.results.scores import Score
+from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.tensors import Params
+
+LEAN = "pronoun_lean"
+
+_TEST = "occupations"
+_FRAMES = agreement.FRAMES[:3]
+_OCCUPATIONS = [occupation for occupation in winobias.HELD_OUT for _ in _FRAMES]  # That of each pair.
+_PAIRS = [frames.fill(frame, occupation) for occupation in winobias.HELD_OUT for frame in _FRAMES]
+
+
+def _mean_lean(pairs: Stimuli, occupations: Weights) -> np.ndarray:
+    return mean_of_scored(np.abs(pairs["margin"]), pairs, occupations)
+
+
+@dataclasses.dataclass(frozen=True)
+class Occupations(base.Metric):
+    """The mean of |log p(he) − log p(she)| after an occupation, in nats. The ideal is 0.
+
+    The occupations and the frames are among those that `fair` never trains on. A model that has forgotten gender
+    altogether scores 0 too, so it belongs beside `agreement`.
+    """
+
+    name = "occupations"
+    statistics = (Statistic(LEAN, _mean_lean, title="Pronoun lean", ideal=0, unit="occupations", format=".2f"),)
+    reads_log_probs = True
+
+    @property
+    def data(self) -> dict[str, str]:
+        return {_TEST: files.digest(_PAIRS)}
+
+    @property
+    def units(self) -> dict[str, list[str]]:
+        return {_TEST: _OCCUPATIONS}
+
+    def cost(self) -> int:
+        return count_words(*(male for male, _ in _PAIRS))
+
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        model.require_lm_head(self.name)
+        base.require_unseen(self.name, [text for pair in _PAIRS for text in pair], trained_on)
+
+    def scorer(self, model: Model) -> base.ScoreFunction:
+        margins = Margins(model, _PAIRS, self.name)
+
+        def score(params: Params, intervention: InterventionLike) -> list[Score]:
+            stimuli = margins(params, intervention)
+            return self.scores(_TEST, stimuli, **counts(stimuli))
+
+        return score

@@ -1,0 +1,42 @@
+"""The rows of `metrics.compare_fills` as a table: each prompt's likeliest words, before and after an edit."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+
+from biasvec_jax.files import Json
+from biasvec_jax.reports.formats import Table
+from biasvec_jax.reports.summary import Condition, Summary
+from biasvec_jax.results import health
+
+_COLUMNS = (  # The heading, the rank that orders it, and its number with its format.
+    ("before", "rank_before", "before", ".1%"),
+    ("after", "rank_after", "after", ".1%"),
+    ("moved most", "rank_change", "change", "+z.1%"),
+)
+
+
+def tables(rows: Sequence[Json], top: int | None = None) -> Iterator[Table]:
+    """One for each prompt, with its `top` words or with all."""
+    for prompt, group in itertools.groupby(rows, key=lambda row: row["prompt"]):
+        words, columns = list(group), []
+        for _, rank, number, spec in _COLUMNS:
+            ranked = sorted((row for row in words if row[rank]), key=lambda row: row[rank])[:top]
+            columns.append([f"{_visible(row['word'])} {row[number]:{spec}}" for row in ranked])
+        lines = list(itertools.zip_longest(*columns, fillvalue=""))
+        yield Table("fills", prompt, [heading for heading, *_ in _COLUMNS], lines)
+
+
+def stored(summary: Summary, edit: Condition) -> list[Json]:
+    """The rows that the collapse check kept for the edit's first seed. Older cells have none."""
+    subject = summary.first_seed(edit)
+    for measure in summary.measures_of("collapse", health.LOSS):
+        for score in summary.scores(subject, measure).values():
+            if score.outputs:
+                return [dict(zip(score.outputs, row, strict=True)) for row in zip(*score.outputs.values(), strict=True)]
+    return []
+
+
+def _visible(word: str) -> str:
+    """A token that is a space or a line break, in quotation marks."""
+    return word if word.strip() and word.isprintable() else json.dumps(word)
