@@ -26,7 +26,7 @@ def program(*names):
 def page(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("grid") / ("a_long_name_with_no_space_" * 4)
     report_scale.fill(
-        Store(workdir), list(report_scale.METHODS), 2, ("gender", "race"), (0.5, 2), data.SUITES["gender"]
+        Store(workdir), list(report_scale.METHODS), 2, ("gender", "race"), (0.25, 2), data.SUITES["gender"]
     )
     return reports.write_report(workdir)
 

@@ -13,7 +13,9 @@ from biasvec_jax.settings import Fitting, Grid, Recipe, Scoring
 
 log = logging.getLogger(__name__)
 
-_RECIPE = Recipe(max_steps=20, batch_size=16, warmup_steps=2, weight_decay=0.0)  # What two cores do in minutes.
+# The steps are what two cores do in a minute. So few, at the rate of configs/fair.flags, swing every pronoun to and
+# fro. This rate keeps the gendered nouns of benchmarks/fair_validation.py.
+_RECIPE = Recipe(max_steps=16, batch_size=16, learning_rate=2e-5, warmup_steps=2, weight_decay=0.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,7 @@ def _grid(model: str) -> Grid:
         methods=("fair", "bias_vector", "fair_random"),
         corpus="demo",
         categories=("gender",),
-        lambdas=(0.5, 1.0),
+        lambdas=(1.0, 2.0),
         recipe=_RECIPE,
         scoring=Scoring(metrics=("seat", "agreement", Occupations), tests=("demo",)),
         fitting=Fitting(

@@ -83,8 +83,11 @@ class Losses(Panels):
 
 @dataclasses.dataclass(frozen=True)
 class HeatMap(Chart):
+    """Numbers as colours. The strongest stands for `limit`, or with none for the largest number."""
+
     rows: Sequence[str]
     columns: Sequence[str]
     values: np.ndarray
     texts: Sequence[Sequence[str]]
     signed: bool
+    limit: float | None

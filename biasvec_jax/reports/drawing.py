@@ -30,6 +30,7 @@ STYLE: Any = {
     "legend.fontsize": 6.5,
     "lines.linewidth": 1.1,
     "lines.markersize": 3,
+    "lines.solid_capstyle": "butt",
     "pdf.fonttype": 42,
     **{f"{axis}tick.{key}": size for axis in "xy" for key, size in (("major.size", 2), ("major.pad", 2))},
     **{f"{axis}tick.labelsize": 6.5 for axis in "xy"},
@@ -39,7 +40,8 @@ _CHANCE_COLOUR, _OVER_BUDGET_COLOUR = "#f1e9d2", "#8080801c"
 _CHARACTERS_A_LINE = 56
 _LINE_HEIGHT = 0.125
 _MOST_LABELLED = 10  # In a panel with more points than this, only the chosen one says its λ.
-_TICKS = 4
+_REACH_OF_INTERVALS = 1.5  # Beyond this many times the span of the values, an interval is cut off.
+_TICKS, _ROUND = 5, (1, 2, 5, 10)
 
 
 def draw(chart: Chart) -> Figure:
@@ -55,7 +57,7 @@ def draw(chart: Chart) -> Figure:
     for axes, panel in zip(all_axes, chart.panels, strict=True):
         for line in panel.lines:
             axes.plot(line.x, line.y, color=line.look.colour, linewidth=0.8, marker="." if len(line.x) == 1 else "")
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(_TICKS, integer=True))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(_TICKS, steps=_ROUND, integer=True))
     return figure
 
 
@@ -102,7 +104,7 @@ def _path(axes: Axes, line: Line, base: float | None) -> None:
     _points(axes, line, line.x)
     if line.chosen is not None:
         cost, bias, low, high = (values[line.chosen] for values in (line.x, line.y, line.low, line.high))
-        axes.plot([cost, cost], [low, high], color=line.look.colour, linewidth=3, alpha=0.25, solid_capstyle="butt")
+        axes.plot([cost, cost], [low, high], color=line.look.colour, linewidth=3, alpha=0.25)
         axes.plot(cost, bias, "o", color="black", markersize=8, fillstyle="none", markeredgewidth=0.8, zorder=6)
 
 
@@ -124,11 +126,12 @@ def _sweep(chart: Sweep) -> Figure:
 
     lambdas = sorted({lam for line in lines for lam in line.lambdas}) or [1.0]
     levels = [*_levels(chart.panels), [level for level in (chart.ideal, chart.floor) if level is not None]]
-    # A damaged model's interval can be huge, so only the sound ones are sure to fit.
-    sound = [end[~line.is_damaged] for line in lines for end in (line.low, line.high)]
     values = _finite(*levels, *(line.y for line in lines))
+    ends = _finite([], *(end for line in lines for end in (line.low, line.high)))
+    reach = _REACH_OF_INTERVALS * np.ptp(values) if len(values) else 0
+    ends = ends.clip(values.min() - reach, values.max() + reach) if reach else ends
     is_log = len(values) > 0 and chart.ideal != 0 and chart.floor is None and values.max() > 200 * values.min() > 0
-    limits = (values.min() / 2, values.max() * 2) if is_log else _padded(_finite(values, *sound), chart.floor)
+    limits = (values.min() / 2, values.max() * 2) if is_log else _padded(_finite(values, ends), chart.floor)
 
     for axes, panel in zip(all_axes, chart.panels, strict=True):
         _lambda_axis(axes, lambdas)
@@ -139,12 +142,13 @@ def _sweep(chart: Sweep) -> Figure:
         for level, style in ((panel.base, "-"), (chart.ideal, ":")):
             if level is not None:
                 axes.plot(axes.get_xlim(), [level, level], style, color="black", linewidth=0.7)
-        for line in panel.lines:
-            _curve(axes, line, lambdas)
+        for number, line in enumerate(panel.lines):
+            _curve(axes, line, lambdas, aside=(number - (len(panel.lines) - 1) / 2) / max(10, len(panel.lines)))
     return figure
 
 
-def _curve(axes: Axes, line: Line, lambdas: Sequence[float]) -> None:
+def _curve(axes: Axes, line: Line, lambdas: Sequence[float], aside: float) -> None:
+    """If the figure has only one λ, the curve's point is set `aside` by that share of the axis."""
     colour, style = line.look.colour, _style(line.look)
     if len(line.lambdas) > 1:
         axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.11, linewidth=0)
@@ -152,9 +156,11 @@ def _curve(axes: Axes, line: Line, lambdas: Sequence[float]) -> None:
         _points(axes, line, line.x)
         return
     x = line.x if line.lambdas else np.array(lambdas[:1])
+    if len(lambdas) == 1:
+        x = x + aside * np.ptp(axes.get_xlim())
     if not line.lambdas:  # A method with no λ is a level.
         axes.plot(axes.get_xlim(), [line.y[0]] * 2, color=colour, linestyle=style, linewidth=0.8)
-    axes.plot([x[0], x[0]], [line.low[0], line.high[0]], color=colour, linewidth=4, alpha=0.2, solid_capstyle="butt")
+    axes.plot([x[0], x[0]], [line.low[0], line.high[0]], color=colour, linewidth=4, alpha=0.2)
     _points(axes, line, x)
 
 
@@ -166,14 +172,14 @@ def _lambda_axis(axes: Axes, lambdas: Sequence[float]) -> None:
         axes.set_xscale("log") if first > 0 else axes.set_xscale("symlog", linthresh=min(sizes))
     scale = axes.xaxis.get_transform()
     axes.set_xlim(*scale.inverted().transform(np.array(_padded(scale.transform(np.array([first, last], float))))))
-    if len(lambdas) <= _TICKS + 1:
+    if len(lambdas) <= _TICKS:
         _set_ticks(axes, lambdas)
     elif axes.get_xscale() == "linear":
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(_TICKS))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(_TICKS, steps=_ROUND))
     else:
         powers = 10.0 ** np.arange(math.ceil(math.log10(min(sizes))), math.floor(math.log10(max(sizes))) + 1)
         ticks = [tick for tick in (*-powers[::-1], 0, *powers) if first <= tick <= last]
-        _set_ticks(axes, ticks[:: math.ceil(len(ticks) / _TICKS)] if len(ticks) > 1 else [first, last])
+        _set_ticks(axes, ticks[:: math.ceil(len(ticks) / (_TICKS - 1))] if len(ticks) > 1 else [first, last])
 
 
 def _points(axes: Axes, line: Line, x: np.ndarray) -> None:
@@ -200,7 +206,7 @@ def _lay_out(chart: Panels, keys: Sequence[Line2D], share: bool = True) -> tuple
     above, below = _LINE_HEIGHT * (title.count("\n") + 1) + 0.04, _LINE_HEIGHT * key_lines + 0.42
     total = above + rows * (heading + height) + below
     figure = Figure(figsize=(COLUMN_WIDTH, total))
-    figure.text(0.5, 1 - 0.04 / total, title, ha="center", va="top", weight="bold")
+    figure.text(0.5, 1 - 0.04 / total, title, ha="center", va="top", fontsize=7.5)
     figure.text((left + COLUMN_WIDTH - 0.1) / 2 / COLUMN_WIDTH, (below - 0.28) / total, chart.x_label, ha="center")
     middle = (below + (total - above - heading)) / 2 / total
     figure.text(0.03 / COLUMN_WIDTH, middle, chart.y_label, rotation=90, ha="left", va="center")
@@ -214,7 +220,7 @@ def _lay_out(chart: Panels, keys: Sequence[Line2D], share: bool = True) -> tuple
         x, y = left + column * (width + gap), total - above - (row + 1) * (heading + height)
         axes = figure.add_axes((x / COLUMN_WIDTH, y / total, width / COLUMN_WIDTH, height / total))
         axes.set_title(textwrap.shorten(panel.title, _CHARACTERS_A_LINE // columns + 2, placeholder="…"))
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(_TICKS))
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(_TICKS, steps=_ROUND))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_label_coords(0, 0)  # Or each is placed by measuring every tick, though it is empty.
         if share:
@@ -235,7 +241,7 @@ def _heat_map(chart: HeatMap) -> Figure:
     total = 0.19 * height + 0.34 + _LINE_HEIGHT * (title.count("\n") + 1)
     figure = Figure(figsize=(inches, total))
     axes = figure.add_axes((left / inches, 0.22 / total, 1 - (left + 0.05) / inches, 0.19 * height / total))
-    limit = np.nanmax(np.abs(chart.values), initial=1e-12)
+    limit = chart.limit or np.nanmax(np.abs(chart.values), initial=1e-12)
     colours = "RdBu_r" if chart.signed else "Blues"
     axes.imshow(chart.values, colours, aspect="auto", vmin=-limit * chart.signed, vmax=limit, interpolation="none")
     for (row, column), value in np.ndenumerate(chart.values):
@@ -245,7 +251,7 @@ def _heat_map(chart: HeatMap) -> Figure:
     axes.set_yticks(range(height), chart.rows)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    figure.text(0.5, 1 - 0.04 / total, title, ha="center", va="top", weight="bold")
+    figure.text(0.5, 1 - 0.04 / total, title, ha="center", va="top", fontsize=7.5)
     return figure
 
 

@@ -54,6 +54,9 @@ def looks_of(summary: Summary) -> dict[Condition, Look]:
     for curve in curves:
         label, colour = curve._replace(category=None).label, colours[curve.method]
         marker = list(labels).index(curve.method) + list(labels[curve.method]).index(label)
+        label = (
+            label if len(labels[curve.method]) > 1 else curve.method_label
+        )  # A lone variant need not be spelled out.
         looks[curve] = Look(label, colour, _MARKERS[marker % len(_MARKERS)], summary.is_control(curve))
     return looks
 
@@ -158,7 +161,7 @@ class _OfModel:
 def _heat_map(matrix: Matrix) -> HeatMap:
     texts = [list(map(matrix.text, row)) for row in matrix.values]
     place = (matrix.name, "inside", matrix.title, f"{matrix.title}. {matrix.note}")
-    return HeatMap(*place, matrix.rows, matrix.columns, matrix.values, texts, matrix.signed)
+    return HeatMap(*place, matrix.rows, matrix.columns, matrix.values, texts, matrix.signed, matrix.limit)
 
 
 def _smoothed(losses: Sequence[float | None]) -> tuple[np.ndarray, np.ndarray]:

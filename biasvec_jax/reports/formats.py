@@ -31,7 +31,7 @@ _LATEX = {
     "…": r"\dots{}",
     "\n": " ",
 }
-_ROWS_A_FLOAT = 45  # A float cannot run over a page.
+_ROWS_A_FLOAT = 36  # A float cannot run over a page.
 _COLUMN_CHARACTERS = 55  # A table with longer rows gets the width of the page.
 
 

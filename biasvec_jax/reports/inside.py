@@ -29,6 +29,7 @@ class Matrix:
     spec: str
     note: str
     signed: bool = True
+    limit: float | None = None  # The largest size that a number can have, if there is one.
 
     def text(self, value: float) -> str:
         return "–" if np.isnan(value) else format(value, self.spec)
@@ -111,6 +112,7 @@ def _cosines(model: str, vectors: dict[Condition, BySeed]) -> Matrix:
         np.array([[mean(row, column) for column in count] for row in count]),
         "z.2f",
         note,
+        limit=1,
     )
 
 
