@@ -11,7 +11,7 @@ source "$(dirname "$0")/common.sh"
 
 [[ $# -eq 0 || ($# -eq 3 && -d $1 && -d $2) ]] || die "Usage: launch/gpu_check.sh [MODEL DATA_DIR OUT]"
 [[ ! -e ${3:-} ]] || die "$3 already exists. Choose another path."
-gpus=${CUDA_VISIBLE_DEVICES:-0}
+gpus=${CUDA_VISIBLE_DEVICES-0}
 export HF_HUB_OFFLINE=1 CUDA_VISIBLE_DEVICES=${gpus%%,*} PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
 [[ ! -x $ROOT/.venv/bin/python ]] || PATH=$ROOT/.venv/bin:$PATH
 

@@ -3,7 +3,7 @@
 #
 #   bash launch/node.sh WORKDIR --flagfile=configs/paper.flags
 #
-# CUDA_VISIBLE_DEVICES chooses the GPUs. Each shard's log is in WORKDIR/logs.
+# CUDA_VISIBLE_DEVICES chooses the GPUs or MIG instances. Each shard's log is in WORKDIR/logs.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
@@ -11,10 +11,10 @@ source "$(dirname "$0")/common.sh"
 workdir=$1
 grid=(run "${@:2}" "--workdir=$workdir")
 
-found=${CUDA_VISIBLE_DEVICES:-$(nvidia-smi --query-gpu=uuid --format=csv,noheader 2>/dev/null | paste -sd, -)} || found=
-IFS=, read -ra gpus <<<"$found"
+mapfile -t gpus < <(visible_gpus)
 [[ ${#gpus[@]} -gt 0 ]] || die "No GPU was found. Set CUDA_VISIBLE_DEVICES, or use \`biasvec run\` on a CPU."
 require_staged "${grid[@]}"
+export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu} # Left to choose, JAX would use the CPU if the driver has failed.
 
 mkdir -p "$workdir/logs"
 pids=()

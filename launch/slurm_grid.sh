@@ -18,9 +18,8 @@ require_staged "${grid[@]}"
 
 mkdir -p "$workdir/logs"
 logs=${workdir//%/%%}/logs
-array=$(BIASVEC_SHARDS=$shards sbatch --parsable --job-name=biasvec "--array=0-$((shards - 1))" \
-  "--output=$logs/shard-%a.log" "${shard_options[@]}" "$ROOT/launch/job.sbatch" biasvec "${grid[@]}")
-array=${array%%;*}
-report=$(sbatch --parsable --job-name=biasvec-report "--dependency=afterany:$array" \
-  "--output=$logs/report.log" "${report_options[@]}" "$ROOT/launch/job.sbatch" biasvec "${grid[@]}" --report_only)
-echo "$array ${report%%;*}"
+array=$(BIASVEC_SHARDS=$shards submit --job-name=biasvec "--array=0-$((shards - 1))" \
+  "--output=$logs/shard-%a.log" "${shard_options[@]}" -- biasvec "${grid[@]}")
+report=$(submit --job-name=biasvec-report "--dependency=afterany:$array" \
+  "--output=$logs/report.log" "${report_options[@]}" -- biasvec "${grid[@]}" --report_only)
+echo "$array $report"

@@ -26,10 +26,15 @@ StateSaveLocation=$state/saved
 SlurmdSpoolDir=$state/spool
 SlurmctldPidFile=$state/slurmctld.pid
 SlurmdPidFile=$state/slurmd.pid
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
+GresTypes=gpu
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 Gres=gpu:2
 PartitionName=test Nodes=localhost Default=YES State=UP
 CONF
 export SLURM_CONF=$state/slurm.conf
+# Two stand-ins for GPUs, which Slurm hands out and nothing opens.
+mknod "$state/gpu0" c 1 3
+mknod "$state/gpu1" c 1 5
+echo "Name=gpu File=$state/gpu[0-1]" >"$state/gres.conf"
 
 head -c 128 /dev/urandom >"$state/munge.key"
 chmod 600 "$state/munge.key"
