@@ -38,6 +38,8 @@ def hub(folders, tmp_path, monkeypatch):
             if route in state.busy_for:
                 state.busy_for.remove(route)
                 return self.answer(429, b"", {"Retry-After": "7"})
+            if route == "revision":
+                return self.answer(200, json.dumps({"id": "lab/model", "sha": commit}).encode(), {})
             if route == "tree":
                 files = [{"type": "file", "path": n, "size": len(b), "oid": oid(b)} for n, b in trees[commit].items()]
                 return self.answer(200, json.dumps(files).encode(), {})
