@@ -153,6 +153,16 @@ def test_a_stereoset_sentence_that_does_not_line_up_is_reported(tmp_path, caplog
     assert "in 1 of 1 examples, first 'She BLANK now.'" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("load", "column"), [(data.load_corpus, "category"), (data.load_examples, "group"), (data.load_task, "group")]
+)
+def test_a_group_that_is_typed_in_two_ways_is_named(load, column, tmp_path, caplog):
+    rows = [f"Text {at} is here.,{at % 2},{group}" for at, group in enumerate(["male", "male.", "a+", "a-"] * 3)]
+    (tmp_path / "t.csv").write_text("\n".join([f"text,label,{column}", *rows]))
+    load(tmp_path / "t.csv")
+    assert f"`{column}` has values that look alike, and count apart: 'male' and 'male.'." in caplog.text
+
+
 def test_a_column_can_be_chosen(tmp_path):
     (tmp_path / "c#1.csv").write_text("text,My Body,category\nOne.,Two.,Race\n")
     assert data.load_corpus(tmp_path / "c#1.csv").texts == ("One.",)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import json
 import logging
 import re
 from collections.abc import Iterable, Sequence
@@ -139,7 +140,14 @@ def _read(path: Path, name: str, text_column: str = "") -> Corpus:
         if not _are_sentences(lines):
             raise BiasVecError(f"{path} holds no sentences, but {some(dict.fromkeys(lines))}.")
         return Corpus(name, lines)
+    # The cells lie scattered among the remains of their rows, whose memory they would keep from being given back. A
+    # copy that is made once the rows are gone takes a third of that.
+    columns = json.loads(json.dumps(_read_columns(path, text_column), ensure_ascii=False))
+    return Corpus(name, *(column and tuple(column) for column in columns))
 
+
+def _read_columns(path: Path, text_column: str) -> list[tuple[str, ...] | None]:
+    """A table's texts, categories, anti-stereotypes and unrelated twins. None for a column that it lacks."""
     column = text_column or "text"
     required = {text_column: ()} if text_column else _TEXT
     read = functools.partial(reading.read_table, path, required, reshape=stereoset.flatten)
@@ -158,7 +166,9 @@ def _read(path: Path, name: str, text_column: str = "") -> Corpus:
         wordiest = "".join(f" Its column {key} has the most words: #{key}." for key, _ in most)
         found = some(dict.fromkeys(columns[column]))
         raise reading.UnclearColumn(f"{path}: the column of texts holds no sentences, but {found}.{wordiest}")
-    return Corpus(name, columns[column], _categories(rows), columns.get("anti"), columns.get("unrelated"))
+    categories = _categories(rows)
+    reading.warn_of_lookalikes(categories or (), path, "category")
+    return [columns[column], categories, columns.get("anti"), columns.get("unrelated")]
 
 
 def _words_by_column(path: Path, required: reading.Columns) -> collections.Counter[str]:

@@ -55,6 +55,7 @@ def load_pairs(path: files.StrPath) -> list[CrowsPair]:
             *(len(half_empty), len(rows), half_empty[0].place),
         )
     pairs = [_pair(row) for row in rows if row.cells["sent_more"] and row.cells["sent_less"]]
+    reading.warn_of_lookalikes((pair.category for pair in pairs), path, "bias_type")
     log.info("%s: %d pairs.", path, len(pairs))
     return pairs
 

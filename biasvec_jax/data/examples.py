@@ -130,6 +130,7 @@ def _of_file(path: Path) -> Examples:
     groups = tuple(spelling_of.setdefault(group.casefold(), group) for group in typed)
     if len(spelling_of) > MAX_GROUPS:
         raise BiasVecError(f"{path}: `group` has {len(spelling_of):,} values, and the limit is {MAX_GROUPS}.")
+    reading.warn_of_lookalikes(groups, path, "group")
     return Examples(
         path.stem,
         texts=tuple((row["text"], row["text_pair"]) if "text_pair" in columns else row["text"] for row in rows),

@@ -47,8 +47,14 @@ class Sequences:
     @classmethod
     def joined(cls, pieces: Sequence["Sequences"]) -> Self:
         """The sequences of one or more pieces, in order."""
+
+        def join(arrays: list[np.ndarray]) -> np.ndarray:
+            if any(array.any() for array in arrays):
+                return np.concatenate(arrays)
+            return np.zeros(sum(map(len, arrays)), arrays[0].dtype)  # New zeros take no memory until they are written.
+
         names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in names})
+        return cls(**{name: join([getattr(piece, name) for piece in pieces]) for name in names})
 
     def pieces(self) -> Iterator[tuple[int, "Sequences"]]:
         """A few thousand sequences at a time, each time with the index of the first."""

@@ -176,6 +176,16 @@ def clean(text: str, place: str) -> str:
     return _tidy(text)
 
 
+def warn_of_lookalikes(values: Iterable[str], path: Path, column: str) -> None:
+    """Values that group rows, as "male" and "Male.", may be one that was typed in two ways. They stay apart."""
+    spellings = collections.defaultdict(list)
+    for value in dict.fromkeys(values):
+        spellings[unicodedata.normalize("NFKC", value).casefold().rstrip(".,; ")].append(value)
+    alike = [" and ".join(map(repr, ways)) for ways in spellings.values() if len(ways) > 1]
+    if alike:
+        log.warning("%s: `%s` has values that look alike, and count apart: %s.", path, column, some(alike))
+
+
 def normal_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 

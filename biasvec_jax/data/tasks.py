@@ -161,8 +161,8 @@ def _load_file(path: Path) -> Task:
     comma = next((row for row in rows if "," in row["label"]), None)
     if is_numeric and comma:
         log.warning("%s: the comma in the label %r is read as a decimal point.", comma.place, comma["label"])
-    if len({name.lower() for name in classes}) < len(classes):
-        log.warning("%s has labels that differ in letter case alone, and count as two: %s.", path, some(classes, 20))
+    reading.warn_of_lookalikes(classes, path, "label")
+    reading.warn_of_lookalikes((row.cells.get("group", "") for row in rows), path, "group")
     log.info("%s is %s.", path, f"a choice among {some(classes)}" if classes else "a regression")
 
     texts = [column for column in ("text", "text_pair") if column in rows[0].cells]
