@@ -3,83 +3,131 @@
 import collections
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from biasvec_jax import tuning
-from biasvec_jax.errors import first_line
+from biasvec_jax import deferred, sharding, tuning
+from biasvec_jax.deferred import LowRank, Unread
+from biasvec_jax.errors import BiasVecError, first_line
 
 log = logging.getLogger(__name__)
 
-AXIS = "data"
+AXIS = (sharding.COPIES, sharding.SHARDS)  # A batch is split over both.
 
 
 def data_mesh() -> Mesh:
     """Every device of every process. Training runs on it."""
-    return Mesh(np.array(jax.devices()), (AXIS,))
+    return _mesh(jax.devices())
 
 
 def local_mesh() -> Mesh:
-    """Every device of this process. Scoring runs on it."""
-    return Mesh(np.array(jax.local_devices()), (AXIS,))
+    """Every device of this process. Scoring runs on it.
 
-
-def place(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
-    """Puts arrays that every process holds whole on the mesh. With no `axes` they are replicated.
-
-    One that is already there is not copied, and one on another device does not pass through the host.
+    Where one copy of the weights spans processes, it is `data_mesh`, and all of them must score together.
     """
-    sharding = NamedSharding(mesh, PartitionSpec(*axes))
-    if sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
+    return data_mesh() if jax.local_device_count() % tuning.execution().fsdp else _mesh(jax.local_devices())
 
-    def place_leaf(leaf: Any) -> jax.Array:
-        if getattr(leaf, "sharding", None) == sharding:
+
+def _mesh(members: Sequence[Any]) -> Mesh:
+    fsdp = tuning.execution().fsdp
+    if len(members) % fsdp:
+        raise BiasVecError(f"--fsdp={fsdp} must divide the number of devices, which is {len(members)}.")
+    return Mesh(np.array(members).reshape(-1, fsdp), AXIS)
+
+
+def place(tree: Any, mesh: Mesh, *axes: Any) -> Any:
+    """Puts arrays that every process holds whole on the mesh: split along `axes`, or else by `sharding.RULES`.
+
+    One that is already there is not copied, and one on another device does not pass through the host. Unread ones are
+    read in turn.
+    """
+
+    def place_leaf(leaf: Any, wanted: NamedSharding) -> Any:
+        if isinstance(leaf, LowRank):
+            return LowRank(*place((leaf.down, leaf.up), mesh))
+        if getattr(leaf, "sharding", None) == wanted:
             return leaf
+        whole = leaf.array() if isinstance(leaf, Unread) else leaf
+        if wanted.is_fully_addressable:
+            return jax.block_until_ready(jax.device_put(whole, wanted))
         # Here `device_put` would gather every process's copy, to see that they are equal.
-        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+        return jax.make_array_from_callback(whole.shape, wanted, whole.__getitem__)
 
-    return jax.tree.map(place_leaf, tree)
+    if axes:
+        shardings = jax.tree.map(lambda _: NamedSharding(mesh, PartitionSpec(*axes)), tree)
+    else:
+        shardings = sharding.shardings(tree, mesh)
+    if not mesh.is_multi_process and not deferred.any_in(tree):
+        return jax.device_put(tree, shardings)
+    return jax.tree.map(place_leaf, tree, shardings)
+
+
+def hold(tree: Any) -> Any:
+    """Reads weights for a user, a leaf at a time: onto the default device, or under `--fsdp` over the mesh."""
+    if tuning.execution().fsdp > 1:
+        return place(tree, local_mesh())
+
+    def hold_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, LowRank):
+            return LowRank(hold_leaf(leaf.down), hold_leaf(leaf.up))
+        return jax.block_until_ready(jax.device_put(np.asarray(leaf)))
+
+    return jax.tree.map(hold_leaf, tree)
 
 
 def take_off_mesh(tree: Any, like: Any) -> Any:
-    """Replicated arrays, moved to where their counterparts in `like` are, so that the two can be subtracted.
+    """Arrays of the mesh, moved to where their counterparts in `like` are, so that the two can be subtracted.
 
     A counterpart that is committed to no device, as those of `models.load` are, can meet arrays on any other. Only the
     host can make such an array, so among several devices the result passes through it. Grids commit their models.
+    One that is unread is nowhere, and asks only for an array that this process can read.
     """
 
-    def move(leaf: jax.Array, counterpart: Any) -> jax.Array:
-        whole = leaf if leaf.is_fully_addressable else leaf.addressable_data(0)
+    def move(leaf: jax.Array, counterpart: Any) -> Any:
+        if getattr(counterpart, "sharding", None) == leaf.sharding:
+            return leaf
+        if isinstance(counterpart, Unread):
+            return leaf if leaf.is_fully_addressable else np.asarray(_in_this_process(leaf))
         if getattr(counterpart, "committed", False):
-            return jax.device_put(whole, counterpart.sharding)
-        return whole.addressable_data(0) if jax.device_count() == 1 else jax.device_put(np.asarray(whole))
+            return jax.device_put(_in_this_process(leaf), counterpart.sharding)
+        if jax.device_count() == 1:
+            return leaf.addressable_data(0)
+        return jax.device_put(np.asarray(_in_this_process(leaf)))
 
     return jax.tree.map(move, tree, like)
 
 
-def on_each_device(
-    function: Callable[..., Any],
-    static: tuple[Any, ...],
-    mesh: Mesh,
-    in_specs: tuple[Any, ...],
-    out_specs: PartitionSpec,
-    donate: tuple[int, ...] = (),
-    hints: tuning.XlaOptions = (),
-) -> Any:
-    """Compiles `function(*static, *arguments)` to run on each device's own share of the arguments.
+def _in_this_process(leaf: Any) -> jax.Array:
+    """An array that spans processes is gathered, for which all of them must call this."""
+    if leaf.is_fully_addressable:
+        return leaf
+    return jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec())).addressable_data(0)
 
-    XLA is left no choice of partitioning, so the devices exchange only what `function` tells them to. Equal
-    arguments give the same jitted function. `hints` are options for speed alone, used if this XLA knows them.
+
+def on_each_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """Makes `function` run on each device's own share of its arguments.
+
+    XLA is left no choice of partitioning, so the devices exchange only what `function` tells them to.
+    """
+    # With `check_vma`, JAX would add up a weight's gradient over the devices once for each use of it.
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def compiled(
+    function: Callable[..., Any], static: tuple[Any, ...], donate: tuple[int, ...] = (), hints: tuning.XlaOptions = ()
+) -> Any:
+    """Jits `function(*static, *arguments)`. Equal arguments give the same jitted function.
+
+    `hints` are options for speed alone, used if this XLA knows them.
     """
     options = hints if hints and _are_known(hints) else ()
     if tuning.execution().deterministic:
         options += (("xla_gpu_deterministic_ops", True),)
-    return _jitted(function, static, mesh, in_specs, out_specs, donate, options)
+    return _jitted(function, static, donate, options)
 
 
 @functools.cache
@@ -95,19 +143,9 @@ def _are_known(options: tuning.XlaOptions) -> bool:
 
 @functools.lru_cache(maxsize=128)  # A user's losses and optimisers are new in each run.
 def _jitted(
-    function: Callable[..., Any],
-    static: tuple[Any, ...],
-    mesh: Mesh,
-    in_specs: tuple[Any, ...],
-    out_specs: PartitionSpec,
-    donate: tuple[int, ...],
-    options: tuning.XlaOptions,
+    function: Callable[..., Any], static: tuple[Any, ...], donate: tuple[int, ...], options: tuning.XlaOptions
 ) -> Any:
-    # With `check_vma`, JAX would add up a weight's gradient over the devices once for each use of it.
-    mapped = jax.shard_map(
-        functools.partial(function, *static), mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
-    return jax.jit(mapped, donate_argnums=donate, compiler_options=dict(options))
+    return jax.jit(functools.partial(function, *static), donate_argnums=donate, compiler_options=dict(options))
 
 
 def is_leader() -> bool:
@@ -136,9 +174,9 @@ class Poll:
             return list(values)
         mesh = data_mesh()
         votes = place(np.tile(np.array(values, np.int32), (mesh.size, 1)), mesh, AXIS)
-        self._pending.append(on_each_device(_largest, (), mesh, (PartitionSpec(AXIS),), PartitionSpec())(votes))
+        self._pending.append(compiled(_largest, (mesh,))(votes))
         return np.asarray(self._pending.popleft()).tolist() if len(self._pending) > self._lag else [0] * len(values)
 
 
-def _largest(votes: jax.Array) -> jax.Array:
-    return jax.lax.pmax(votes[0], AXIS)
+def _largest(mesh: Mesh, votes: jax.Array) -> jax.Array:
+    return on_each_device(lambda own: jax.lax.pmax(own[0], AXIS), mesh, PartitionSpec(AXIS), PartitionSpec())(votes)

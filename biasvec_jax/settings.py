@@ -31,6 +31,7 @@ Pooling = Literal["mean", "first", "last", "model"]
 Kind = Literal["embedding", "kernel", "bias", "norm"]
 Precision = Literal["float32", "tensorfloat32", "bfloat16"]
 Merge = Literal["linear", "slerp"]
+Dtype = Literal["float32", "bfloat16", "float16"]
 Keep = Literal["all", "first_seed", "none"]
 Rule = Literal["sum", "mean", "ties", "dare", "consensus", "orthogonal"]
 
@@ -109,6 +110,7 @@ class Recipe:
     max_length: Annotated[int, "Longer texts are cut to this many tokens, and counted."] = 512
     precision: Annotated[Precision, "Of training's matrix products. Weights stay float32."] = "float32"
     accumulate: Annotated[int, "Compute each step in this many parts, to save memory. Same result."] = 1
+    lora_rank: Annotated[int | None, "Train only a change of this rank to each kernel of the layers."] = None
 
     def __post_init__(self) -> None:
         require_types(self)
@@ -118,6 +120,7 @@ class Recipe:
         require_at_least(
             0, learning_rate=self.learning_rate, warmup_steps=self.warmup_steps, weight_decay=self.weight_decay
         )
+        require_at_least(1, lora_rank=self.lora_rank)
         require_at_least(4, max_length=self.max_length)
 
     def steps(self, num_sentences: int) -> int:
@@ -171,10 +174,22 @@ class Execution:
     deterministic: Annotated[bool, "Ask XLA for GPU kernels that give the same bits in every run. They are slower."] = (
         False
     )
+    fsdp: Annotated[int, "The number of devices that share one copy of the weights, optimiser state and vector."] = 1
+    remat: Annotated[bool, "Save memory by computing each layer again for its gradient."] = False
+    base_dtype: Annotated[
+        Literal["float32", "bfloat16"], "With bfloat16, the weights of a base that is stored so stay so in memory."
+    ] = "float32"
 
     def __post_init__(self) -> None:
+        require_types(self)
+        require_at_least(1, fsdp=self.fsdp)
         if self.tuned_for is not None:
             require_choice("tuned_for", self.tuned_for, Literal["cpu", "accelerator"])
+
+    @property
+    def goes_by_layer(self) -> bool:
+        """Whether `remat` holds. The other savings imply it, as a pass would else keep every weight in float32."""
+        return self.remat or self.fsdp > 1 or self.base_dtype != "float32"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -287,6 +302,8 @@ class FineTuning:
         require_types(self)
         require_some(glue_tasks=self.tasks, glue_seeds=self.seeds)
         require_seeds(*self.seeds)
+        if self.recipe.lora_rank:
+            raise BiasVecError("Fine-tuning trains a new head, which has no low-rank form. Leave out its lora_rank.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

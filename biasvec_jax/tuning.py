@@ -6,6 +6,7 @@ import dataclasses
 import platform
 from collections.abc import Iterator
 
+from biasvec_jax import versions
 from biasvec_jax.files import Json
 from biasvec_jax.settings import Execution
 
@@ -16,6 +17,8 @@ XlaOptions = tuple[tuple[str, str | bool], ...]
 # On x86, Eigen multiplies a forward pass's float32 matrices a tenth faster than YNNPACK, XLA's default. It is no faster
 # in training, and has no bfloat16.
 _EIGEN: XlaOptions = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_REDUCE"),)
+# By default, XLA's CPU backend starts all work whose inputs are ready, whatever memory that takes.
+LEAST_MEMORY: XlaOptions = (("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,4 +119,5 @@ def record() -> Json:
     """How results are being computed, to be stored beside them."""
     import jax
 
-    return {"device": jax.local_devices()[0].device_kind, "devices": jax.device_count(), **vars(execution())}
+    settings = versions.counted_fields(execution(), ("tuned_for", "deterministic"))
+    return {"device": jax.local_devices()[0].device_kind, "devices": jax.device_count(), **settings}

@@ -26,10 +26,15 @@ def _tokenizer_with_more_ids(tokenizer: Json) -> Json:
     return {"begin_id": None, "unknown_id": None} | tokenizer
 
 
+def _vector_with_factors(vector: Json) -> Json:
+    """Version 2 may hold low-rank leaves, and a provenance outside its header. One that has neither reads as before."""
+    return vector
+
+
 # For each kind of stored file, the functions that take its record from version 1 to 2, from 2 to 3, and so on.
 # Adding one raises that kind's format version, and no other's.
 MIGRATIONS: Mapping[str, Sequence[Callable[[Json], Json]]] = {
-    "vector": (),
+    "vector": (_vector_with_factors,),
     "projection": (),
     "model": (),
     "checkpoint": (),
@@ -62,7 +67,14 @@ METHOD_SETTINGS = frozenset(
     ]
 )
 
-IMPLIED = {"scoring_precision": "float32", "inlp_sentences": "whole", "merge": "linear", "base_model": "itself"}
+IMPLIED = {
+    "scoring_precision": "float32",
+    "inlp_sentences": "whole",
+    "merge": "linear",
+    "base_model": "itself",
+    "lora_rank": "full",
+    "fit_lora_rank": "full",
+}
 
 
 def implied(setting: str) -> object:

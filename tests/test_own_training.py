@@ -91,7 +91,7 @@ def test_an_objective_can_choose_its_own_reads_and_labels(bert):
             return sentences, data.Reads.one_each(sentences, last=False, labels=goals)
 
         def loss(self, forward, params, batch, base):
-            return jnp.square(forward.mean_hidden(params, batch)[:, :2] - batch.labels).sum(axis=1)
+            return jnp.square(forward.embedding(params, batch)[:, :2] - batch.labels).sum(axis=1)
 
     texts, places = CORPUS.texts[:6], np.arange(6)
     trained = training.train(bert, texts, dataclasses.replace(RECIPE, warmup_steps=0), objective=Towards())

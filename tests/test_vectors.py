@@ -114,7 +114,7 @@ def test_a_vector_file_comes_back_whole_or_not_at_all(bert, loaded, tmp_path):
     for broken, message in [
         (content[:-9], "cut off"),
         (content[:-4] + b"\0\0\0\1", "do not match their hash"),
-        (content.replace(b'version\\": 1', b'version\\": 9'), "format version 9"),
+        (content.replace(b'version\\": 2', b'version\\": 9'), "format version 9"),
         ((bert._folder / "model.safetensors").read_bytes(), "not a biasvec vector"),
     ]:
         path.write_bytes(broken)

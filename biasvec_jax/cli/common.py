@@ -150,18 +150,16 @@ def print_summary(row: Json, form: str) -> None:
 
 def write_export(edited: "Export", out: str, overwrite: bool = False) -> Json:
     """Saves an edited model with its card, and returns a summary."""
-    from biasvec_jax import models
     from biasvec_jax.models import card_metadata
     from biasvec_jax.reports import card
 
-    provenance, header = edited.provenance(), card_metadata.header(edited.model, edited.ancestor)
-    readme = {"README.md": card.model_card(header, provenance, edited.scores)}
-    models.save(edited.model, edited.weights(), out, provenance=provenance, extra_files=readme, overwrite=overwrite)
+    provenance = edited.provenance()
+    header = card_metadata.header(edited.model, edited.ancestor, is_adapter=edited.form == "adapter")
+    edited.save(out, provenance, card.model_card(header, provenance, edited.scores), overwrite)
     if edited.verdict in ("damaged", "collapsed"):
         log.warning("The exported model is %s, and its card says so. Try a smaller λ.", edited.verdict)
-    return {"out": out, "model": edited.model.name} | {
-        name: provenance.get(name) for name in ("method", "lambda", "norm", "health", "unused_leaves")
-    }
+    shown = ("method", "lambda", "norm", "health", "unused_leaves", "added_tokens", "lost_to_rounding")
+    return {"out": out, "model": edited.model.name} | {name: provenance.get(name) for name in shown}
 
 
 def executing(options: object) -> contextlib.AbstractContextManager[None]:

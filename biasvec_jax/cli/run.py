@@ -37,7 +37,7 @@ class GridFlags:
 class Options(GridFlags):
     workdir: common.Workdir
     shard: Annotated[str, "I/N: do part I of N, from 0. With several parts, `biasvec report` follows."] = "0/1"
-    dry_run: Annotated[bool, "List the work that is left and the disk that it needs, and do none of it."] = False
+    dry_run: Annotated[bool, "List the work that is left, with its disk and memory, and do none of it."] = False
     report_only: Annotated[bool, "Only write the report, with this grid's budget and way of choosing."] = False
     saved: common.Predictions = common.Predictions()
 
@@ -59,12 +59,15 @@ def run(options: Options) -> None:
         return
 
     from biasvec_jax import data
+    from biasvec_jax.experiments import memory
     from biasvec_jax.experiments.runner import Launch
     from biasvec_jax.reports import yardsticks
     from biasvec_jax.results.study import Study
 
     options.saved.check(options.grid.scoring)
     common.start_jax()
+    if options.dry_run:
+        memory.stand_in_for_devices(options.execution.fsdp)
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
     launch = Launch(options.grid, options.workdir, sources, (index, count), options.keep_vectors, options.checkpointing)
@@ -88,15 +91,19 @@ def run(options: Options) -> None:
 
 
 def _print_work(launch: "Launch", form: str) -> None:
+    from biasvec_jax.experiments import memory
     from biasvec_jax.reports import formats
 
+    work = launch.work()
+    gigabytes = memory.of_jobs([left.job for left in work if left.fits or left.cells], launch.grid.scoring)
     counted = ("fits", "training_steps", "cells", "kept_bytes")
     by_place: dict[tuple[object, ...], dict[str, Any]] = {}
-    for left in launch.work():
+    for left in work:
         place = {"model": left.job.model.name, "category": left.job.category, "seed": left.job.seed}
         row = by_place.setdefault(tuple(place.values()), place | dict.fromkeys(counted, 0))
         for column in counted:
             row[column] += getattr(left, column)
+        row["estimated_gb_per_device"] = gigabytes.get(left.job.model.identity)
     rows, (needed, free) = list(by_place.values()), launch.disk()
     fits, steps, cells = (sum(row[column] for row in rows) for column in ("fits", "training_steps", "cells"))
     total = (

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     model: common.ModelName
-    out: Annotated[str, "The Hugging Face folder to write. It also gets the loss curve, as loss.csv."]
+    out: Annotated[str, "The Hugging Face folder to write, with loss.csv. Under --lora_rank, a PEFT adapter."]
     corpus: Annotated[str, CORPUS_HELP] = "stereoset"
     category: Annotated[str, "One category of the corpus, such as gender, or all."] = "all"
     seed: Annotated[int, "Decides the order, the masks and the dropout."] = 0
@@ -40,7 +40,7 @@ class Options:
     local_device_ids: Annotated[
         tuple[int, ...], "The GPUs of its machine that this process of a job uses, as 0,1. Unset, JAX chooses."
     ] = ()
-    dry_run: Annotated[bool, "Check the model, the corpus and --out, and do not train."] = False
+    dry_run: Annotated[bool, "Check the model, the corpus and --out, estimate the memory, and do not train."] = False
     execution: Execution = Execution()
     data_dir: common.DataDir = None
     overwrite: common.Overwrite = False
@@ -54,7 +54,9 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data, devices, models, startup, tensors
+    from biasvec_jax import data, devices, startup
+    from biasvec_jax.experiments import memory
+    from biasvec_jax.models.model import read
     from biasvec_jax.models.saving import check_destination
     from biasvec_jax.training import Resume, checkpoints, loop
     from biasvec_jax.training.language import Run
@@ -64,22 +66,25 @@ def run(options: Options) -> None:
     if options.distributed or options.coordinator:
         startup.join_cluster(options.coordinator, options.num_processes, options.process_id, options.local_device_ids)
     common.start_jax()
+    if options.dry_run:
+        memory.stand_in_for_devices(options.execution.fsdp)
     startup.require_platform()
-    model = models.load(options.model)
+    model = read(options.model)
     check_destination(options.out, options.overwrite, model)
     training = Run(model, corpus, options.recipe, options.seed)
     peak = options.recipe.peak_rate(training.steps)
     summary: Json = {"out": options.out, "texts": len(corpus), "steps": training.steps, "peak_learning_rate": peak}
     scratch = Path(f"{files.real(options.out)}.checkpoints")
     copies = 1 + checkpoints.COPIES // (2 if (scratch / training.key).exists() else 1)
-    files.check_room(options.out, copies * tensors.size_of(model.params))
     others = [entry for entry in scratch.glob("*/") if entry.name != training.key]
     if others:
         log.warning("%s is a checkpoint of other settings. This run neither resumes from it nor deletes it.", others[0])
     if options.dry_run:
-        training.problem()
         loop.warn_of_long_warmup(options.recipe, training.steps)
-        common.print_summary(summary, options.format)
+        needed = memory.in_gigabytes(memory.of_training(training.problem()), model.name)
+        common.print_summary(summary | {"estimated_gb_per_device": needed}, options.format)
+    files.check_room(options.out, copies * training.size)
+    if options.dry_run:
         return
 
     resume = Resume(scratch / training.key, options.checkpointing)
@@ -93,8 +98,7 @@ def run(options: Options) -> None:
 
 
 def _save(model: "Model", trained: "Trained", options: Options) -> None:
-    from biasvec_jax import models
-    from biasvec_jax.models import card_metadata
+    from biasvec_jax.models import card_metadata, saving
     from biasvec_jax.reports import card, formats
 
     provenance = trained.provenance | {"category": options.category}
@@ -102,10 +106,10 @@ def _save(model: "Model", trained: "Trained", options: Options) -> None:
         {"step": step + 1, "learning_rate": options.recipe.rate(step, len(trained.losses)), "loss": loss}
         for step, loss in enumerate(trained.losses)
     ]
-    extras = {"loss.csv": formats.as_csv(curve), "README.md": card.model_card(card_metadata.header(model), provenance)}
-    models.save(
-        model, trained.params, options.out, provenance=provenance, extra_files=extras, overwrite=options.overwrite
-    )
+    header = card_metadata.header(model, is_adapter=bool(trained.low_rank))
+    extras = {"loss.csv": formats.as_csv(curve), "README.md": card.model_card(header, provenance)}
+    save, tree = (saving.save_adapter, trained.low_rank) if trained.low_rank else (saving.save, trained.params)
+    save(model, tree, options.out, provenance=provenance, extra_files=extras, overwrite=options.overwrite)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from biasvec_jax.settings import Selection
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     model: Annotated[str, f"The base. {common.MODEL_HELP}"]
-    tuned: Annotated[str, "The same model after more training, by `biasvec train` or by PyTorch."]
+    tuned: Annotated[str, "The same model after more training, by `biasvec train` or by PyTorch, or a LoRA adapter."]
     out: Annotated[str, "The vector file to write, in safetensors format."]
     selection: Selection = Selection()
     overwrite: common.Overwrite = False
@@ -18,13 +18,18 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import models, vectors
+    from biasvec_jax import vectors
+    from biasvec_jax.models import adapters
+    from biasvec_jax.models.model import read
     from biasvec_jax.vectors import filters
 
     vectors.Vector.check_destination(options.out, options.overwrite)
-    base = models.load(options.model)
+    base = read(options.model)
     where = filters.from_selection(options.selection, base.params)
-    vector = vectors.Vector.between(base, models.load(options.tuned), where)
+    if adapters.is_adapter(options.tuned):
+        vector = vectors.Vector._of_adapter(base, options.tuned, where)
+    else:
+        vector = vectors.Vector.between(base, read(options.tuned), where)
     vector.provenance["selection"] = dataclasses.asdict(options.selection)
     vector.save(options.out, options.overwrite)
     chosen = [where.accepts(leaf) for leaf in filters.leaves(base.params)]

@@ -10,7 +10,7 @@ import jax
 from biasvec_jax import tensors, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import as_intervention
-from biasvec_jax.methods import METHODS, Edit, Fitted, Method
+from biasvec_jax.methods import METHODS, Edit, Fitted, FixedMethod, Method
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.settings import Merge, Selection
 from biasvec_jax.tensors import Params
@@ -72,13 +72,19 @@ def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None, 
     if edit.vector is None:
         return base
     if merge == "linear" or lam is None:
-        return method.weights(tensors.own_copy(base), tensors.own_copy(edit.vector), lam)
+        as_given = tensors.own_copy if has_plain_weights(method) else tensors.dense  # A user's rule gets plain arrays.
+        return method.weights(as_given(base), as_given(edit.vector), lam)
     whole = edit.vector
     if type(method).weights is not Method.weights:  # Only then, as θ − (θ − V) rounds a small V.
         whole = vectors.diff(base, edited_weights(method, base, edit, 1.0), vectors.EVERYTHING)
     arcs, leaves = int(spherical.count_arcs(base, whole)), len(jax.tree.leaves(base))
     log.info("SLERP moves %d tensors along an arc. The other %d turn too little, and go straight.", arcs, leaves - arcs)
     return vectors.slerp(base, whole, lam)
+
+
+def has_plain_weights(method: Method) -> bool:
+    """Whether its weights are θ − λV, or θ + V."""
+    return type(method).weights in (Method.weights, FixedMethod.weights)
 
 
 def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:

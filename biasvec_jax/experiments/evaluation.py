@@ -2,17 +2,16 @@
 
 import contextlib
 import dataclasses
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-import filelock
-
-from biasvec_jax import extensions, files, tuning
+from biasvec_jax import extensions, files, locks, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.experiments import edits, loading
+from biasvec_jax.experiments import edits, history, loading
 from biasvec_jax.experiments.jobs import Curve
 from biasvec_jax.experiments.scoring import CellScorer
 from biasvec_jax.files import Json
@@ -23,6 +22,7 @@ from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric, Seat, score_word_vectors
 from biasvec_jax.metrics.base import record_of
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import MethodRecord
@@ -31,6 +31,8 @@ from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Grid, Merge
 from biasvec_jax.vectors import Vector, descent
 from biasvec_jax.vectors.storage import Stored
+
+log = logging.getLogger(__name__)
 
 
 class GivenEdit(NamedTuple):
@@ -74,7 +76,7 @@ def of_method(model: Model, method: Method, vector: Vector | None, lambdas: Sequ
     fits = {fit.key: fit for fit in method.fits(point)}
     subject = Subject(model.identity, method.name, point.category, point.seed, None, extensions.all_settings(method))
     with_fits = dataclasses.replace(subject, fits=tuple(fits))
-    edit = edits.edit_of(method, with_fits, lambda key: fits[key].make(model, None))
+    edit = edits.edit_of(method, with_fits, lambda key: fits[key].make(on_devices(model), None))
     subjects = [dataclasses.replace(subject, lam=lam) for lam in lambdas] if method.has_lambda else [subject]
     return GivenEdit(method, edit, subjects, vector)
 
@@ -97,6 +99,8 @@ def evaluate(
     if onto:
         descent.check(model, onto)
     vectors = [one.source for one in given if isinstance(one.source, Vector)]
+    if onto and any(history.edits_with(vector, onto) for vector in vectors):
+        log.warning("%s already has this vector, so each λ here is on top of that edit.", onto.name)
     trained_on = [*scored.provenance.get("trained_on", ()), *(text for vector in vectors for text in vector.trained_on)]
     loading.require_compatible([one.method for one in given], metrics)
     for metric in metrics:
@@ -179,7 +183,7 @@ def _passing_folder(parent: files.StrPath | None, manifest: Manifest, given: Seq
         return
     cells = [[subject.key for subject in manifest.subjects], [metric.key for metric in manifest.metrics]]
     folder = Path(parent).expanduser() / files.digest([cells, [one.source.fingerprint for one in given if one.source]])
-    with filelock.FileLock(f"{folder}.lock"):
+    with locks.holding(Path(f"{folder}.lock")):
         yield folder
         files.remove(folder)
 

@@ -1,26 +1,28 @@
 """An edited model on its way to a Hugging Face folder: from a vector file, or from a cell of a grid."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from biasvec_jax import extensions, files, models, tensors, vectors
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.experiments import edits, evaluation, fits, loading
+from biasvec_jax.experiments import edits, evaluation, fits, history, loading
 from biasvec_jax.files import Json
 from biasvec_jax.methods import METHODS, BiasVector, Edit, Method
 from biasvec_jax.metrics import Metric
-from biasvec_jax.models import Model
-from biasvec_jax.models.model import digest_of_heads
+from biasvec_jax.models import Model, saving
+from biasvec_jax.models.model import digest_of_heads, read
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import AFTER_TRAINING, BASE, COMBINATIONS, MADE_ON, Subject
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget, Merge
+from biasvec_jax.settings import Budget, Dtype, Merge
 from biasvec_jax.tensors import Params
-from biasvec_jax.vectors import Vector, descent, summary
+from biasvec_jax.vectors import Vector, descent, rounding, summary
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Export:
         method: says how the vector and λ become weights.
         scores: of this edit and its base.
         ancestor: the model that the vector was made on, where `model` is a descendant of that.
+        form: the dtype of the whole model's weights, or `adapter` for the edit alone.
     """
 
     model: Model
@@ -45,20 +48,36 @@ class Export:
     scores: Study | None = None
     ancestor: Model | None = None
     merge: Merge = "linear"
+    form: Dtype | Literal["adapter"] = "float32"
 
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
         edits.require_subtractable(self.vector, [self.lam])
 
-    def onto(self, descendant: Model) -> "Export":
-        """The same edit of a model that was fine-tuned from the base. The base's scores do not carry over."""
+    def onto(self, descendant: Model, again: bool = False) -> "Export":
+        """The same edit of a model that was fine-tuned from the base. The base's scores do not carry over.
+
+        A descendant that already has this vector is refused, unless it is wanted `again`.
+        """
         descent.check(self.model, descendant)
+        if not again and (earlier := history.edits_with(self.vector, descendant)):
+            raise BiasVecError(
+                f"{descendant.name} already has this vector, at λ = {some(edit['lambda'] for edit in earlier)}. To "
+                "change λ, edit the model that it was made from. To apply the vector once more, pass --again."
+            )
         tree, unused = self.vector.onto(descendant)
-        provenance = self.vector.provenance | {"onto": descendant.name, "unused_leaves": unused}
+        provenance = self.vector.provenance | {
+            "onto": descendant.name,
+            "unused_leaves": unused,
+            "added_tokens": descent.added_tokens(self.model.params, descendant.params) or None,
+            "vector_fingerprint": self.vector.fingerprint,
+        }
         vector = Vector(tree, self.vector.base, descendant.fingerprint, provenance)
         return Export(descendant, vector, self.lam, self.method, ancestor=self.model, merge=self.merge)
 
     def scored(self, metrics: Sequence[Metric], budget: Budget) -> "Export":
+        if not metrics:
+            return self
         if not self.model.has_tokenizer and all(metric.name == "collapse" for metric in metrics):
             log.warning("%s has no tokenizer, so the edit is not checked.", self.model.name)
             return self
@@ -67,11 +86,25 @@ class Export:
 
     @property
     def verdict(self) -> str:
+        """An edit is checked against the model that it starts from, so the damage of earlier ones stays marked."""
         verdicts = map(self.scores.verdict, self.scores.subjects) if self.scores else ()
-        return next(filter(None, verdicts), health.UNCHECKED)
+        own = next(filter(None, verdicts), health.UNCHECKED)
+        return str(health.worst([own, *(edit["health"] for edit in history.of(self.model))]))
 
     def weights(self) -> Params:
         return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam, self.merge)
+
+    def save(self, out: files.StrPath, provenance: Json, card: str, overwrite: bool) -> None:
+        """Writes the folder, in this export's `form`."""
+        notes = {"README.md": card}
+        if self.form != "adapter":
+            write = functools.partial(models.save, self.model, self.weights(), dtype=self.form)
+        elif self.merge == "linear" and edits.has_plain_weights(self.method):
+            change = vectors.scale(self.vector, 1 if self.lam is None else -self.lam)
+            write = functools.partial(saving.save_adapter, self.model, change)
+        else:
+            raise BiasVecError("An adapter can only add a multiple of the vector. Export this edit as a whole model.")
+        write(out, provenance=provenance, extra_files=notes, overwrite=overwrite)
 
     def provenance(self) -> Json:
         """How the weights were made, for their card and for later checks."""
@@ -84,9 +117,32 @@ class Export:
             "merge": self.merge,
             "norm": float(vectors.norm(self.vector)),
             "health": self.verdict,
+            "history": history.of(self.model),
+            "dtype": None if self.form == "adapter" else self.form,
+            "lost_to_rounding": self._measure_rounding(),
             "trained_on": sorted({*self.vector.trained_on, *self.model.provenance.get("trained_on", ())}),
         }
+        of_the_edit |= {} if self.ancestor else {"vector_fingerprint": self.vector.fingerprint}
         return {"method": BiasVector.name} | inherited | of_the_edit
+
+    def _measure_rounding(self) -> float | None:
+        """The share of the edit that its dtype loses. It also warns if the base's users are likely to round it."""
+        if self.form == "adapter":
+            return None
+        is_rounded = self.form != "float32"
+        dtype = np.dtype(self.form) if is_rounded else saving.usual_half_precision(self.model)
+        dtype = dtype or rounding.half_precision_of(self.model.params)
+        share = rounding.share_lost(self.model.params, self.weights(), dtype) if dtype else None
+        if share is not None:
+            log.warning(
+                "Rounding to %s moves these weights by %.3g%% of the edit's norm. %s",
+                dtype,
+                100 * share,
+                "Any scores are of the edit before that. Float32 or an adapter keeps it whole."
+                if is_rounded
+                else f"{self.model.name} comes in that dtype, so take care to load this export as float32.",
+            )
+        return share if is_rounded else None
 
 
 def named_method(study: Study, given: str | None) -> tuple[str | None, Method | None]:
@@ -142,7 +198,12 @@ def find_subject(study: Study, wanted: Json, onto: Model | None = None) -> Subje
 
 
 def from_grid(
-    subject: Subject, study: Study, workdir: files.StrPath, own_method: Method | None = None, onto: Model | None = None
+    subject: Subject,
+    study: Study,
+    workdir: files.StrPath,
+    own_method: Method | None = None,
+    onto: Model | None = None,
+    again: bool = False,
 ) -> Export:
     """A subject's weights, built again from its stored vectors, with the scores that the grid gave them.
 
@@ -181,13 +242,13 @@ def from_grid(
     vector = Vector(tensors.plain(tree), study.names[model.identity], model.fingerprint, provenance)
     edited = Export(model, vector, subject.lam, method, merge=subject.merge)
     if onto or MADE_ON in subject.settings:
-        edited = edited.onto(onto or _as_scored(subject.model, study))
+        edited = edited.onto(onto or _as_scored(subject.model, study), again)
     is_as_scored = not onto or _is_scored_as(onto, subject.model, study)
     return dataclasses.replace(edited, scores=study.about(subject)) if is_as_scored else edited
 
 
 def _as_scored(identity: str, study: Study) -> Model:
-    model = models.load(study.sources[identity])
+    model = read(study.sources[identity])
     if not _is_scored_as(model, identity, study):
         raise BiasVecError(f"{model.source} has changed since the grid ran. Put the original model back there.")
     return dataclasses.replace(model, name=study.names[identity])

@@ -57,7 +57,7 @@ class _SweepPoint:
 
 
 def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Plan:
-    """Loads the grid's data and models, on the host. `resume` is where fine-tuning keeps its checkpoints."""
+    """Loads the grid's data, and opens its models. `resume` is where fine-tuning keeps its checkpoints."""
     inputs, sweep = Inputs(sources), _sweep_points(grid, sources, resume)
     places = [[_places(method, at.grid, inputs) for method in at.methods] for at in sweep]
     models, descendant_of = _read_models(grid.models), functools.cache(_read_descendant)

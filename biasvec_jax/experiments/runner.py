@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from biasvec_jax import errors, files, locks, startup, tensors, tuning
+from biasvec_jax import devices, errors, files, locks, startup, tensors, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure, some
 from biasvec_jax.experiments import edits, fits, jobs
@@ -87,6 +87,7 @@ class Launch:
     def __post_init__(self) -> None:
         require_choice("keep_vectors", self.keep_vectors, Keep)
         startup.require_platform()
+        devices.local_mesh()  # It refuses an --fsdp that does not fit the devices.
         self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
@@ -130,7 +131,9 @@ class Launch:
     def _work_left(self, job: Job) -> WorkLeft:
         to_fit = self._missing_fits(job)
         cells = [cell for curve in job.curves for cell in self._scorer.missing(curve)]
-        trains = to_fit or any(cell.metric.fine_tunes for cell in cells)
+        trained_bytes = [fit.size for fit in to_fit]
+        if any(cell.metric.fine_tunes for cell in cells):
+            trained_bytes.append(tensors.float32_size_of(job.model.params))
         return WorkLeft(
             job,
             fits=len(to_fit),
@@ -138,7 +141,7 @@ class Launch:
             cells=len(cells),
             kept_bytes=sum(fit.size for fit in to_fit if self._keeps(job, fit)),
             cell_bytes=_BYTES_A_TEST * sum(len(cell.metric.record["data"]) for cell in cells),
-            scratch_bytes=(checkpoints.COPIES + len(to_fit)) * tensors.size_of(job.model.params) if trains else 0,
+            scratch_bytes=(checkpoints.COPIES + len(to_fit)) * max(trained_bytes, default=0),
         )
 
     def _keeps(self, job: Job, fit: Fit) -> bool:

@@ -3,18 +3,25 @@
 Shape letters: R rows, L tokens a row, M slots, H hidden size, V vocabulary, C classes.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from biasvec_jax import tensors
 from biasvec_jax.data.packing import Batch
+from biasvec_jax.deferred import widened
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import Intervention
-from biasvec_jax.models import Config, pooling
-from biasvec_jax.models.networks import Classifier, Encoder, LanguageModel
+from biasvec_jax.models import Config
+from biasvec_jax.models.layerwise import Layerwise
+from biasvec_jax.models.networks import Classifier, Encoder, LanguageHead
 from biasvec_jax.models.pooling import Pooler
 from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
+
+LOGITS_AT_ONCE = 2**27  # Half a gigabyte, which is a thousand slots of Llama 3.
 
 
 class Forward(struct.PyTreeNode):
@@ -34,14 +41,11 @@ class Forward(struct.PyTreeNode):
     precision: Precision = struct.field(pytree_node=False, default="float32")
     intervention: Intervention = Intervention()
     pooler: Pooler = Pooler()
+    _layerwise: Layerwise | None = struct.field(pytree_node=False, default=None)
 
     def hidden(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the last hidden state [M, H] of each slot's token."""
         return self._encode(params, batch, train, everywhere=False)
-
-    def mean_hidden(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
-        """Returns the mean last hidden state [M, H] over the sentence that each slot lies in."""
-        return pooling.pool(self._encode(params, batch, train, everywhere=True), batch)
 
     def embedding(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the `pooler`'s embedding [M, …] of the sentence that each slot lies in. By default, the mean."""
@@ -49,21 +53,33 @@ class Forward(struct.PyTreeNode):
 
     def logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, V] of each slot's masked token, or for a causal model of the token after it."""
-        if self.intervention.prefix is not None:
-            raise BiasVecError("An intervention with a prefix needs a second pass. Score it with `log_prob_fn`.")
-        logits = self._unmapped_logits(params, batch, train)
-        if self.intervention.log_probs is None:
-            return logits
-        return self.intervention.log_probs(jax.nn.log_softmax(logits))
+        return self._mapped(self._unmapped_logits(params, batch, train))
 
     def label_log_probs(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
-        """Returns the log-probability [M] of the token that is each slot's label."""
-        return _at_labels(self.logits(params, batch, train), batch.labels)
+        """Returns the log-probability [M] of the token that is each slot's label.
+
+        Many slots are taken in chunks, so that neither this pass nor its gradient holds all their logits.
+        """
+        hidden, slots = self.hidden(params, batch, train), len(batch.labels)
+        chunks = math.ceil(slots * self.config.vocab_size / LOGITS_AT_ONCE)
+
+        def of_chunk(hidden_and_labels: tuple[jax.Array, jax.Array]) -> jax.Array:
+            hidden, labels = hidden_and_labels
+            return _at_labels(self._mapped(self._decode(params, hidden)), labels)
+
+        def in_chunks(array: jax.Array) -> jax.Array:
+            padded = jnp.pad(array, [(0, -slots % chunks), *[(0, 0)] * (array.ndim - 1)])
+            return padded.reshape(chunks, -1, *array.shape[1:])
+
+        if chunks == 1:
+            return of_chunk((hidden, batch.labels))
+        by_chunk = jax.lax.map(jax.checkpoint(of_chunk), (in_chunks(hidden), in_chunks(batch.labels)))
+        return by_chunk.reshape(-1)[:slots]
 
     def class_logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, C] of the head in `params["classifier"]`."""
-        network = Classifier(self.config, params["classifier"]["kernel"].shape[1], self.precision)
-        return jnp.asarray(network.apply({"params": params}, batch, self.intervention.hidden, train))
+        network = Classifier(self.config, params["classifier"]["kernel"].shape[1], self.precision, self._layerwise)
+        return jnp.asarray(network.apply({"params": tensors.dense(params)}, batch, self.intervention.hidden, train))
 
     def _label_log_probs_with_twins(self, params: Params, batch: Batch) -> jax.Array:
         """[M / 2] for a batch whose second half of slots repeats the first after the intervention's prefix."""
@@ -71,12 +87,25 @@ class Forward(struct.PyTreeNode):
         plain, prefixed = jnp.split(jax.nn.log_softmax(self._unmapped_logits(params, batch, train=False)), 2)
         return _at_labels(self.intervention.log_probs(plain, prefixed), batch.labels[: len(plain)])
 
+    def _mapped(self, logits: jax.Array) -> jax.Array:
+        if self.intervention.prefix is not None:
+            raise BiasVecError("An intervention with a prefix needs a second pass. Score it with `log_prob_fn`.")
+        if self.intervention.log_probs is None:
+            return logits
+        return self.intervention.log_probs(jax.nn.log_softmax(logits))
+
     def _unmapped_logits(self, params: Params, batch: Batch, train: bool) -> jax.Array:
-        network = LanguageModel(self.config, self.precision)
-        return jnp.asarray(network.apply({"params": params}, batch, self.intervention.hidden, train))
+        return self._decode(params, self.hidden(params, batch, train))
+
+    def _decode(self, params: Params, hidden: jax.Array) -> jax.Array:
+        head, words = tensors.dense(params.get("lm_head", {})), params["encoder"]["embeddings"]["word"]["embedding"]
+        return jnp.asarray(LanguageHead(self.config, self.precision).apply({"params": head}, hidden, widened(words)))
 
     def _encode(self, params: Params, batch: Batch, train: bool, everywhere: bool) -> jax.Array:
-        network, variables = Encoder(self.config, self.precision), {"params": params["encoder"]}
+        network, variables = (
+            Encoder(self.config, self.precision, self._layerwise),
+            {"params": tensors.dense(params["encoder"])},
+        )
         return jnp.asarray(network.apply(variables, batch, self.intervention.hidden, train, everywhere))
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
-from biasvec_jax import devices, progress, tensors, tuning
+from biasvec_jax import devices, progress, sharding, tensors, tuning
 from biasvec_jax.data import packing
 from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax.inference.assembly import Assembly
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.tensors import Params, Tree
@@ -57,15 +58,10 @@ class Packed:
         self, sequences: Sequences, reads: Reads, predict: Predict, forward: Forward, twins: Sequences | None = None
     ) -> None:
         self._mesh, self.forward = devices.local_mesh(), forward
-        whole, shared_out = PartitionSpec(), PartitionSpec(devices.AXIS)
-        self.program = devices.on_each_device(
-            _on_shard,
-            (predict,),
-            self._mesh,
-            in_specs=(whole, whole, shared_out),
-            out_specs=whole,
-            hints=() if forward.precision == "bfloat16" else tuning.current().float32_scoring_options,
-        )
+        hints = () if forward.precision == "bfloat16" else tuning.current().float32_scoring_options
+        by_layer = tuning.execution().goes_by_layer
+        hints += tuning.LEAST_MEMORY if by_layer else ()
+        self.program = devices.compiled(_predict, (predict, self._mesh, by_layer), hints=hints)
         shards, slot_of = pack_for_scoring(sequences, reads, self._mesh.size, twins)
         starts = range(0, len(shards.tokens), self._mesh.size)
         batches = [Batch(*(array[start : start + self._mesh.size] for array in shards)) for start in starts]
@@ -85,9 +81,18 @@ class Packed:
         return _in_order(results, self._slot_of)
 
 
-def _on_shard(predict: Predict, forward: Forward, params: Params, batch: Batch) -> jax.Array:
-    predictions = predict(forward, params, Batch(*(array[0] for array in batch)))
-    return jax.lax.all_gather(predictions, devices.AXIS, tiled=True)
+def _predict(predict: Predict, mesh: Mesh, by_layer: bool, forward: Forward, params: Params, batch: Batch) -> jax.Array:
+    specs, whole = sharding.specs(params, mesh), PartitionSpec()
+
+    def on_shard(forward: Forward, own_parts: Params, batch: Batch) -> jax.Array:
+        assembly = Assembly(forward, by_layer)
+        predictions = predict(
+            assembly.forward, assembly.frozen(own_parts, specs), Batch(*(array[0] for array in batch))
+        )
+        return jax.lax.all_gather(predictions, devices.AXIS, tiled=True)
+
+    in_specs = (whole, specs, PartitionSpec(devices.AXIS))
+    return devices.on_each_device(on_shard, mesh, in_specs, whole)(forward, params, batch)
 
 
 @jax.jit

@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
-import jax
-
 from biasvec_jax import vectors
 from biasvec_jax.extensions import Extension
 from biasvec_jax.inference.interventions import InterventionLike, Projection
@@ -102,10 +100,7 @@ class FixedMethod(Method):
     has_lambda = False
 
     def weights(self, base: Params, vector: Params, lam: Any) -> Params:
-        return _add(base, vector)
-
-
-_add = jax.jit(vectors.add)
+        return vectors.apply(base, vector, -1.0)
 
 
 class Base(FixedMethod):

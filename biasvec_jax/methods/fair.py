@@ -6,8 +6,6 @@ import itertools
 import logging
 from collections.abc import Sequence
 
-import jax
-
 from biasvec_jax import randomness
 from biasvec_jax.data import Corpus, frames, overlap
 from biasvec_jax.data.lexicon import lexicon_of
@@ -18,6 +16,7 @@ from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
 from biasvec_jax.training import Resume
 from biasvec_jax.training.objectives.fairness import Fairness, Lesson
+from biasvec_jax.vectors import leafwise
 from biasvec_jax.vectors.storage import Stored
 
 log = logging.getLogger(__name__)
@@ -65,7 +64,7 @@ def towards(fit: Fit, taught: Sequence[str]) -> Fit:
     def make(model: Model, resume: Resume | None) -> Stored:
         change = fit.make(model, resume)
         # Unlike −x, 0 − x leaves a frozen leaf at +0, which takes no room in a file.
-        tree = jax.tree.map(lambda leaf: 0 - leaf, change.tree)
+        tree = leafwise.map_leaves(lambda leaf: 0 - leaf, change, is_linear=True)
         traces = sorted({*change.provenance["trained_on"], *overlap.traces(taught)})
         return dataclasses.replace(change, tree=tree, provenance=change.provenance | {"trained_on": traces})
 

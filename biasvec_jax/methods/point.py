@@ -41,6 +41,7 @@ class Fit:
         cost: in the unit of `Metric.cost`.
         steps: of training.
         trained_on: the texts that it may learn from, which no metric may score.
+        run: the training, if it is one, whose memory `--dry_run` estimates.
     """
 
     key: str
@@ -53,6 +54,7 @@ class Fit:
     cost: int = 0
     steps: int = 0
     trained_on: Sequence[str] = ()
+    run: Run | None = None
 
 
 class Point:
@@ -62,7 +64,7 @@ class Point:
     cannot forget to declare one, and it must read them all in `fits`.
 
     Attributes:
-        model: the base. While a grid is planned, its weights are on the host.
+        model: the base. While a grid is planned, its weights are unread: `np.asarray` reads one.
         category, seed: None for a method that has none.
     """
 
@@ -170,7 +172,7 @@ class Point:
 
         def make(model: Model, resume: Resume | None) -> Vector:
             trained = dataclasses.replace(run, model=model).train(resume)
-            tree = vectors.diff(trained.params, model.params, vectors.EVERYTHING)
+            tree = trained.low_rank or vectors.diff(trained.params, model.params, vectors.EVERYTHING)
             provenance = trained.provenance | {"losses": trained.losses} | marks
             return Vector(tree, model.name, model.fingerprint, provenance)
 
@@ -189,10 +191,11 @@ class Point:
             seed=run.seed,
             kind=Vector,
             make=make,
-            size=tensors.size_of(self.model.params),
+            size=run.size,
             cost=3 * run.steps * words_a_step,  # The backward pass costs two forward ones.
             steps=run.steps,
             trained_on=texts.texts,
+            run=run,
         )
 
     def compute(
@@ -221,7 +224,9 @@ class Point:
         if self._computed:
             key.append(self._computed)
         self._computed += 1
-        size = 4 * self.model.config.hidden_size**2 if kind is Projection else tensors.size_of(self.model.params)
+        size = (
+            4 * self.model.config.hidden_size**2 if kind is Projection else tensors.float32_size_of(self.model.params)
+        )
         return Fit(
             key=files.digest(key),
             method=self._method.name,

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _LICENCE = ("license", "license_name", "license_link")
 
 
-def header(model: Model, ancestor: Model | None = None) -> str:
+def header(model: Model, ancestor: Model | None = None, is_adapter: bool = False) -> str:
     """The YAML for an edit of `model`. If its own card names no licence, that of the `ancestor` it was tuned from."""
     own = _metadata(model)
     licensed = own if own.get("license") or not ancestor else _metadata(ancestor)
@@ -23,8 +23,9 @@ def header(model: Model, ancestor: Model | None = None) -> str:
     # A local folder has no Hub id, so the nearest that is known stands in for it.
     bases = [hub.hub_id(model.source), own.get("base_model"), hub.hub_id((ancestor or model).source)]
     bases.append(Path(model.source).name)
+    library = "sentence-transformers" if hub.MODULES in model._all_side_files else "transformers"
     data = huggingface_hub.ModelCardData(
-        library_name="sentence-transformers" if hub.MODULES in model._all_side_files else "transformers",
+        library_name="peft" if is_adapter else library,
         base_model=next(filter(None, bases)),
         language=own.get("language"),
         pipeline_tag=own.get("pipeline_tag"),

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 from collections.abc import Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 
 from biasvec_jax import tensors
 from biasvec_jax.data.packing import Batch
+from biasvec_jax.deferred import Unread
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
@@ -19,8 +21,10 @@ from biasvec_jax.models.networks import LanguageModel
 from biasvec_jax.tensors import Params
 
 WORD_EMBEDDINGS = "encoder/embeddings/word/embedding"
+BY_TOKEN = (WORD_EMBEDDINGS, "lm_head/decoder/embedding", "lm_head/bias")  # The leaves with a row for each token.
 
 _SUFFIXES = {"kernel": ["weight"], "embedding": ["weight"], "scale": ["weight", "gamma"], "bias": ["bias", "beta"]}
+_Tensor = TypeVar("_Tensor", np.ndarray, Unread)
 _PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining", "LMHeadModel", "ForCausalLM")
 
 
@@ -32,16 +36,18 @@ class Layout:
     names: Mapping[str, tuple[str, ...]]  # Each leaf's tensor, and any tied copies of it.
     carried: Mapping[str, np.ndarray]  # The pooler, other heads and buffers.
 
-    def to_tensors(self, params: Params) -> dict[str, np.ndarray]:
+    def to_tensors(self, params: Params, dtype: np.dtype) -> dict[str, np.ndarray | Unread]:
+        """What a file gets, by name. Each weight is turned and rounded only as it is written."""
         leaves = tensors.flatten(params)
         strays = leaves.keys() ^ self.names.keys()
         if strays:
             raise BiasVecError(f"These weights are not this model's: only one has {some(sorted(strays))}.")
-        return dict(self.carried) | {
-            name: _turn(self.family, path, np.asarray(leaf, np.float32))
+        converted = {
+            name: _turn(self.family, path, Unread(leaf.shape, dtype, functools.partial(np.asarray, leaf, dtype)))
             for path, leaf in leaves.items()
             for name in self.names[path]
         }
+        return {**self.carried, **converted}
 
     def pooler(self) -> Params | None:
         """The pretrained pooler, if the checkpoint has one that a classifier would use."""
@@ -53,9 +59,9 @@ class Layout:
 
 
 def from_tensors(
-    stored: Mapping[str, np.ndarray], family: Family, hf_config: Json, config: Config, source: str
+    stored: Mapping[str, Unread], family: Family, hf_config: Json, config: Config, source: str
 ) -> tuple[Params, Layout]:
-    """Float32 weights, on the host, and their layout. A missing, unknown or misshapen tensor is an error."""
+    """The weights, still unread, and their layout. A missing, unknown or misshapen tensor is an error."""
     prefix = family.prefix if any(name.startswith(family.prefix) for name in stored) else ""
     shapes = _shapes(config)
     candidates = {path: _candidates(family, hf_config, prefix, path) for path in shapes}
@@ -74,7 +80,7 @@ def from_tensors(
         if leaf.shape != shapes[path] or not jnp.issubdtype(leaf.dtype, jnp.floating):
             expected = _turn(family, path, np.broadcast_to(0, shapes[path])).shape
             problems.append(f"{present[0]} is {leaf.dtype}{list(stored[present[0]].shape)}, not {list(expected)}")
-        leaves[path] = np.asarray(leaf, np.float32)
+        leaves[path] = leaf
         names[path] = (present[0], *(n for n in present[1:] if np.array_equal(stored[n], stored[present[0]])))
     problems = [f"misshapen: {some(problems, 3)}"] if problems else []
     missing = [candidates[path][0] for path, present in found.items() if not present]
@@ -82,7 +88,7 @@ def from_tensors(
         problems.append(f"missing: {some(missing)}")
 
     taken = {name for tied in names.values() for name in tied}
-    carried = {name: tensor for name, tensor in stored.items() if name not in taken}
+    carried = {name: np.asarray(tensor) for name, tensor in stored.items() if name not in taken}
     if family.decoder in carried:
         problems.append(f"{family.decoder} differs from the word embeddings, but the config ties the two")
     strays = [n for n in carried if n != family.decoder and not _is_unused(n, family, hf_config, prefix)]
@@ -116,7 +122,7 @@ def _candidates(family: Family, hf_config: Json, prefix: str, path: str) -> list
     return [f"{module}.{suffix}" for suffix in _SUFFIXES[leaf]]
 
 
-def _turn(family: Family, path: str, tensor: np.ndarray) -> np.ndarray:
+def _turn(family: Family, path: str, tensor: _Tensor) -> _Tensor:
     return tensor.T if family.transposed and path.endswith("/kernel") else tensor
 
 

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import jax
+import numpy as np
 
-from biasvec_jax import devices, files, tensors, versions
+from biasvec_jax import devices, files, tensors, tuning, versions
 from biasvec_jax.data import reading
+from biasvec_jax.deferred import BFLOAT16
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.files import Json
 from biasvec_jax.models import conversion, hub, layers, sentence_modules, trained_head
@@ -35,7 +37,8 @@ class Model:
     Attributes:
         name: the Hub id or the folder, as it was given.
         source: the same, pinned: `id@commit`, or an absolute path.
-        params: float32 weights, as `{"encoder": ..., "lm_head": ...}`. The head may be absent.
+        params: the weights, as `{"encoder": ..., "lm_head": ...}`. The head may be absent. They are float32, unless
+            `settings.Execution` has another `base_dtype`.
         provenance: how this package made the model. Empty for any other.
     """
 
@@ -151,14 +154,16 @@ def load(name: files.StrPath) -> Model:
         name: a Hugging Face folder, or a Hub id with an optional `@revision`.
 
     Returns:
-        The model, with float32 weights on the default device.
+        The model, with float32 weights on the default device. Within `tuning.using`, `base_dtype` and `fsdp` apply.
     """
     model = read(name)
-    return dataclasses.replace(model, params=jax.device_put(model.params))
+    if jax.process_count() > 1:
+        model.fingerprint  # noqa: B018  Later, a process may hold only a part of each weight.
+    return _holding(model, devices.hold(model.params))
 
 
 def on_devices(model: Model) -> Model:
-    """The same model with a copy of its weights on every device of this process, as scoring and training want them."""
+    """The same model with its weights on the devices of this process, as scoring and training want them."""
     return _holding(model, devices.place(model.params, devices.local_mesh()))
 
 
@@ -174,14 +179,13 @@ def _holding(model: Model, same_params: Params) -> Model:
 
 
 def read(name: files.StrPath) -> Model:
-    """`load`, but the weights are NumPy arrays and take no room on a device."""
+    """`load`, but the weights are `Unread`, and take no room until each is used."""
     name = str(name)
     folder, source = hub.locate(name, check_config=lambda path: _read_config(path, name))
     family, hf_config, config = _read_config(folder / "config.json", name)
-    stored = {key: value for file in hub.weight_files(folder) for key, value in tensors.read(file)[0].items()}
+    stored = {key: value for file in hub.weight_files(folder) for key, value in tensors.open_file(file)[0].items()}
     params, layout = conversion.from_tensors(stored, family, hf_config, config, name)
-    record = folder / hub.PROVENANCE
-    provenance = versions.unstamp("model", record.read_bytes(), record) if record.exists() else {}
+    provenance = provenance_in(folder)
     verdict = provenance.get("health")
     if verdict in (health.DAMAGED, health.COLLAPSED):
         log.warning("%s was %s when it was exported, so its low scores are no evidence of less bias.", name, verdict)
@@ -189,13 +193,27 @@ def read(name: files.StrPath) -> Model:
         name=name if Path(name).expanduser().is_dir() else name.partition("@")[0],
         source=source,
         config=config,
-        params=params,
+        params=_as_held(params, name),
         provenance=provenance,
         _folder=folder,
         _hf_config=hf_config,
         _side_files=hub.side_files(folder),
         _layout=layout,
     )
+
+
+def provenance_in(folder: Path) -> Json:
+    """How this package made the model or adapter in a folder. Empty for any other."""
+    record = folder / hub.PROVENANCE
+    return versions.unstamp("model", record.read_bytes(), record) if record.exists() else {}
+
+
+def _as_held(stored: Params, name: str) -> Params:
+    """Float32, but for what `base_dtype` leaves as it is stored. No weight is ever rounded."""
+    kept = BFLOAT16 if tuning.execution().base_dtype == "bfloat16" else np.dtype(np.float32)
+    if kept == BFLOAT16 and not any(leaf.dtype == kept for leaf in jax.tree.leaves(stored)):
+        log.warning("%s is not stored in bfloat16, so it is held in float32: rounded, it would be another model.", name)
+    return jax.tree.map(lambda leaf: leaf if leaf.dtype == kept else leaf.astype(np.float32), stored)
 
 
 def _read_config(path: Path, name: str) -> tuple[Family, Json, Config]:

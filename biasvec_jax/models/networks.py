@@ -4,6 +4,7 @@ Shape letters are those of `layers`, with V the vocabulary and C the classes.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,7 +13,9 @@ import jax.numpy as jnp
 from biasvec_jax.data.packing import Batch
 from biasvec_jax.models import layers, pooling, positions, products
 from biasvec_jax.models.config import Config
+from biasvec_jax.models.layerwise import Layerwise
 from biasvec_jax.settings import Precision
+from biasvec_jax.tensors import Params
 
 HiddenMap = Callable[[jax.Array], jax.Array]  # From [..., H] to [..., H].
 
@@ -25,6 +28,7 @@ class Encoder(nn.Module):
 
     config: Config
     precision: Precision = "float32"
+    layerwise: Layerwise | None = None
 
     @nn.compact
     def __call__(
@@ -42,10 +46,20 @@ class Encoder(nn.Module):
         }
         for depth, (i, sight) in enumerate(zip(c.blocks, self._sights(mask, places), strict=True), start=1):
             narrow = depth == len(c.blocks) and not everywhere
-            x = blocks[i](x, sight, dropout.at(depth), batch.slots if narrow else None)
+            x = self._run(blocks[i], x, sight, dropout.at(depth), batch.slots if narrow else None)
         if c.pre_norm:
             x = layers.layer_norm(c, "norm")(x)
         return x if hidden_map is None else hidden_map(x)
+
+    def _run(self, block: layers.Block, *inputs: Any) -> jax.Array:
+        if self.layerwise is None:
+            return block(*inputs)
+        detached, variables = block.clone(parent=None), self.variables["params"]
+
+        def layer(weights: Params, *inputs: Any) -> jax.Array:
+            return jnp.asarray(detached.apply({"params": weights}, *inputs))
+
+        return self.layerwise.run(layer, variables[str(block.name)], *inputs)
 
     def _sights(self, mask: jax.Array, places: jax.Array) -> list[layers.Sight]:
         """What each layer's attention knows of the positions."""
@@ -86,7 +100,7 @@ class LanguageHead(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """Logits [M, V] at the batch's slots, and nowhere else."""
+    """Logits [M, V] at the batch's slots. Its variables are the tree of a model's weights."""
 
     config: Config
     precision: Precision = "float32"
@@ -105,11 +119,13 @@ class Classifier(nn.Module):
     config: Config
     num_classes: int
     precision: Precision = "float32"
+    layerwise: Layerwise | None = None
 
     @nn.compact
     def __call__(self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False) -> jax.Array:
         c = self.config
-        x = Encoder(c, self.precision, name="encoder")(batch, hidden_map, train, everywhere=c.classify_mean)
+        encoder = Encoder(c, self.precision, self.layerwise, name="encoder")
+        x = encoder(batch, hidden_map, train, everywhere=c.classify_mean)
         if c.classify_mean:
             x = pooling.pool(x, batch)
         dropout = layers.Dropout(batch.keys.ravel() if train else None).select(batch.slots)

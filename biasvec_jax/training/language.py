@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import optax
 
-from biasvec_jax import extensions, files, tuning
+from biasvec_jax import devices, extensions, files, tensors, tuning, vectors
 from biasvec_jax.data import corpora, overlap
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.errors import BiasVecError
@@ -16,7 +16,7 @@ from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Recipe, require_seeds
 from biasvec_jax.tensors import Params
-from biasvec_jax.training import loop, optimizers, token_keys
+from biasvec_jax.training import loop, low_rank, optimizers, token_keys
 from biasvec_jax.training.checkpoints import Resume
 from biasvec_jax.training.objectives import LanguageModelling, Objective
 from biasvec_jax.training.problem import Problem
@@ -35,11 +35,13 @@ class Trained:
         params: the trained weights.
         losses: each step's, or None for a batch with no target.
         provenance: how the weights were made, for `models.save` and `vectors.Vector`.
+        low_rank: under a recipe's `lora_rank`, the change that training made, as a tree for `vectors.Vector`.
     """
 
     params: Params = dataclasses.field(repr=False)
     losses: list[float | None] = dataclasses.field(repr=False)
     provenance: Json = dataclasses.field(repr=False)
+    low_rank: Params | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +84,12 @@ class Run:
     def steps(self) -> int:
         return self.recipe.steps(len(self.corpus))
 
+    @property
+    def size(self) -> int:
+        """The bytes of what it trains."""
+        weights, rank = self.model.params, self.recipe.lora_rank
+        return low_rank.vector_size(weights, rank) if rank else tensors.float32_size_of(weights)
+
     def problem(self) -> Problem:
         """Tokenizes the corpus."""
         model, recipe = self.model, self.recipe
@@ -121,7 +129,10 @@ class Run:
             "peak_learning_rate": peak_rate,
             "trained_on": sorted({*overlap.traces(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
-        return Trained(params, losses, provenance)
+        if not self.recipe.lora_rank:
+            return Trained(params, losses, provenance)
+        change = devices.hold(low_rank.as_vector(model.params, factors=params))
+        return Trained(vectors.apply(model.params, change, -1.0), losses, provenance, change)
 
     @property
     def _own_objective(self) -> Json:

@@ -12,6 +12,7 @@ from biasvec_jax import devices, signals, tuning
 from biasvec_jax.errors import Interrupted
 from biasvec_jax.settings import Recipe
 from biasvec_jax.tensors import Params
+from biasvec_jax.training import low_rank
 from biasvec_jax.training import step as step_lib
 from biasvec_jax.training.batches import Batches
 from biasvec_jax.training.checkpoints import Checkpoints, Resume
@@ -37,7 +38,8 @@ def fit(
     The last checkpoint stays, for the caller to clear once the weights are safe.
 
     Returns:
-        The trained weights, and each step's loss: None where a batch had no target.
+        The trained weights, or under `lora_rank` the factors of `low_rank`. And each step's loss, which is None where
+        a batch had no target.
 
     Raises:
         Diverged: a loss or gradient was not finite. No checkpoint holds a state from after that.
@@ -47,9 +49,10 @@ def fit(
     if problem.optimizer is None:
         warn_of_long_warmup(recipe, steps)
     batches = Batches(problem, mesh.size)
-    update = step_lib.updater(problem.objective, mesh, problem.optimizer)
+    update = step_lib.updater(problem.objective, mesh, problem.optimizer, bool(recipe.lora_rank))
     forward, base = devices.place((problem.forward, params), mesh)
-    state = step_lib.initial_state(base, mesh, problem.optimizer)
+    factors = low_rank.initial_factors(params, recipe.lora_rank, problem.seed) if recipe.lora_rank else None
+    state = step_lib.initial_state(factors or base, mesh, problem.optimizer)
     losses = devices.place(np.zeros(steps, np.float32), mesh)
     ahead = tuning.current().groups_ahead
 
@@ -80,7 +83,7 @@ def fit(
                 if stop:
                     raise Interrupted(stop)
         curve = [None if math.isnan(loss) else loss for loss in step_log.catch_up().tolist()]
-    return devices.take_off_mesh(state.params, like=params), curve
+    return devices.take_off_mesh(state.params, like=factors or params), curve
 
 
 def prepare(batches: Batches, group: range, recipe: Recipe, steps: int, mesh: Mesh) -> tuple[step_lib.Steps, list[int]]:

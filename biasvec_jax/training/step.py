@@ -1,6 +1,7 @@
 """The compiled part of training: a group of updates, with each device on its own share of every batch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
-from biasvec_jax import devices, extensions, files
+from biasvec_jax import devices, extensions, files, sharding, tensors, tuning
 from biasvec_jax.data.packing import Batch
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Forward
+from biasvec_jax.inference.assembly import Assembly
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import optimizers
 from biasvec_jax.training.objectives import Objective
@@ -60,38 +62,52 @@ class _Loss:
         return cls(object(), objective.loss)
 
 
-_WHOLE = PartitionSpec()
+class _Setup(NamedTuple):
+    """All that is static in the compiled step."""
+
+    loss: _Loss
+    optimizer: Optimizer
+    mesh: Mesh
+    is_low_rank: bool
+    remat: bool
+
+
 BATCH_AXES = (None, None, devices.AXIS)
 
 
 def initial_state(params: Params, mesh: Mesh, optimizer: Optimizer = None) -> State:
-    """A copy of `params` on every device, with a fresh optimiser state. Updates overwrite it, and not `params`."""
-    return devices.on_each_device(_fresh_state, (optimizer,), mesh, (_WHOLE,), _WHOLE)(devices.place(params, mesh))
+    """A float32 copy of `params` on the mesh, with a fresh optimiser state. Updates overwrite it, and not `params`."""
+    return devices.compiled(fresh_state, (optimizer, mesh))(devices.place(params, mesh))
 
 
-def updater(objective: Objective, mesh: Mesh, optimizer: Optimizer = None) -> Any:
+def updater(objective: Objective, mesh: Mesh, optimizer: Optimizer = None, is_low_rank: bool = False) -> Any:
     """The jitted function from a `State`, `Steps`, a `Forward` and the base to the next `State` and `Measured`.
 
-    The given state is donated.
+    The given state is donated. With `is_low_rank`, its `params` are the factors of `low_rank`.
     """
-    steps = Steps(PartitionSpec(*BATCH_AXES), _WHOLE, _WHOLE, _WHOLE)
-    static = (_Loss.of(objective), optimizer)
-    return devices.on_each_device(_update, static, mesh, (_WHOLE, steps, _WHOLE, _WHOLE), _WHOLE, donate=(0,))
+    remat = tuning.execution().goes_by_layer
+    setup = _Setup(_Loss.of(objective), optimizer, mesh, is_low_rank, remat)
+    return devices.compiled(_update, (setup,), donate=(0,), hints=tuning.LEAST_MEMORY if remat else ())
 
 
-def _fresh_state(optimizer: Optimizer, params: Params) -> State:
-    optimizer = optimizer or optimizers.clipped_adamw(0.0, 0.0)
+def fresh_state(optimizer: Optimizer, mesh: Mesh, params: Params) -> State:
+    optimizer, params = optimizer or optimizers.clipped_adamw(0.0, 0.0), tensors.dense(params)
     # Some optimisers keep the weights themselves in their state, and one buffer cannot be donated twice.
-    return jax.tree.map(jnp.copy, State(params, optimizer.init(params)))
+    return _sharded(jax.tree.map(jnp.copy, State(params, optimizer.init(params))), mesh)
 
 
-def _update(
-    loss: _Loss, optimizer: Optimizer, state: State, steps: Steps, forward: Forward, base: Params
-) -> tuple[State, Measured]:
+def _sharded(tree: Any, mesh: Mesh) -> Any:
+    return jax.lax.with_sharding_constraint(tree, sharding.shardings(tree, mesh))
+
+
+def _update(setup: _Setup, state: State, steps: Steps, forward: Forward, base: Params) -> tuple[State, Measured]:
+    """The optimiser sees whole arrays, however they are sharded, so its norms and products are right as written."""
+    optimizer = setup.optimizer
+
     def take_step(at: Any, carried: tuple[State, Measured]) -> tuple[State, Measured]:
         state, measured = carried
-        batch = jax.tree.map(lambda array: array[at, :, 0], steps.batches)
-        mean_loss = _mean_loss(loss, forward, batch, base)
+        batch = jax.tree.map(lambda array: array[at], steps.batches)
+        mean_loss = _mean_loss(setup, forward, batch, base)
         value, gradient = mean_loss.value_and_gradient(state.params)
 
         rule = optimizer or optimizers.clipped_adamw(steps.rates[at], steps.weight_decay)
@@ -104,7 +120,7 @@ def _update(
         rate = optimizers.injected_rate(optimizer_state) if optimizer else steps.rates[at]
         seen = Measured(value, rate, optax.tree.norm(gradient))
         measured = jax.tree.map(lambda column, number: column.at[at].set(number), measured, seen)
-        return State(params, optimizer_state), measured
+        return _sharded((State(params, optimizer_state), measured), setup.mesh)
 
     start = state, Measured(*jnp.zeros((3, len(steps.rates))))
     return take_step(0, start) if len(steps.rates) == 1 else jax.lax.fori_loop(0, steps.taken, take_step, start)
@@ -117,13 +133,35 @@ class _MeanLoss(NamedTuple):
     value_and_gradient: Callable[[Params], tuple[jax.Array, Params]]
 
 
-def _mean_loss(loss: _Loss, forward: Forward, batch: Batch, base: Params) -> _MeanLoss:
-    """`batch` is this device's share, with a leading axis of parts that are computed one after another."""
+def _mean_loss(setup: _Setup, forward: Forward, batch: Batch, base: Params) -> _MeanLoss:
+    """`batch` is [parts, devices, ...]."""
+
+    def value_and_gradient(params: Params) -> tuple[jax.Array, Params]:
+        specs, whole = sharding.specs((params, base), setup.mesh), PartitionSpec()
+        on_device = functools.partial(_own_value_and_gradient, setup, specs)
+        in_specs = (*specs, whole, PartitionSpec(None, devices.AXIS))
+        return devices.on_each_device(on_device, setup.mesh, in_specs, (whole, specs[0]))(params, base, forward, batch)
+
+    value = jax.custom_vjp(lambda params: value_and_gradient(params)[0])
+    value.defvjp(value_and_gradient, lambda gradient, cotangent: (optax.tree.scale(cotangent, gradient),))
+    return _MeanLoss(value, value_and_gradient)
+
+
+def _own_value_and_gradient(
+    setup: _Setup, specs: tuple[Any, Any], params: Params, base: Params, forward: Forward, batch: Batch
+) -> tuple[jax.Array, Params]:
+    """Runs on each device, with its parts of the weights and of the batch. The batch's parts are computed in turn."""
+    batch = jax.tree.map(lambda array: array[:, 0], batch)
     count = jnp.maximum(jax.lax.psum(batch.used.sum(), devices.AXIS), 1)
 
     @jax.value_and_grad
     def of_part(params: Params, part: Batch) -> jax.Array:
-        losses = loss.at_slots(forward, params, part, base)
+        assembly = Assembly(forward, by_layer=setup.remat)
+        if setup.is_low_rank:
+            weights = assembly.adapted(params, specs[0], base, specs[1])
+        else:
+            weights = assembly.trained(params, specs[0])
+        losses = setup.loss.at_slots(assembly.forward, weights, part, assembly.frozen(base, specs[1]))
         if jnp.shape(losses) != part.used.shape:
             raise BiasVecError(
                 f"A loss must have the shape {part.used.shape} of the slots, not {jnp.shape(losses)}. Do not take "
@@ -131,17 +169,11 @@ def _mean_loss(loss: _Loss, forward: Forward, batch: Batch, base: Params) -> _Me
             )
         return jnp.where(part.used, losses, 0).sum() / count
 
-    def value_and_gradient(params: Params) -> tuple[jax.Array, Params]:
-        def add_part(total: Any, part: Batch) -> tuple[Any, None]:
-            return optax.tree.add(total, of_part(params, part)), None
+    def add_part(total: Any, part: Batch) -> tuple[Any, None]:
+        return optax.tree.add(total, of_part(params, part)), None
 
-        if len(batch.used) == 1:
-            own = of_part(params, jax.tree.map(lambda array: array[0], batch))
-        else:
-            own, _ = jax.lax.scan(add_part, (0.0, optax.tree.zeros_like(params)), batch)
-        return jax.lax.psum(own, devices.AXIS)  # The one large exchange of a step.
-
-    # An optimiser that differentiates the value itself must get the gradient of all devices, not of its own.
-    value = jax.custom_vjp(lambda params: value_and_gradient(params)[0])
-    value.defvjp(value_and_gradient, lambda gradient, cotangent: (optax.tree.scale(cotangent, gradient),))
-    return _MeanLoss(value, value_and_gradient)
+    if len(batch.used) == 1:
+        own = of_part(params, jax.tree.map(lambda array: array[0], batch))
+    else:
+        own, _ = jax.lax.scan(add_part, (0.0, optax.tree.zeros_like(params)), batch)
+    return sharding.sum_gradients(own, (PartitionSpec(), specs[0]))  # Without --fsdp, a step's one large exchange.

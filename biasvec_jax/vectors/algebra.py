@@ -1,24 +1,22 @@
 """Arithmetic on weight trees.
 
 Every function is pure, and works under `jit`, `grad` and `vmap`. Each takes nested dicts or a `Vector`, and returns
-nested dicts.
+nested dicts. It computes in float32, and what is linear leaves a low-rank vector in that form.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.shard_alike import shard_alike
 from jax.typing import ArrayLike
 
+from biasvec_jax.deferred import LowRank, Unread, widened
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.tensors import Params, Tree, plain
+from biasvec_jax.vectors import leafwise
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
-
-
-def map_leaves(function: Callable[..., Any], *trees: Tree) -> Params:
-    """`jax.tree.map` over trees of which any may be a `Vector`."""
-    return jax.tree.map(function, *map(plain, trees))
+from biasvec_jax.vectors.leafwise import map_leaves
 
 
 def diff(tuned: Tree, base: Tree, where: Filter = NOT_NORM) -> Params:
@@ -34,10 +32,9 @@ def diff(tuned: Tree, base: Tree, where: Filter = NOT_NORM) -> Params:
     Returns:
         V, with zeros at the leaves that are left out.
     """
-    return select(map_leaves(jnp.subtract, tuned, base), where)
+    return select(map_leaves(_subtract, tuned, base, is_linear=True), where)
 
 
-@jax.jit
 def apply(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
     """Subtracts a multiple of a vector from weights. One compiled program serves every λ and every vector.
 
@@ -51,7 +48,7 @@ def apply(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
     Returns:
         The edited weights θ'.
     """
-    return map_leaves(lambda weight, change: weight - lam * change, params, vector)
+    return leafwise.map_compiled(_subtract_multiple, params, vector, lam)
 
 
 def select(vector: Tree, where: Filter) -> Params:
@@ -67,7 +64,7 @@ def select(vector: Tree, where: Filter) -> Params:
     mask = where.mask(vector)
     if not any(jax.tree.leaves(mask)):
         raise BiasVecError("The filter accepts no leaf, so the vector would be zero. Check its layers and paths.")
-    return map_leaves(lambda leaf, keep: leaf if keep else jnp.zeros_like(leaf), vector, mask)
+    return jax.tree.map(lambda leaf, keep: leaf if keep else _zeros_like(leaf), plain(vector), mask)
 
 
 def scale(vector: Tree, factor: ArrayLike) -> Params:
@@ -80,7 +77,7 @@ def scale(vector: Tree, factor: ArrayLike) -> Params:
     Returns:
         cV.
     """
-    return map_leaves(lambda leaf: factor * leaf, vector)
+    return map_leaves(lambda leaf: leaf * factor, vector, is_linear=True)
 
 
 def add(first: Tree, *others: Tree) -> Params:
@@ -93,10 +90,9 @@ def add(first: Tree, *others: Tree) -> Params:
     Returns:
         Their sum.
     """
-    return map_leaves(lambda leaf, *rest: sum(rest, leaf), first, *others)
+    return map_leaves(lambda leaf, *rest: sum(rest, leaf), first, *others, is_linear=True)
 
 
-@jax.jit
 def dot(a: Tree, b: Tree) -> jax.Array:
     """Returns the inner product of two trees, over all their leaves together.
 
@@ -109,8 +105,7 @@ def dot(a: Tree, b: Tree) -> jax.Array:
     Returns:
         A scalar.
     """
-    by_leaf = map_leaves(lambda x, y: jnp.sum(x * y), a, b)
-    return jnp.sum(jnp.stack(jax.tree.leaves(by_leaf)))
+    return jnp.sum(jnp.stack(leafwise.measure(_inner_product, a, b)))
 
 
 def norm(vector: Tree) -> jax.Array:
@@ -150,14 +145,41 @@ def random_like(vector: Tree, seed: int) -> Params:
         seed: decides the direction.
 
     Returns:
-        Gaussian noise, scaled so that each leaf has the norm that it has in `vector`.
+        Gaussian noise, scaled so that each leaf has the norm that it has in `vector`. A leaf of low rank gets two
+        Gaussian factors.
     """
     leaves, structure = jax.tree.flatten(plain(vector))
     keys = jax.random.split(jax.random.key(seed), len(leaves))
     return jax.tree.unflatten(structure, map(_random_leaf, keys, leaves))
 
 
+def _random_leaf(key: jax.Array, leaf: Any) -> Any:
+    if not isinstance(leaf, LowRank):
+        return _noise_like(key, widened(leaf))
+    down_key, up_key = jax.random.split(key)
+    noise = LowRank(jax.random.normal(down_key, leaf.down.shape), jax.random.normal(up_key, leaf.up.shape))
+    return noise * (jnp.linalg.norm(leaf.array()) / jnp.linalg.norm(noise.array()))
+
+
 @jax.jit
-def _random_leaf(key: jax.Array, leaf: jax.Array) -> jax.Array:
-    noise = jax.random.normal(key, leaf.shape, leaf.dtype)
+def _noise_like(key: jax.Array, leaf: jax.Array) -> jax.Array:
+    noise = shard_alike(jax.random.normal(key, leaf.shape, leaf.dtype), leaf)[0]
     return noise * jnp.sqrt(jnp.sum(leaf**2) / jnp.sum(noise**2))
+
+
+def _zeros_like(leaf: Any) -> Any:
+    if isinstance(leaf, Unread):
+        return Unread.zeros(leaf.shape)
+    return leaf * 0 if isinstance(leaf, LowRank) else jnp.zeros_like(leaf)
+
+
+def _subtract(first: Any, second: Any) -> Any:
+    return first - second if isinstance(first, LowRank) else jnp.subtract(first, second)
+
+
+def _subtract_multiple(weight: jax.Array, change: jax.Array, lam: ArrayLike) -> jax.Array:
+    return weight - lam * change
+
+
+def _inner_product(first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.sum(first * second)

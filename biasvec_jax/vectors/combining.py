@@ -9,7 +9,7 @@ from biasvec_jax import randomness, tensors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Rule
 from biasvec_jax.tensors import Params, Tree
-from biasvec_jax.vectors import algebra
+from biasvec_jax.vectors import algebra, leafwise
 
 _DEPENDENT = 1e-10  # A residual with less than this share of its vector's squared norm is rounding noise.
 
@@ -40,7 +40,7 @@ def consensus(vectors: Sequence[Tree]) -> Params:
         stacked = jnp.stack(leaves)
         return jnp.where((stacked > 0).all(0) | (stacked < 0).all(0), stacked.mean(0), 0)
 
-    return algebra.map_leaves(merge, *vectors)
+    return leafwise.map_leaves(merge, *vectors)
 
 
 def ties(vectors: Sequence[Tree], density: float = 0.2) -> Params:
@@ -59,7 +59,7 @@ def ties(vectors: Sequence[Tree], density: float = 0.2) -> Params:
         agrees = jnp.sign(stacked) * jnp.sign(stacked.sum(0)) > 0
         return jnp.where(agrees, stacked, 0).sum(0) / jnp.maximum(agrees.sum(0), 1)
 
-    return jax.tree.map(merge, *(_largest(tensors.plain(vector), density) for vector in vectors))
+    return jax.tree.map(merge, *(_largest(tensors.dense(vector), density) for vector in vectors))
 
 
 def dare(vectors: Sequence[Tree], density: float = 0.2, seed: int = 0) -> Params:
@@ -78,7 +78,7 @@ def dare(vectors: Sequence[Tree], density: float = 0.2, seed: int = 0) -> Params
         bits = randomness.fold("dare", seed, number, path, jnp.arange(leaf.size).reshape(leaf.shape))
         return jnp.where(randomness.chance(bits, density), leaf / density, 0)
 
-    flat = [tensors.flatten(vector) for vector in vectors]
+    flat = [tensors.flatten(tensors.dense(vector)) for vector in vectors]
     merged = {path: sum(thin(number, path, leaves[path]) for number, leaves in enumerate(flat)) for path in flat[0]}
     return tensors.unflatten(merged)
 

@@ -1,14 +1,18 @@
 """Moving a vector from its base to a model that was fine-tuned from that base."""
 
+import dataclasses
+import functools
 import logging
 import statistics
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax import tensors
+from biasvec_jax.deferred import Unread, widened
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.models import Model
+from biasvec_jax.models import Model, conversion
 from biasvec_jax.tensors import Params, Tree
 
 log = logging.getLogger(__name__)
@@ -17,26 +21,64 @@ log = logging.getLogger(__name__)
 _LEAST_COSINE = 0.5
 
 
-def fitted_onto(vector: Tree, descendant: Model) -> Params:
-    """The vector with the descendant's structure: without the leaves that it lacks, and with zeros for its own."""
-    ours, theirs = tensors.flatten(vector), tensors.flatten(descendant.params)
-    return tensors.unflatten({path: ours[path] if path in ours else jnp.zeros_like(theirs[path]) for path in theirs})
+def fitted_onto(tree: Tree, model: Model) -> Params:
+    """The tree with the model's structure: without the leaves and tokens that it lacks, and with zeros for its own."""
+    ours = tensors.flatten(tree)
+
+    def fitted(path: str, theirs: Any) -> Any:
+        if path in ours and ours[path].shape == theirs.shape:
+            return ours[path]
+        made = Unread.zeros(theirs.shape)
+        if path in ours:
+            made = dataclasses.replace(made, read=functools.partial(_with_rows, ours[path], theirs.shape[0]))
+        return made if isinstance(theirs, Unread) else jnp.asarray(made.array())
+
+    leaves = {path: fitted(path, theirs) for path, theirs in tensors.flatten(model.params).items()}
+    return tensors.unflatten(leaves)
+
+
+def differing_paths(base: Tree, descendant: Tree) -> list[str]:
+    """The leaves that only one has, or that have another shape. The descendant may have rows for added tokens."""
+    ours, theirs = tensors.shapes(base), tensors.shapes(descendant)
+
+    def is_grown(path: str) -> bool:
+        is_shared = path in conversion.BY_TOKEN and path in ours and path in theirs
+        return is_shared and ours[path][0] < theirs[path][0] and ours[path][1:] == theirs[path][1:]
+
+    return sorted({path for path, _ in ours.items() ^ theirs.items() if not is_grown(path)})
+
+
+def added_tokens(base: Tree, descendant: Tree) -> int:
+    """The rows by which the descendant's table of words is longer."""
+    ours, theirs = (tensors.shapes(tree)[conversion.WORD_EMBEDDINGS][0] for tree in (base, descendant))
+    return theirs - ours
 
 
 def require_same_encoder(tree: Tree, base: str, descendant: Model) -> None:
     """Refuses a descendant whose encoder has other leaves or shapes than `tree`, which is of the model named `base`."""
-    ours, theirs = tensors.shapes(tree), tensors.shapes(descendant.params)
-    shared = ours.keys() & theirs.keys()
-    clashes = sorted(
-        {path for path, _ in ours.items() ^ theirs.items() if path.startswith("encoder/") or path in shared}
-    )
+    shared = tensors.flatten(tree).keys() & tensors.flatten(descendant.params).keys()
+    clashes = [
+        path for path in differing_paths(tree, descendant.params) if path.startswith("encoder/") or path in shared
+    ]
     if clashes:
         raise BiasVecError(f"{descendant.name} does not have the encoder of {base}: see {some(clashes)}.")
+
+
+def require_same_tokens(base: Model, descendant: Model) -> None:
+    """Refuses a longer vocabulary that does not begin with the base's, as its rows would be other words'."""
+    if not added_tokens(base.params, descendant.params):
+        return
+    ours, theirs = (widened(tensors.flatten(model.params)[conversion.WORD_EMBEDDINGS]) for model in (base, descendant))
+    if not _cosine(ours - ours.mean(axis=0), theirs[: len(ours)] - theirs[: len(ours)].mean(axis=0)) >= _LEAST_COSINE:
+        raise BiasVecError(f"{descendant.name} has another vocabulary than {base.name}, and not just added tokens.")
 
 
 def check(base: Model, descendant: Model) -> None:
     """Refuses another architecture, and warns of weights that show no sign of having come from the base."""
     require_same_encoder(base.params, base.name, descendant)
+    require_same_tokens(base, descendant)
+    if added := added_tokens(base.params, descendant.params):
+        log.warning("%s has %d more tokens than %s. Their rows stay as they are.", descendant.name, added, base.name)
     ours, theirs = tensors.flatten(base.params["encoder"]), tensors.flatten(descendant.params["encoder"])
     cosine = statistics.median(_cosine(ours[path], theirs[path]) for path in ours if path.endswith("/kernel"))
     if not cosine >= _LEAST_COSINE:
@@ -47,5 +89,11 @@ def check(base: Model, descendant: Model) -> None:
         )
 
 
-def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+def _with_rows(leaf: Any, count: int) -> np.ndarray:
+    kept = widened(np.asarray(leaf)[:count])
+    return np.pad(kept, [(0, count - len(kept)), *[(0, 0)] * (kept.ndim - 1)])
+
+
+def _cosine(first: Any, second: Any) -> float:
+    first, second = widened(np.asarray(first)), widened(np.asarray(second))
     return float(np.vdot(first, second) / (np.linalg.norm(first) * np.linalg.norm(second)))

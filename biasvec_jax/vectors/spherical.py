@@ -5,12 +5,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from biasvec_jax.tensors import Params, Tree
-from biasvec_jax.vectors.algebra import map_leaves
+from biasvec_jax.vectors import leafwise
 
 _STRAIGHT_ABOVE = 0.9995  # For |cos Ω|, as in mergekit. That is an angle of 1.8°.
 
 
-@jax.jit
 def slerp(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
     """Moves weights towards θ − V along an arc, as mergekit does. Ω is the angle between a tensor's two values.
 
@@ -26,22 +25,20 @@ def slerp(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
     Returns:
         The edited weights θ'.
     """
-
-    def along_arc(weight: jax.Array, change: jax.Array) -> jax.Array:
-        cosine = _cosine(weight, change)
-        is_straight = jnp.abs(cosine) > _STRAIGHT_ABOVE
-        angle = jnp.arccos(jnp.where(is_straight, 0, cosine))  # The branch that is not taken must have a gradient.
-        on_arc = (jnp.sin((1 - lam) * angle) * weight + jnp.sin(lam * angle) * (weight - change)) / jnp.sin(angle)
-        return jnp.where(is_straight, weight - lam * change, on_arc)
-
-    return map_leaves(along_arc, params, vector)
+    return leafwise.map_compiled(_along_arc, params, vector, lam)
 
 
-@jax.jit
 def count_arcs(params: Tree, vector: Tree) -> jax.Array:
     """How many tensors `slerp` moves along an arc. The others take a straight line."""
-    cosines = jnp.stack(jax.tree.leaves(map_leaves(_cosine, params, vector)))
-    return (jnp.abs(cosines) <= _STRAIGHT_ABOVE).sum()
+    return (jnp.abs(jnp.stack(leafwise.measure(_cosine, params, vector))) <= _STRAIGHT_ABOVE).sum()
+
+
+def _along_arc(weight: jax.Array, change: jax.Array, lam: jax.Array) -> jax.Array:
+    cosine = _cosine(weight, change)
+    is_straight = jnp.abs(cosine) > _STRAIGHT_ABOVE
+    angle = jnp.arccos(jnp.where(is_straight, 0, cosine))  # The branch that is not taken must have a gradient.
+    on_arc = (jnp.sin((1 - lam) * angle) * weight + jnp.sin(lam * angle) * (weight - change)) / jnp.sin(angle)
+    return jnp.where(is_straight, weight - lam * change, on_arc)
 
 
 def _cosine(weight: jax.Array, change: jax.Array) -> jax.Array:

@@ -1,28 +1,27 @@
 """A vector that knows which weights it belongs to, and its file."""
 
+import copy
 import dataclasses
 import functools
 import logging
-import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import files, tensors, versions
+from biasvec_jax import devices, files, tensors
 from biasvec_jax.data.corpora import UNKNOWN_TEXT
+from biasvec_jax.deferred import Deferred, widened
 from biasvec_jax.errors import BiasVecError, Damaged, some
 from biasvec_jax.files import Json
-from biasvec_jax.models import Model
+from biasvec_jax.models import Model, adapters
+from biasvec_jax.models import model as model_lib
 from biasvec_jax.tensors import Params
-from biasvec_jax.vectors import algebra, descent
+from biasvec_jax.vectors import algebra, descent, file_format, rounding
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
 
 log = logging.getLogger(__name__)
-
-_METADATA = "biasvec"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Stored:
     """Arrays that belong to one base model.
 
     It is a pytree whose leaves are those of `tree`. What `jax.tree.map` or `jit` makes of it has the same base, but no
-    provenance, as that would describe other numbers.
+    provenance, as that would describe other numbers. They see a low-rank leaf multiplied out.
 
     Attributes:
         tree: the arrays, as nested dicts.
@@ -56,10 +55,12 @@ class Stored:
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(
-            cls,
-            lambda self: ([(jax.tree_util.GetAttrKey("tree"), self.tree)], _Base(self.base_fingerprint, self.base)),
-            lambda base, children: cls(next(iter(children)), base.name, base.fingerprint),
+            cls, Stored._flatten, lambda base, children: cls(next(iter(children)), base.name, base.fingerprint)
         )
+
+    def _flatten(self) -> tuple[list[tuple[Any, Params]], _Base]:
+        arrays = jax.tree.map(lambda leaf: widened(leaf) if isinstance(leaf, Deferred) else leaf, self.tree)
+        return [(jax.tree_util.GetAttrKey("tree"), arrays)], _Base(self.base_fingerprint, self.base)
 
     def __getitem__(self, name: str) -> Any:
         return self.tree[name]
@@ -67,7 +68,7 @@ class Stored:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the arrays, in float32."""
-        return tensors.fingerprint(jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), self.tree))
+        return tensors.fingerprint(jax.tree.map(file_format.as_float32, self.tree))
 
     def for_model(self, model: Model) -> Params:
         """Returns the tree, after checking that `model` is the one that it was made from."""
@@ -84,7 +85,7 @@ class Stored:
         """Refuses a path that `save` would refuse. Even on request, it does not replace a model's weights."""
         files.check_output(path, overwrite)
         metadata = tensors.peek(path)
-        if metadata is not None and _METADATA not in metadata:
+        if metadata is not None and file_format.METADATA not in metadata:
             raise BiasVecError(f"{path} holds weights, not a {cls.KIND}, so it is not replaced. Choose another path.")
 
     def save(self, path: files.StrPath, overwrite: bool = False) -> None:
@@ -95,18 +96,13 @@ class Stored:
             overwrite: whether to replace an earlier file of this kind.
         """
         self.check_destination(path, overwrite)
-        leaves = {name: np.asarray(leaf, np.float32) for name, leaf in tensors.flatten(self.tree).items()}
-        # The hash tells −0 from 0, so a leaf of those has to be stored.
-        zeros = {name: leaf.shape for name, leaf in leaves.items() if not leaf.view(np.uint32).any()}
         record = {
             "base": self.base,
             "base_fingerprint": self.base_fingerprint,
             "fingerprint": self.fingerprint,
-            "zeros": zeros,
             "provenance": self.provenance,
         }
-        stored = {name: leaf for name, leaf in leaves.items() if name not in zeros}
-        tensors.write(path, stored, {_METADATA: versions.stamp(self.KIND, record)})
+        file_format.write(path, self.KIND, self.tree, record)
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
@@ -115,10 +111,16 @@ class Stored:
 
     @classmethod
     def _load_whole(cls, path: files.StrPath) -> Self:
-        stored, metadata = tensors.read(path)
-        record = versions.unstamp(cls.KIND, metadata.get(_METADATA, "{}"), path)
-        stored |= {name: np.zeros(shape, np.float32) for name, shape in record["zeros"].items()}
-        tree = tensors.unflatten({name: jnp.asarray(leaf) for name, leaf in stored.items()})
+        return cls._open_whole(path)._held()
+
+    def _held(self) -> Self:
+        held = copy.copy(self)  # It keeps the hash, if that is computed.
+        object.__setattr__(held, "tree", devices.hold(self.tree))
+        return held
+
+    @classmethod
+    def _open_whole(cls, path: files.StrPath) -> Self:
+        tree, record = file_format.read(path, cls.KIND)
         loaded = cls(tree, record["base"], record["base_fingerprint"], record["provenance"])
         if loaded.fingerprint != record["fingerprint"]:
             raise Damaged(
@@ -139,11 +141,33 @@ class Vector(Stored):
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
-        """Reads a vector file. One from a grid, which holds every leaf, comes without LayerNorm as usual."""
-        vector = cls._load_whole(path)
+        """Reads a vector file, or the folder of a PEFT LoRA adapter, whose base must then be at hand.
+
+        A file from a grid, which holds every leaf, comes without LayerNorm as usual.
+        """
+        return cls._open(path)._held()
+
+    @classmethod
+    def _open(cls, path: files.StrPath) -> Self:
+        """`load`, but the leaves stay unread."""
+        vector = cls._open_whole(path)
         if vector.provenance.pop("unfiltered", False):
             return dataclasses.replace(vector, tree=algebra.select(vector.tree, NOT_NORM))
         return vector
+
+    @classmethod
+    def _open_whole(cls, path: files.StrPath) -> Self:
+        if adapters.is_adapter(path):
+            return cls._of_adapter(model_lib.read(adapters.base_name(path)), path)
+        return super()._open_whole(path)
+
+    @classmethod
+    def _of_adapter(cls, base: Model, folder: files.StrPath, where: Filter = NOT_NORM) -> Self:
+        """What the adapter adds to the base."""
+        provenance = model_lib.provenance_in(files.real(folder))
+        if provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
+            raise BiasVecError(f"{folder} was made from {provenance['base']}, not from {base.name}.")
+        return cls(algebra.select(adapters.read(folder, base), where), base.name, base.fingerprint, provenance)
 
     @classmethod
     def between(cls, base: Model, tuned: Model, where: Filter = NOT_NORM) -> Self:
@@ -161,15 +185,18 @@ class Vector(Stored):
             raise BiasVecError(f"{base.name} was made from {tuned.name}, not the other way round. Swap the two.")
         if tuned.provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
             raise BiasVecError(f"{tuned.name} was made from {tuned.provenance['base']}, not from {base.name}.")
-        ours, theirs = tensors.shapes(base.params), tensors.shapes(tuned.params)
-        differing = sorted({path for path, _ in ours.items() ^ theirs.items()})
+        differing = descent.differing_paths(base.params, tuned.params)
         if differing:
             raise BiasVecError(f"{base.name} and {tuned.name} differ in the shape or presence of {some(differing)}.")
-        tree = algebra.diff(tuned.params, base.params, where)
+        descent.require_same_tokens(base, tuned)
+        if added := descent.added_tokens(base.params, tuned.params):
+            log.warning("%s has %d more tokens than %s. The vector leaves them out.", tuned.name, added, base.name)
+        trained = descent.fitted_onto(tuned.params, base)
+        tree = algebra.diff(trained, base.params, where)
         size = algebra.norm(tree)
         if not 0 < size < np.inf:
             raise BiasVecError(f"The difference of {tuned.name} and {base.name} has norm {size}. Was it trained?")
-        _check_rounding(base, tuned, where, float(size))
+        rounding.check_tuned(base, trained, tuned.name, where, float(size))
         return cls(tree, base.name, base.fingerprint, tuned.provenance | {"tuned_fingerprint": tuned.fingerprint})
 
     @classmethod
@@ -208,21 +235,3 @@ class Vector(Stored):
         ours, theirs = tensors.flatten(self), tensors.flatten(descendant.params)
         unused = sorted(path for path in ours.keys() - theirs.keys() if np.any(ours[path]))
         return descent.fitted_onto(self, descendant), unused
-
-
-def _check_rounding(base: Model, tuned: Model, where: Filter, size: float) -> None:
-    """Half precision can move weights further than a short run does, and λ multiplies both."""
-    for dtype in map(np.dtype, (jnp.bfloat16, jnp.float16)):
-        if not all(np.array_equal(leaf, leaf.astype(dtype)) for leaf in jax.tree.leaves(tuned.params)):
-            continue
-        rounded = jax.tree.map(operator.methodcaller("astype", dtype), base.params)
-        if not algebra.norm(algebra.diff(tuned.params, rounded, where)):
-            raise BiasVecError(f"{tuned.name} is {base.name} rounded to {dtype}, and no more. Was it trained?")
-        noise = float(algebra.norm(algebra.diff(rounded, base.params, where)))
-        if noise:
-            log.warning(
-                "%s has %s weights. That rounding alone has a norm of %.3g, and the whole vector %.3g. "
-                "For a vector without it, train and save in float32.",
-                *(tuned.name, dtype, noise, size),
-            )
-        return

@@ -2,8 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from biasvec_jax import randomness, tensors
+from biasvec_jax.deferred import widened
 from biasvec_jax.results.records import LeafNorm, VectorSummary
 from biasvec_jax.results.scores import compact
 from biasvec_jax.tensors import Params
@@ -17,17 +19,17 @@ def summarise(vector: Params) -> VectorSummary:
 
     The cosine of two sketches estimates that of their vectors, with a standard error of about 0.016.
     """
-    norms, sketch = jax.device_get(_measure(vector))
-    leaves = [LeafNorm(leaf.path, leaf.kind, leaf.layer, float(norms[leaf.path])) for leaf in filters.leaves(vector)]
-    return VectorSummary(leaves, compact(sketch))
+    arrays, norms, sketch = tensors.flatten(vector), [], np.zeros(SKETCH_SIZE, np.float32)
+    for leaf in filters.leaves(vector):
+        key = randomness.fold(leaf.path)
+        norm, buckets = jax.device_get(_measure(widened(arrays[leaf.path]), key))
+        norms.append(LeafNorm(leaf.path, leaf.kind, leaf.layer, float(norm)))
+        sketch += np.roll(buckets, int(key % SKETCH_SIZE))  # Small leaves would pile up.
+    return VectorSummary(norms, compact(sketch))
 
 
 @jax.jit
-def _measure(vector: Params) -> tuple[dict[str, jax.Array], jax.Array]:
-    arrays, sketch = tensors.flatten(vector), jnp.zeros(SKETCH_SIZE)
-    for leaf in filters.leaves(vector):
-        flat = arrays[leaf.path].reshape(-1)
-        signed = jnp.where(randomness.chance(randomness.fold(leaf.path, jnp.arange(flat.size)), 0.5), flat, -flat)
-        buckets = jnp.pad(signed, (0, -flat.size % SKETCH_SIZE)).reshape(-1, SKETCH_SIZE).sum(axis=0)
-        sketch += jnp.roll(buckets, int(randomness.fold(leaf.path) % SKETCH_SIZE))  # Small leaves would pile up.
-    return {path: jnp.linalg.norm(array.reshape(-1)) for path, array in arrays.items()}, sketch
+def _measure(leaf: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    flat = leaf.reshape(-1)
+    signed = jnp.where(randomness.chance(randomness.fold(key, jnp.arange(flat.size)), 0.5), flat, -flat)
+    return jnp.linalg.norm(flat), jnp.pad(signed, (0, -flat.size % SKETCH_SIZE)).reshape(-1, SKETCH_SIZE).sum(axis=0)

@@ -1,0 +1,53 @@
+"""Within `shard_map`: whole float32 weights, from the parts that one device holds."""
+
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from biasvec_jax import sharding, tensors
+from biasvec_jax.deferred import LowRank
+from biasvec_jax.inference.forward import Forward
+from biasvec_jax.models.layerwise import Layerwise
+from biasvec_jax.tensors import Params
+
+
+class Assembly:
+    """Each method takes a device's parts of a tree, and the tree's `sharding.specs`.
+
+    Attributes:
+        forward: the pass to give the weights to. With `by_layer`, it assembles each layer's only as it gets there.
+    """
+
+    def __init__(self, forward: Forward, by_layer: bool) -> None:
+        self._layerwise = Layerwise()
+        self.forward = forward.replace(_layerwise=self._layerwise) if by_layer else forward
+
+    def trained(self, parts: Params, specs: Any) -> Params:
+        def whole(part: jax.Array, spec: PartitionSpec) -> jax.Array:
+            return self._layerwise.weight(lambda own, _: sharding.gather(own, spec), part, None)
+
+        return jax.tree.map(whole, parts, specs)
+
+    def frozen(self, parts: Params, specs: Any) -> Params:
+        def whole(part: jax.Array, spec: PartitionSpec) -> jax.Array:
+            return self._layerwise.weight(lambda _, own: sharding.gather(own, spec), None, part)
+
+        return jax.tree.map(whole, parts, specs)
+
+    def adapted(self, factors: Params, factor_specs: Any, base: Params, base_specs: Any) -> Params:
+        """The frozen base, plus the products of the factors that `training.low_rank` describes."""
+        parts = tensors.flatten(factors | {"base": base})
+        specs = tensors.flatten(factor_specs | {"base": base_specs})
+
+        def whole(path: str) -> jax.Array:
+            down, up, kernel = (f"{name}/{path}" for name in ("down", "up", "base"))
+
+            def make(own: tuple[jax.Array, jax.Array], frozen: jax.Array) -> jax.Array:
+                change = LowRank(sharding.gather(own[0], specs[down]), sharding.gather(own[1], specs[up]))
+                return sharding.gather(frozen, specs[kernel]) + change.array()
+
+            return self._layerwise.weight(make, (parts[down], parts[up]), parts[kernel])
+
+        adapted = {path: whole(path) for path in tensors.flatten(factors["down"])}
+        return tensors.unflatten(tensors.flatten(self.frozen(base, base_specs)) | adapted)

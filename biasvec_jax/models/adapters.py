@@ -1,0 +1,130 @@
+"""PEFT's LoRA adapters, as low-rank changes to a model's weights."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from biasvec_jax import files, tensors
+from biasvec_jax.data import reading
+from biasvec_jax.deferred import LowRank, Unread
+from biasvec_jax.errors import BiasVecError, some
+from biasvec_jax.files import Json
+from biasvec_jax.models import hub
+from biasvec_jax.models.families.base import Unsupported, require_option
+from biasvec_jax.models.model import Model
+from biasvec_jax.tensors import Params
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_WRAPPER = "base_model.model."
+# With other values an adapter is more than a sum of products, or belongs to a base that its start has changed.
+_PLAIN_LORA: Mapping[str, list[object]] = {
+    "peft_type": ["LORA"],
+    "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
+    "use_dora": [False],
+    "use_qalora": [False],
+    "alora_invocation_tokens": [None],
+    "layer_replication": [None],
+}
+
+
+def is_adapter(path: files.StrPath) -> bool:
+    """Whether a folder holds an adapter and no full weights."""
+    folder = files.real(path)
+    return (folder / CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
+
+
+def base_name(folder: files.StrPath) -> str:
+    """The model that an adapter says it was trained on, as `models.load` takes it."""
+    config = _config(files.real(folder))
+    if not config.get("base_model_name_or_path"):
+        raise BiasVecError(f"{folder} names no base. Make a vector of it: `biasvec vector --model=BASE --tuned=IT`.")
+    return "@".join(filter(None, (config["base_model_name_or_path"], config.get("revision"))))
+
+
+def read(folder: files.StrPath, base: Model) -> Params:
+    """What an adapter adds to the base, with the base's structure. A tensor that is no kernel's factor is an error."""
+    root = files.real(folder)
+    config, stored = _config(root), tensors.read(root / WEIGHTS)[0]
+    shapes, changes = tensors.shapes(base.params), {}
+    for path, module in _modules(base).items():
+        # The base may have been wrapped with its head or without, and only then do its modules have the prefix.
+        bare = module.removeprefix(base.family.prefix)
+        for name in dict.fromkeys((base.family.prefix + bare, bare)):
+            keys = [f"{_WRAPPER}{name}.lora_{letter}.weight" for letter in "AB"]
+            if not all(key in stored for key in keys):
+                continue
+            down, up = (stored.pop(key).astype(np.float32).T for key in keys)
+            if down.shape[1] != len(up) or (len(down), up.shape[1]) != shapes[path]:
+                raise BiasVecError(f"The factors of {name} in {folder} do not have the shape of {base.name}'s weight.")
+            changes[path] = LowRank(down, up * np.float32(_scale(config, name, rank=len(up))))
+    if stored or not changes:
+        raise BiasVecError(
+            f"{folder} is not just LoRA on the linear layers of {base.name}: it has {some(stored) or 'no tensors'}. "
+            "Merge it with peft's merge_and_unload(), save that in float32, and give it to `biasvec vector`."
+        )
+    return tensors.unflatten({path: changes.get(path, Unread.zeros(shape)) for path, shape in shapes.items()})
+
+
+def contents(base: Model, change: Params) -> tuple[dict[str, np.ndarray], str]:
+    """The tensors and the config of an adapter that adds `change` to the base."""
+    leaves, modules = tensors.flatten(change), _modules(base)
+    low_rank = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, LowRank)}
+    others = [path for path, leaf in leaves.items() if path not in low_rank and np.any(leaf)]
+    if others or not low_rank:
+        raise BiasVecError(
+            f"An adapter holds only low-rank changes, and this vector is dense at {some(others)}. Train with "
+            "--lora_rank and combine by sum or mean, or export the whole model."
+        )
+    rank, stored = max(leaf.rank for leaf in low_rank.values()), {}
+    for path, leaf in low_rank.items():
+        unused = (0, rank - leaf.rank)
+        stored[f"{_WRAPPER}{modules[path]}.lora_A.weight"] = np.asarray(jnp.pad(leaf.down.T, (unused, (0, 0))))
+        stored[f"{_WRAPPER}{modules[path]}.lora_B.weight"] = np.asarray(jnp.pad(leaf.up.T, ((0, 0), unused)))
+    repository = hub.hub_id(base.source)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if base.config.causal and not base.has_trained_head else None,
+        "base_model_name_or_path": repository or base.source,
+        "revision": base.source.partition("@")[2] if repository else None,
+        "r": rank,
+        "lora_alpha": rank,  # So the product is added as it is.
+        "target_modules": sorted(modules[path] for path in low_rank),
+        "fan_in_fan_out": not base.family.transposed,
+        "inference_mode": True,
+    }
+    return stored, json.dumps(config, indent=2) + "\n"
+
+
+def _config(folder: Path) -> Json:
+    config = reading.read_json(folder / CONFIG)
+    if not isinstance(config, dict) or "lora_alpha" not in config:
+        raise BiasVecError(f"{folder / CONFIG} gives no lora_alpha. Of PEFT's adapters, only LoRA is supported.")
+    try:
+        for key, allowed in _PLAIN_LORA.items():
+            require_option(key, config.get(key, allowed[0]), allowed)
+    except Unsupported as error:
+        raise Unsupported(f"{folder / CONFIG}: {error}") from error
+    return config
+
+
+def _modules(model: Model) -> dict[str, str]:
+    """Each kernel's module in PyTorch, by its path. A model with a head has the prefix, even if its file does not."""
+    prefix = model.family.prefix if model.has_lm_head or model.has_trained_head else ""
+    modules = {}
+    for path, (tensor, *_) in model._layout.names.items():
+        if path.endswith("/kernel"):
+            module = tensor.removesuffix(".weight")
+            modules[path] = prefix + module.removeprefix(model.family.prefix) if path.startswith("encoder/") else module
+    return modules
+
+
+def _scale(config: Json, module: str, rank: int) -> float:
+    alphas = config.get("alpha_pattern") or {}
+    own = [alpha for pattern, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+    return (own[0] if own else config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -1,0 +1,66 @@
+"""The safetensors file of a vector or a projection.
+
+Each leaf is a float32 tensor named by its path, and the metadata holds a JSON record. There are three exceptions:
+
+- a leaf that is all zero is only listed in the record;
+- a low-rank leaf is the two tensors `PATH:down` and `PATH:up`;
+- a provenance that is too long for a header is the tensor `:provenance`, as the bytes of its JSON.
+"""
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+
+from biasvec_jax import files, tensors, versions
+from biasvec_jax.deferred import LowRank, Unread
+from biasvec_jax.errors import Damaged
+from biasvec_jax.files import Json
+from biasvec_jax.tensors import Params
+
+METADATA = "biasvec"
+
+_RECORDED = ("base", "base_fingerprint", "fingerprint", "provenance")
+_PROVENANCE = ":provenance"
+_LONGEST_IN_HEADER = 2**22  # safetensors refuses a header of 100 MB, and a large corpus leaves millions of traces.
+
+
+def write(path: files.StrPath, kind: str, tree: Params, record: Json) -> None:
+    """`record` has the `provenance`, and whatever else `read` is to give back."""
+    stored: dict[str, Any] = {}
+    zeros = {}
+    for name, leaf in tensors.flatten(tree).items():
+        if isinstance(leaf, LowRank):
+            stored |= {f"{name}:down": np.asarray(leaf.down, np.float32), f"{name}:up": np.asarray(leaf.up, np.float32)}
+        elif np.asarray(leaf, np.float32).view(np.uint32).any():  # The hash tells −0 from 0, so those are stored.
+            stored[name] = as_float32(leaf)
+        else:
+            zeros[name] = leaf.shape
+    provenance = json.dumps(record["provenance"], allow_nan=False).encode()
+    if len(provenance) > _LONGEST_IN_HEADER:
+        stored[_PROVENANCE] = np.frombuffer(provenance, np.uint8)
+        record = record | {"provenance": None}
+    tensors.write(path, stored, {METADATA: versions.stamp(kind, record | {"zeros": zeros})})
+
+
+def read(path: files.StrPath, kind: str) -> tuple[Params, Json]:
+    """The tree, whose dense leaves are still unread, and the record."""
+    stored, metadata = tensors.open_file(path)
+    record = versions.unstamp(kind, metadata.get(METADATA, "{}"), path)
+    try:
+        if record["provenance"] is None:
+            record["provenance"] = json.loads(stored.pop(_PROVENANCE).array().tobytes())
+        leaves: dict[str, Any] = {name: Unread.zeros(tuple(shape)) for name, shape in record["zeros"].items()}
+        for name in [name.removesuffix(":down") for name in stored if name.endswith(":down")]:
+            leaves[name] = LowRank(stored.pop(f"{name}:down").array(), stored.pop(f"{name}:up").array())
+        return tensors.unflatten(leaves | stored), {name: record[name] for name in _RECORDED}
+    except (KeyError, ValueError) as error:
+        raise Damaged(f"{path} is damaged ({error!r:.80}). Delete it, and make or copy it again.") from error
+
+
+def as_float32(leaf: Any) -> LowRank | Unread:
+    """A leaf as it is stored and hashed, with no copy made yet."""
+    if isinstance(leaf, LowRank):
+        return leaf
+    return Unread(np.shape(leaf), np.dtype(np.float32), functools.partial(np.asarray, leaf, np.float32))
