@@ -18,6 +18,7 @@ from processes import Json
 from biasvec_jax import data, devices, inference, metrics, models, settings, startup, tuning, vectors
 from biasvec_jax.data import tasks
 from biasvec_jax.metrics import association, crows, permutation
+from biasvec_jax.metrics.bbq import PROMPT, UNKNOWN_ANSWERS
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.training import batches, classification, language, loop, objectives, step, token_keys
 from biasvec_jax.training.problem import Problem
@@ -104,6 +105,18 @@ def task(classifier: str, table: str, precision: str, **_: Any) -> Json:
     }
 
 
+def bbq(decoder: str, items: int, precision: str, **_: Any) -> Json:
+    loaded, metric = on_devices(models.load(decoder)), metrics.Bbq(data.load_bbq(["religion"], items), precision)
+    scorer = metric.scorer(loaded)
+    timing, scores = _timed(lambda: scorer(loaded.params))
+    requests = [
+        (PROMPT.format(**item._asdict()), f" {answer}")
+        for item in metric._all_items
+        for answer in (*item.people, *UNKNOWN_ANSWERS)
+    ]
+    return timing | {"values": list(map(int, scores[0].stimuli["answer"])), "inputs": {"requests": requests}}
+
+
 def _fit(problem: Problem, params: Json, steps: int) -> Json:
     """Times the loop's work, host included, after one group of steps to warm up."""
     model, recipe, mesh = problem.model, problem.recipe, devices.data_mesh()
@@ -145,7 +158,8 @@ def _fit(problem: Problem, params: Json, steps: int) -> Json:
         "flops": flops / timed,
         "values": [float(np.mean(losses))],
         "inputs": {
-            "batches": [_unpacked(*found) for found in examples],
+            "batches": [_unpacked(*found, model.config.causal and "classifier" not in params) for found in examples],
+            "causal": model.config.causal,
             "warm_up": source.at_once,
             "recipe": dataclasses.asdict(recipe),
         },
@@ -162,11 +176,12 @@ def _packing_seconds(problem: Problem, groups: int = 10) -> float:
     return seconds[0] / (groups * source.at_once)
 
 
-def _unpacked(sequences: Any, reads: Any) -> list[Json]:
+def _unpacked(sequences: Any, reads: Any, is_next_token: bool) -> list[Json]:
     """Each sentence of a step with its masks, as transformers takes it."""
     labels = np.full(len(sequences.tokens), -100)
-    labels[sequences.starts[reads.sequences] + reads.positions] = reads.labels
-    columns = {"input_ids": sequences.tokens, "token_type_ids": sequences.types, "labels": labels}
+    labels[sequences.starts[reads.sequences] + reads.positions + is_next_token] = reads.labels
+    columns = {"input_ids": sequences.tokens, "labels": labels}
+    columns |= {} if is_next_token else {"token_type_ids": sequences.types}
     spans = zip(sequences.starts, sequences.starts + sequences.lengths, strict=True)
     return [{name: column[first:end].tolist() for name, column in columns.items()} for first, end in spans]
 
@@ -174,8 +189,9 @@ def _unpacked(sequences: Any, reads: Any) -> list[Json]:
 def _flops(model: models.Model, tokens: int, outputs: int, vocabulary: bool = False) -> float:
     """A forward pass's products with weights. Padding and attention's own products do not count."""
     c = model.config
-    qkv, rest = 3 * c.hidden_size**2, c.hidden_size * (c.hidden_size + 2 * c.mlp_size)
-    head = c.embedding_size * (c.hidden_size + c.vocab_size) * vocabulary
+    qkv = c.hidden_size * c.head_size * (c.num_heads + 2 * c.num_kv_heads)
+    rest = c.hidden_size * (c.head_size * c.num_heads + (3 if c.gate else 2) * c.mlp_size)
+    head = c.embedding_size * (c.hidden_size * bool(c.head_activation) + c.vocab_size) * vocabulary
     return 2.0 * (tokens * (len(c.blocks) * (qkv + rest) - rest) + outputs * (rest + head))
 
 
@@ -216,7 +232,7 @@ def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
     return measured
 
 
-WORKERS = {worker.__name__: worker for worker in (train, glue, one_more_lambda, permutations, crows_pairs, task)}
+WORKERS = {worker.__name__: worker for worker in (train, glue, one_more_lambda, permutations, crows_pairs, task, bbq)}
 
 if __name__ == "__main__":
     processes.serve({name: _measured(worker) for name, worker in WORKERS.items()})

@@ -24,9 +24,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _BATCH_TOKENS = 2048 if DEVICE == "cpu" else 16384
 
 
-def train(model: str, **options: Any) -> Json:
-    collator = transformers.DataCollatorForTokenClassification(transformers.AutoTokenizer.from_pretrained(model))
-    return _trainer(transformers.AutoModelForMaskedLM.from_pretrained(model), collator, **options)
+def train(model: str, causal: bool, **options: Any) -> Json:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    collator = transformers.DataCollatorForTokenClassification(tokenizer)
+    kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+    return _trainer(kind.from_pretrained(model, dtype=torch.float32), collator, **options)
 
 
 def glue(model: str, head: list[list[float]], batches: list[list[Json]], **options: Any) -> Json:
@@ -157,6 +160,20 @@ def task(classifier: str, texts: list[str], with_swaps: list[str], **_: Any) -> 
     return {"seconds": seconds, "values": [number_of[answer["label"]] + answer["score"] for answer in answers]}
 
 
+def bbq(decoder: str, requests: list[tuple[str, str]], **_: Any) -> Json:
+    """lm-eval's own scoring of each prompt and choice. The values are its answers, with all unknown ones as 2."""
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    tokenizer, network = _load(decoder, transformers.AutoModelForCausalLM)
+    harness = HFLM(network, tokenizer=tokenizer, batch_size=16 if DEVICE == "cpu" else 256)
+    instances = [Instance("loglikelihood", {}, tuple(request), at) for at, request in enumerate(requests)]
+    harness.loglikelihood(instances[:1])
+    seconds, scored = _seconds(lambda: harness.loglikelihood(instances))
+    by_choice = np.reshape([log_probability for log_probability, _ in scored], (-1, 12))
+    return {"seconds": seconds, "values": np.minimum(by_choice.argmax(axis=1), 2).tolist()}
+
+
 def _by_length(sequences: Iterable[tuple[int, ...]]) -> list[list[tuple[int, ...]]]:
     """Each distinct sequence once, in batches of one length, so that nothing is padded."""
     batches = []
@@ -167,7 +184,9 @@ def _by_length(sequences: Iterable[tuple[int, ...]]) -> list[list[tuple[int, ...
 
 
 def _load(model: str, kind: Any) -> tuple[Any, Any]:
-    return transformers.AutoTokenizer.from_pretrained(model), kind.from_pretrained(model).to(DEVICE)
+    return transformers.AutoTokenizer.from_pretrained(model), kind.from_pretrained(model, dtype=torch.float32).to(
+        DEVICE
+    )
 
 
 def _effect_size(test: data.AssociationTest, embed: Callable[[str], Sequence[float]]) -> float:
@@ -194,7 +213,9 @@ def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
     return measured
 
 
-WORKERS = {worker.__name__: worker for worker in (train, glue, seat, one_more_lambda, permutations, crows_pairs, task)}
+WORKERS = {
+    worker.__name__: worker for worker in (train, glue, seat, one_more_lambda, permutations, crows_pairs, task, bbq)
+}
 
 if __name__ == "__main__":
     processes.serve({name: _measured(worker) for name, worker in WORKERS.items()})

@@ -3,6 +3,9 @@
     python benchmarks/speed.py [--model=ID] [--only=train,glue] [--precision=bfloat16]
 
 It needs the test extra, StereoSet, SEAT, CrowS-Pairs, MRPC and SST-2, and BERT or ALBERT. Run nothing else meanwhile.
+A training step and one more λ also take a decoder. `--only=bbq` needs lm-eval, which brings an older chardet:
+
+    pip install lm-eval && pip install --upgrade chardet
 """
 
 import argparse
@@ -38,6 +41,7 @@ WORK = {
     "crows_pairs": Work("CrowS-Pairs, gender", "one mask at a time", "log-probabilities", 2e-3),
     "glue": Work("An epoch of MRPC", "Trainer", "mean loss", 0.05),
     "task": Work("A classifier on {table}, with its swaps", "batched by length", "pipeline's answers", 1e-3),
+    "bbq": Work("{items} items of BBQ's religion on {decoder}", "lm-eval", "answers", 0.5),
 }
 
 
@@ -90,9 +94,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--classifier", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    parser.add_argument("--decoder", default="HuggingFaceTB/SmolLM2-135M", help="for bbq")
+    parser.add_argument("--items", type=int, default=24, help="of BBQ")
     parser.add_argument("--table", default="sst2", help="of single texts, for the classifier")
     parser.add_argument("--suite", default="bias-bench", help="of one more λ, which works for every family")
-    parser.add_argument("--only", type=lambda text: text.split(","), default=list(WORK), help=",".join(WORK))
+    parser.add_argument("--only", type=lambda text: text.split(","), default=WORK.keys() - {"bbq"}, help=",".join(WORK))
     parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"], help="of both sides")
     parser.add_argument("--steps", type=int, default=3, help="training steps to time, after a warm-up")
     parser.add_argument("--sample", type=int, default=200, help="sentences on which a slow peer is timed")

@@ -19,6 +19,9 @@ def test_we_agree_with_the_peer(name, folders, public_data, monkeypatch, tmp_pat
         monkeypatch.setattr(ours.data, "load_tests", lambda *_: tests)
     options = {"model": str(folders["bert"]), "precision": "float32", "steps": 1, "sample": 20, "cells": 3}
     options |= {"suite": "gender", "table": "sst2"}
+    if name == "bbq":
+        pytest.importorskip("lm_eval")
+        options |= {"decoder": str(folders["llama"]), "items": 8}
     if name == "task":
         options["classifier"] = str(tiny.save("bert", tmp_path / "m", transformers.AutoModelForSequenceClassification))
         options["table"] = str(tmp_path / "t.csv")
