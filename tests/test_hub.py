@@ -86,7 +86,7 @@ def test_a_pull_request_is_a_revision_and_is_then_read_from_the_cache(hub):
 def test_a_snapshot_without_its_tokenizer_config_is_completed_or_refused(hub, monkeypatch):
     for name in ("config.json", "model.safetensors", "vocab.txt"):
         huggingface_hub.hf_hub_download("lab/model", name)
-    with monkeypatch.context() as offline, pytest.raises(BiasVecError, match=r"no tokenizer_config\.json.*fetch"):
+    with monkeypatch.context() as offline, pytest.raises(BiasVecError, match="biasvec fetch --models=lab/model"):
         offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         models.load("lab/model")
     assert is_cased(models.load("lab/model"))
