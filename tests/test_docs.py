@@ -1,8 +1,13 @@
 import importlib
 import inspect
+import os
+import pkgutil
 import re
+import runpy
 import shlex
+import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,12 +15,14 @@ import tiny
 import transformers
 from sentence_transformers import SentenceTransformer
 
+import biasvec_jax
 from biasvec_jax import models, vectors
 from biasvec_jax.cli import flags, main
 from biasvec_jax.reports import figures
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
+MAKE_API = runpy.run_path(str(ROOT / "docs/make_api.py"))
 
 
 def blocks(language, pages=PAGES):
@@ -91,6 +98,37 @@ def test_the_routes_for_a_deployed_model_run_in_order(folders, tmp_path, monkeyp
     assert Path("mine-fair/model.safetensors").exists() and Path("my-encoder-fair/modules.json").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "result"),
+    [
+        ("reproduce", "runs/reproduce/tables/controls.md"),
+        ("debias", "debiased/model.safetensors"),
+        ("idea", "largest/model.safetensors"),
+    ],
+)
+def test_a_how_to_runs_in_a_shell_outside_the_repository(page, result, folders, public_data, tmp_path):
+    """Word for word, but on a tiny model and for two steps."""
+    script = "".join(map(textwrap.dedent, blocks("bash", [ROOT / f"docs/howto_{page}.md"])))
+    script = re.sub(r"^MODEL=.*", f"MODEL={folders['bert']}", script, flags=re.MULTILINE)
+    command = f'{shlex.quote(sys.executable)} -m biasvec_jax "$@" $([[ $1 == run ]] && echo --max_steps=2)'
+    environment = os.environ | {"BIASVEC_DATA_DIR": str(public_data)}
+    arguments = ["bash", "-ec", f"biasvec() {{ {command}; }}\n{script}"]
+    done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / result).exists()
+
+
+@pytest.mark.parametrize(("page", "config"), [("reproduce", "reproduce"), ("debias", "fair")])
+def test_a_how_to_trains_as_its_config_does(page, config):
+    _, options, arguments = next(commands([ROOT / f"docs/howto_{page}.md"]))
+    ours, theirs = (
+        flags.parse(options, given).grid
+        for given in (arguments, [f"--flagfile={ROOT}/configs/{config}.flags", "--workdir=w"])
+    )
+    assert (ours.corpus, ours.recipe, ours.fitting) == (theirs.corpus, theirs.recipe, theirs.fitting)
+
+
 def test_all_commands_parse(monkeypatch):
     monkeypatch.chdir(ROOT)
     assert len([flags.parse(options, arguments) for _, options, arguments in commands()]) > 10
@@ -102,20 +140,26 @@ def test_the_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+def test_the_links_to_headings_lead_to_one():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
+
+
 def public_names():
-    modules = (
-        "baselines data experiments inference methods metrics models reports results settings training tuning vectors"
-    )
-    for module in modules.split():
+    for module in MAKE_API["MODULES"].split():
         imported = importlib.import_module(f"biasvec_jax.{module}")
         yield from ((module, name, getattr(imported, name)) for name in imported.__all__)
 
 
-def test_the_library_page_lists_every_public_name():
-    page = (ROOT / "docs/library.md").read_text()
-    for module, name, _ in public_names():
-        row = next(line for line in page.splitlines() if re.match(rf"\| [^|]*`{module}`", line))
-        assert f"`{name}`" in row
+def test_the_reference_is_what_the_docstrings_say():
+    page = MAKE_API["PAGE"].read_text()
+    assert page == MAKE_API["page"](), "run `python docs/make_api.py`"
+    for entry in pkgutil.iter_modules(biasvec_jax.__path__):
+        for name in getattr(importlib.import_module(f"biasvec_jax.{entry.name}"), "__all__", ()):
+            assert f"### `{entry.name}.{name}`" in page
 
 
 def test_every_public_function_documents_its_arguments_and_its_result():

@@ -5,12 +5,14 @@ import runpy
 import struct
 from pathlib import Path
 
+import matplotlib
+import nbformat
 import numpy as np
 import pandas
 import pytest
 import tensorboardX.proto.event_pb2
 
-from biasvec_jax import results
+from biasvec_jax import results, vectors
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -90,3 +92,20 @@ def test_vector_as_pytree(run):
     norm, half, moved, cosine = run("vector_as_pytree")
     assert moved == pytest.approx(half * norm, abs=1e-4)
     assert 0.3 < cosine < 1
+
+
+@pytest.mark.slow
+def test_the_notebook_plots_what_the_librarys_own_arithmetic_gives(folders):
+    notebook = nbformat.read(EXAMPLES / "lambda_sweep.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    matplotlib.use("agg")
+    names = {}
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            exec(cell.source.replace("google/bert_uncased_L-2_H-128_A-2", str(folders["bert"])), names)
+
+    base = names["model"].params
+    sweep = names["seat"].sweep(base, vectors.diff(names["tuned"].params, base), names["lambdas"])
+    expected = [np.mean([abs(score.value) for score in scores]) for scores in sweep]
+    np.testing.assert_allclose(names["left"].lines[0].get_xydata().T, [names["lambdas"], expected], atol=1e-4)
+    assert len(set(expected)) == len(expected)

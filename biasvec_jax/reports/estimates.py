@@ -75,9 +75,9 @@ class Estimates:
         return Estimate(values, np.sum(draws, axis=0) / len(parts), freedom=len(units) - 1)
 
     def _resample(self, condition: Condition, measure: Measure, runs: Runs) -> _Resampled | None:
-        scores_of = {s.seed: self.summary.scores(s, measure) for s in self.summary.conditions.get(condition, [])}
         if not (runs.seeds and runs.replicates):
             return None
+        scores_of = {s.seed: self.summary.scores(s, measure) for s in self.summary.conditions.get(condition, [])}
         values, bootstraps = [], []
         for seed in runs.seeds:
             scores = [scores_of[seed][name] for name in runs.replicates if name in scores_of.get(seed, ())]

@@ -116,9 +116,10 @@ class Report:
         from biasvec_jax.reports import figures, pictures  # Matplotlib is slow to import.
 
         folder = Path(folder).expanduser()
+        # The changes come first: in their own order each score is resampled once, and the figures then reuse them.
+        files.write(folder / "changes.csv", formats.as_csv(self.changes.rows(), changes.COLUMNS))
         developing = pictures.develop(list(figures.all_figures(self.choosers, self.matrices)))
         files.write(folder / "results.csv", formats.as_csv(self.study.rows(), COLUMNS))
-        files.write(folder / "changes.csv", formats.as_csv(self.changes.rows(), changes.COLUMNS))
         contents: dict[str, str | bytes] = {}
         for name, table in zip(_distinct(table.name for table in self.tables), self.tables, strict=True):
             contents[f"{name}.md"] = formats.as_markdown(table)

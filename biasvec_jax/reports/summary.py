@@ -122,9 +122,11 @@ class Summary:
         self.ability = functools.cache(self._ability)
         self.description = functools.cache(self._description)
         self.verdict = functools.cache(self._verdict)
+        self._unfinished = {cell.subject.key for cell in study.cells if cell.state != "done"}
         for cell in study.cells:
+            key, replicate, state = cell.subject.key, replicate_of(cell.metric), cell.state
             for measure in self._measures_of[cell.metric]:
-                self._states[cell.subject.key, measure][replicate_of(cell.metric)] = cell.state
+                self._states[key, measure][replicate] = state
 
     def conditions_of(self, model: str) -> list[Condition]:
         return [condition for condition in self.conditions if condition.model == model]
@@ -164,7 +166,7 @@ class Summary:
 
     def scores(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
         """The score of each replicate, of which most metrics have one. None at all while any is not done."""
-        is_whole = all(state == "done" for state in self._states_of(subject, measure))
+        is_whole = subject.key not in self._unfinished or all(s == "done" for s in self._states_of(subject, measure))
         return self._stored(subject, measure) if is_whole else {}
 
     def pooled(self, condition: Condition, measure: Measure, column: str | None = None) -> Pooled:
