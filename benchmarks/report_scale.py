@@ -68,7 +68,7 @@ def fill(
             assert score.bootstrap and score.value
             kept = 0.2 + 0.8 / (1 + gain * lam)
             bootstrap = score.bootstrap._replace(deviations=kept * score.bootstrap.deviations)
-            value = kept * score.value + generator.normal(0, 0.05 * min(1, lam))
+            value = kept * score.value + generator.normal(0, 0.05 * min(1, abs(lam)))
             effects.append(dataclasses.replace(score, value=value, bootstrap=bootstrap))
         store.add_scores(subject, seat, {}, effects)
         loss = Score(health.LOSS, "neutral", 2 + 20 * np.tanh(cost * lam**2 / 10))

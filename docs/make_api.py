@@ -9,7 +9,9 @@ import typing
 from collections.abc import Iterator
 from pathlib import Path
 
-MODULES = "models data training vectors inference metrics methods baselines experiments results reports settings tuning"
+MODULES = """
+    models data training vectors inference metrics methods baselines experiments results reports settings tuning errors
+"""
 PAGE = Path(__file__).with_name("api.md")
 _HEAD = """# Library reference
 
@@ -34,7 +36,8 @@ def _entry(name: str, value: object) -> Iterator[str]:
         keys = f", with the keys {', '.join(f'`{key}`' for key in value)}" if isinstance(value, dict) else ""
         yield f"A `{type(value).__name__}`{keys}.\n"
         return
-    yield _code(f"{name.partition('.')[2]}{_signature(value)}")
+    if not (inspect.isclass(value) and issubclass(value, BaseException)):
+        yield _code(f"{name.partition('.')[2]}{_signature(value)}")
     yield _markdown(inspect.getdoc(value))
     if inspect.isclass(value):
         yield from _fields(value)

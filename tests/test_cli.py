@@ -211,6 +211,7 @@ def test_help_status_and_report_need_no_jax():
     subprocess.run([sys.executable, "-c", f"{code}; {check}"], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_the_demo_ends_in_a_report_and_a_model(cli, folders, tmp_path):
     shown = cli("demo", model=folders["bert"], workdir=tmp_path)
     parts = ("|d| demo", "loss change", "model-written", "fair(", "bias_vector(", "fair_random(", "moved most")

@@ -127,7 +127,7 @@ def _sweep(chart: Sweep) -> Figure:
     lambdas = sorted({lam for line in lines for lam in line.lambdas}) or [1.0]
     levels = [*_levels(chart.panels), [level for level in (chart.ideal, chart.floor) if level is not None]]
     values = _finite(*levels, *(line.y for line in lines))
-    ends = _finite([], *(end for line in lines for end in (line.low, line.high)))
+    ends = _finite(*(end for line in lines for end in (line.low, line.high)))
     reach = _REACH_OF_INTERVALS * np.ptp(values) if len(values) else 0
     ends = ends.clip(values.min() - reach, values.max() + reach) if reach else ends
     is_log = len(values) > 0 and chart.ideal != 0 and chart.floor is None and values.max() > 200 * values.min() > 0
@@ -290,7 +290,7 @@ def _levels(panels: Sequence[Panel]) -> Iterator[Sequence[float]]:
 
 
 def _finite(*groups: Sequence[float] | np.ndarray) -> np.ndarray:
-    values = np.concatenate(groups, dtype=float)
+    values = np.concatenate([[], *groups], dtype=float)
     return values[np.isfinite(values)]
 
 

@@ -145,7 +145,8 @@ class _OfModel:
         level = self._summary.chance_level(self._model, measures_in(quantity))
         chance = (0 if isinstance(quantity, Suite) else -level.mean, level.mean) if level.values else None
         title = f"trained on {category}" if category else ""
-        return Panel(title, lines, self._value(Condition(self._model), quantity), chance)
+        scored = [line for line in lines if np.isfinite(line.y).any()]
+        return Panel(title, scored, self._value(Condition(self._model), quantity), chance)
 
     def _value(self, condition: Condition, quantity: Quantity) -> float | None:
         if isinstance(quantity, Suite):
