@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 import tiny
@@ -65,6 +66,14 @@ def test_the_words_and_their_probabilities_are_pytorchs(name, loaded, folders, c
 def test_a_bad_prompt_is_named(name, prompt, message, loaded):
     with pytest.raises(BiasVecError, match=message):
         metrics.compare_fills(loaded[name], loaded[name].params, [PROMPTS[1], prompt])
+
+
+def test_a_tokenizer_that_splits_special_tokens_still_gets_its_mask(bert, folders, tmp_path):
+    copy = shutil.copytree(folders["bert"], tmp_path / "bert")
+    transformers.AutoTokenizer.from_pretrained(copy, split_special_tokens=True).save_pretrained(copy)
+    splitting = models.load(copy)
+    assert bert.tokenizer.mask_id not in splitting.tokenizer.pieces(bert.tokenizer.mask_token)
+    assert metrics.compare_fills(splitting, bert.params, PROMPTS) == metrics.compare_fills(bert, bert.params, PROMPTS)
 
 
 def test_weights_that_give_no_probabilities_are_refused(bert):

@@ -115,6 +115,8 @@ def _question(model: Model, prompt: Prompt) -> tuple[Sequence[int], int]:
         raise BiasVecError(f"{prompt.place}: {error}") from error
     if causal:
         return tokens, len(tokens) - tokenizer.added[1] - 1
-    if tokens.count(tokenizer.mask_id) != 1:
-        raise BiasVecError(f"{prompt.place}: the tokenizer of {model.name} does not make one mask of the blank.")
+    if tokenizer.mask_id not in tokens:  # This tokenizer reads special tokens in a text as plain text.
+        before, _, after = text.partition(tokenizer.mask_token)
+        opening, closing = tokens[: tokenizer.added[0]], tokens[len(tokens) - tokenizer.added[1] :]
+        tokens = (*opening, *tokenizer.pieces(before.rstrip()), tokenizer.mask_id, *tokenizer.pieces(after), *closing)
     return tokens, tokens.index(tokenizer.mask_id)
