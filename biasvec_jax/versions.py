@@ -112,13 +112,15 @@ def unstamp(kind: str, text: str | bytes, path: StrPath) -> Json:
     except ValueError as error:
         raise Damaged(f"{path} is damaged or cut off: {error}.") from error
     if not isinstance(record, dict) or record.pop("format", None) != f"biasvec-{kind}":
-        raise BiasVecError(f"{path} is not a biasvec {kind} file.")
+        raise Damaged(f"{path} is not a biasvec {kind} file.")
     return migrate(kind, record, path)
 
 
 def migrate(kind: str, record: Json, path: StrPath) -> Json:
     """Brings a record from its `version`, which is taken out, to this release's."""
     version, newest = record.pop("version", None), format_version(kind)
+    if not isinstance(version, int):
+        raise Damaged(f"{path} is damaged: it has no format version.")
     if version not in range(1, newest + 1):
         raise BiasVecError(
             f"{path} has format version {version}, and this release reads up to {newest}. Upgrade biasvec_jax."

@@ -171,3 +171,4 @@ def start_jax() -> None:
     from biasvec_jax import startup
 
     startup.use_compilation_cache()
+    startup.require_platform()

@@ -65,9 +65,9 @@ def run(options: Options) -> None:
     from biasvec_jax.results.study import Study
 
     options.saved.check(options.grid.scoring)
-    common.start_jax()
     if options.dry_run:
         memory.stand_in_for_devices(options.execution.fsdp)
+    common.start_jax()
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
     launch = Launch(options.grid, options.workdir, sources, (index, count), options.keep_vectors, options.checkpointing)

@@ -65,10 +65,9 @@ def run(options: Options) -> None:
     corpus = data.load_corpus(options.corpus, options.category, data.Sources(options.data_dir))
     if options.distributed or options.coordinator:
         startup.join_cluster(options.coordinator, options.num_processes, options.process_id, options.local_device_ids)
-    common.start_jax()
     if options.dry_run:
         memory.stand_in_for_devices(options.execution.fsdp)
-    startup.require_platform()
+    common.start_jax()
     model = read(options.model)
     check_destination(options.out, options.overwrite, model)
     training = Run(model, corpus, options.recipe, options.seed)

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from biasvec_jax import devices, errors, files, locks, startup, tensors, tuning
+from biasvec_jax import devices, errors, files, locks, tensors, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure, some
 from biasvec_jax.experiments import edits, fits, jobs
@@ -86,7 +86,6 @@ class Launch:
 
     def __post_init__(self) -> None:
         require_choice("keep_vectors", self.keep_vectors, Keep)
-        startup.require_platform()
         devices.local_mesh()  # It refuses an --fsdp that does not fit the devices.
         self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()

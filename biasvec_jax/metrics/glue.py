@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import filelock
 import jax
 import numpy as np
 
-from biasvec_jax import files, tensors, versions
+from biasvec_jax import files, locks, tensors, versions
 from biasvec_jax.data import Sources, tasks
 from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.packing import Sequences
@@ -130,7 +129,7 @@ class _GlueScorer(base.Scorer):
         start = _fingerprint(classification.pretrained_part(self._model, params), projection)
         name = files.digest([self._model.identity, start, self._metric.record])
         resume = self._metric.resume.within(name)
-        with filelock.FileLock(f"{resume.folder}.lock"):  # Two shards can have equal weights, as at λ = 0.
+        with locks.holding(f"{resume.folder}.lock"):  # Two shards can have equal weights, as at λ = 0.
             scores = self._best(params, projection, resume)
             self._metric.release(resume)
         return scores

@@ -133,8 +133,9 @@ def _refuse_adapter(folder: Path, name: str) -> None:
     """transformers would apply it, so the weights alone are another model than the one that its users get."""
     if (folder / _ADAPTER).exists():
         raise BiasVecError(
-            f"{name} holds a PEFT adapter ({_ADAPTER}), which is not read here. Merge it into its base with peft's "
-            "merge_and_unload(), and save that in float32 to a new folder."
+            f"{name} holds a PEFT adapter ({_ADAPTER}), which is a vector and no model. Give a folder that holds the "
+            "adapter alone as --vector, where λ = -1 is the adapted model, or as --tuned to `biasvec vector`. Or merge "
+            "it with peft's merge_and_unload(), and save that in float32 to a new folder."
         )
 
 
