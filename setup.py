@@ -24,6 +24,7 @@ setup(
         "datasets>=4.0",
         "filelock>=3.30",
         "flax>=0.12",
+        "fonttools>=4.22",
         "huggingface_hub>=2.1.1",
         "jax>=0.10",
         "jinja2>=3.1",

@@ -54,6 +54,8 @@ class Tuning:
 
 TUNINGS = {
     # A step takes seconds, and compiling takes a few steps. Every padded row and every new page of memory is paid for.
+    # These gain too little to keep: fused QKV, shorter rows, several steps in a dispatch, 512-bit vectors, filling rows
+    # by exact subset sums, and queries only at the last layer's slots. Scanned layers are slower than unrolled ones.
     "cpu": Tuning(
         steps_at_once=1,
         groups_ahead=1,
