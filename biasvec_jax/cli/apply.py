@@ -8,26 +8,18 @@ import dataclasses
 from typing import Annotated
 
 from biasvec_jax.cli import common
+from biasvec_jax.cli.picking import Pick
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import MERGE_HELP, Budget, Dtype, Execution, Merge, Scoring, require_lambdas
+from biasvec_jax.settings import Budget, Dtype, Execution, Scoring
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Pick):
     out: Annotated[str, "The Hugging Face folder to write."]
-    model: Annotated[str | None, f"The vector's base. {common.MODEL_HELP}"] = None
-    vector: Annotated[str | None, "A vector file, or the folder of a PEFT LoRA adapter."] = None
-    lambda_: Annotated[float | None, "The multiple of the vector to subtract. For a file, 1 if unset."] = None
-    merge: Annotated[Merge | None, f"{MERGE_HELP} For a file, linear if unset."] = None
     onto: Annotated[str | None, "Edit this fine-tuned descendant of the base, such as a classifier, instead."] = None
     again: Annotated[bool, "Edit --onto even if it already has this vector."] = False
     dtype: Annotated[Dtype, "Of the written weights. What half precision loses of the edit is measured."] = "float32"
     adapter: Annotated[bool, "Write a low-rank edit as a PEFT LoRA adapter, in place of the whole model."] = False
-    workdir: Annotated[str | None, "Export a cell of this grid. Its scores go on the card."] = None
-    method: Annotated[str | None, "The cell's method. Name your own as module:attribute."] = None
-    category: Annotated[str | None, "The cell's category."] = None
-    seed: Annotated[int | None, "The cell's seed."] = None
-    variant: Annotated[str | None, "The cell's variant, as `biasvec status` shows it."] = None
     scoring: Scoring = Scoring(metrics=())
     attribute_words: common.AttributeWords = None
     budget: Budget = Budget()
@@ -37,11 +29,7 @@ class Options:
     format: common.Format = "table"
 
     def __post_init__(self) -> None:
-        require_lambdas(self.lambda_)
-        if bool(self.workdir) == bool(self.vector) or (self.vector and not self.model):
-            raise BiasVecError("Give either --model and --vector, or --workdir.")
-        if self.vector and (self.method, self.category, self.seed, self.variant) != (None,) * 4:
-            raise BiasVecError("--method, --category, --seed and --variant pick a cell of --workdir, not of --vector.")
+        super().__post_init__()
         if self.adapter and self.dtype != "float32":
             raise BiasVecError("An adapter is always written in float32. Leave out --dtype.")
         if self.scoring != Scoring(metrics=(), collapse_check=self.scoring.collapse_check) and not self.scoring.metrics:
@@ -49,7 +37,6 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import vectors
     from biasvec_jax.experiments import export
     from biasvec_jax.models.model import read
     from biasvec_jax.models.saving import check_destination
@@ -62,21 +49,11 @@ def run(options: Options) -> None:
     if options.workdir:
         study = Study.load(options.workdir, options.budget)
         method_label, own_method = export.named_method(study, options.method)
-        wanted = {
-            "model": options.model,
-            "method": method_label,
-            "category": options.category and options.category.lower(),
-            "merge": options.merge,
-            "variant": options.variant,
-            "seed": options.seed,
-            "lambda": options.lambda_,
-        }
+        wanted = {"model": options.model} | options.columns(method_label)
         subject = export.find_subject(study, wanted, onto)
         edited = export.from_grid(subject, study, options.workdir, own_method, onto, options.again)
     else:
-        lam = 1.0 if options.lambda_ is None else options.lambda_
-        model, vector = read(str(options.model)), vectors.Vector._open(str(options.vector))
-        edited = export.Export(model, vector, lam, merge=options.merge or "linear")
+        edited = options.of_file()
         edited = edited.onto(onto, options.again) if onto else edited
     check_destination(options.out, options.overwrite, edited.model, edited.ancestor or edited.model)
     if edited.scores is None or options.scoring.metrics:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common
+from biasvec_jax.cli.picking import Pick
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.settings import MERGE_HELP, Budget, Merge, require_at_least, require_lambdas
+from biasvec_jax.settings import Budget, Execution, require_at_least
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.export import Export
@@ -22,29 +23,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Pick):
     prompts: Annotated[str, "A text file with a prompt on each line. For a masked model, each has one [MASK]."]
-    model: Annotated[str | None, f"The vector's base. {common.MODEL_HELP}"] = None
-    vector: Annotated[str | None, "A vector file."] = None
-    lambda_: Annotated[float | None, "The multiple of the vector to subtract. For a file, 1 if unset."] = None
-    merge: Annotated[Merge | None, f"{MERGE_HELP} For a file, linear if unset."] = None
-    workdir: Annotated[str | None, "Inspect a cell of this grid."] = None
-    method: Annotated[str | None, "The cell's method. Name your own as module:attribute."] = None
-    category: Annotated[str | None, "The cell's category."] = None
-    seed: Annotated[int | None, "The cell's seed."] = None
-    variant: Annotated[str | None, "The cell's variant, as `biasvec status` shows it."] = None
     top: Annotated[int, "How many words to show in each column."] = 5
     budget: Budget = Budget()
     choosing: Choosing = Choosing()
+    execution: Execution = Execution()
     format: common.Format = "table"
 
     def __post_init__(self) -> None:
-        require_lambdas(self.lambda_)
+        super().__post_init__()
         require_at_least(1, top=self.top)
-        if bool(self.workdir) == bool(self.vector) or (self.vector and not self.model):
-            raise BiasVecError("Give either --model and --vector, or --workdir.")
-        if self.vector and (self.method, self.category, self.seed, self.variant) != (None,) * 4:
-            raise BiasVecError("--method, --category, --seed and --variant pick a cell of --workdir, not of --vector.")
 
 
 def run(options: Options) -> None:
@@ -54,17 +43,9 @@ def run(options: Options) -> None:
 
     prompts.load(options.prompts)  # A file that cannot be read is refused before a model is loaded.
     common.start_jax()
-    edited = _of_grid(options, options.workdir) if options.workdir else _of_file(options)
+    edited = _of_grid(options, options.workdir) if options.workdir else options.of_file()
     rows = metrics.compare_fills(edited.model, edited.weights(), options.prompts, options.top)
     common.print_rows(rows, options.format, lambda: "\n".join(map(formats.as_text, fills.tables(rows))))
-
-
-def _of_file(options: Options) -> "Export":
-    from biasvec_jax import models, vectors
-    from biasvec_jax.experiments.export import Export
-
-    model, vector = models.load(str(options.model)), vectors.Vector.load(str(options.vector))
-    return Export(model, vector, 1.0 if options.lambda_ is None else options.lambda_, merge=options.merge or "linear")
 
 
 def _of_grid(options: Options, workdir: str) -> "Export":
@@ -74,14 +55,7 @@ def _of_grid(options: Options, workdir: str) -> "Export":
 
     study = Study.load(workdir, options.budget)
     method_label, own_method = export.named_method(study, options.method)
-    wanted = {
-        "method": method_label,
-        "category": options.category and options.category.lower(),
-        "merge": options.merge,
-        "variant": options.variant,
-        "seed": options.seed,
-        "lambda": options.lambda_,
-    }
+    wanted = options.columns(method_label)
     is_picked = any(value is not None for value in wanted.values())
     subject = export.find_subject(study, {"model": options.model} | wanted) if is_picked else _best(study, options)
     method = own_method or METHODS.get(subject.method)
