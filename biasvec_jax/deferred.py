@@ -119,5 +119,12 @@ def widened(leaf: Any) -> Any:
     return array.astype(np.float32) if getattr(array, "dtype", None) in HALF_PRECISION else array
 
 
+def on_host(leaf: Any, dtype: Any = None) -> np.ndarray:
+    """`np.asarray`, but of a passing copy: an array of JAX would keep what it once gave the host."""
+    if isinstance(leaf, jax.Array):
+        leaf = jax.device_put(leaf, leaf.sharding, may_alias=False)
+    return np.asarray(leaf, dtype)
+
+
 def any_in(tree: Any, kind: type[Deferred] = Deferred) -> bool:
     return any(isinstance(leaf, kind) for leaf in jax.tree.leaves(tree))

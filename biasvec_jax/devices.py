@@ -74,6 +74,8 @@ def hold(tree: Any) -> Any:
     def hold_leaf(leaf: Any) -> Any:
         if isinstance(leaf, LowRank):
             return LowRank(hold_leaf(leaf.down), hold_leaf(leaf.up))
+        if isinstance(leaf, jax.Array):
+            return leaf
         return jax.block_until_ready(jax.device_put(np.asarray(leaf)))
 
     return jax.tree.map(hold_leaf, tree)
@@ -84,14 +86,15 @@ def take_off_mesh(tree: Any, like: Any) -> Any:
 
     A counterpart that is committed to no device, as those of `models.load` are, can meet arrays on any other. Only the
     host can make such an array, so among several devices the result passes through it. Grids commit their models.
-    One that is unread is nowhere, and asks only for an array that this process can read.
+    One that is unread is nowhere, and asks only for an array that the leader can read.
     """
 
     def move(leaf: jax.Array, counterpart: Any) -> Any:
         if getattr(counterpart, "sharding", None) == leaf.sharding:
             return leaf
         if isinstance(counterpart, Unread):
-            return leaf if leaf.is_fully_addressable else np.asarray(_in_this_process(leaf))
+            readable = _in_this_process(leaf)
+            return np.asarray(readable) if is_leader() and readable is not leaf else leaf
         if getattr(counterpart, "committed", False):
             return jax.device_put(_in_this_process(leaf), counterpart.sharding)
         if jax.device_count() == 1:

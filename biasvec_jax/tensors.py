@@ -13,7 +13,7 @@ import safetensors
 from flax import traverse_util
 
 from biasvec_jax import files
-from biasvec_jax.deferred import BFLOAT16, LowRank, Unread, widened
+from biasvec_jax.deferred import BFLOAT16, LowRank, Unread, on_host, widened
 from biasvec_jax.errors import BiasVecError, Damaged
 
 Params = dict[str, Any]
@@ -62,7 +62,14 @@ def shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
 
 
 def dense(tree: Tree) -> Params:
-    """The tree with a float32 array at every leaf, for code that knows no other kind."""
+    """Makes every leaf a float32 array, for code that knows no other kind.
+
+    Args:
+        tree: weights of half precision, or a vector of low rank.
+
+    Returns:
+        The same numbers, as nested dicts.
+    """
     return jax.tree.map(widened, plain(tree))
 
 
@@ -82,7 +89,7 @@ def fingerprint(tree: Params) -> str:
     for path, leaf in sorted(flatten(tree).items()):
         sha.update(f"{path}{leaf.shape}".encode())
         for part in (leaf.down, leaf.up) if isinstance(leaf, LowRank) else (leaf,):  # Devices round a product apart.
-            sha.update(_bytes_of(widened(np.asarray(part))))
+            sha.update(_bytes_of(widened(on_host(part))))
     return sha.hexdigest()[:16]
 
 
@@ -145,7 +152,7 @@ def write(path: files.StrPath, tensors: Mapping[str, Any], metadata: dict[str, s
     with files.atomic(path) as scratch, scratch.open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
         for name in names:
-            stream.write(_bytes_of(np.asarray(tensors[name], tensors[name].dtype)))
+            stream.write(_bytes_of(on_host(tensors[name], tensors[name].dtype)))
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:

@@ -151,3 +151,37 @@ def test_a_long_provenance_is_kept_outside_the_header(tmp_path):
     vectors.Vector({"a": {"bias": np.ones(2, "f")}}, "base", "0", provenance).save(tmp_path / "v")
     assert len(tensors.peek(tmp_path / "v")["biasvec"]) < 1000
     assert vectors.Vector.load(tmp_path / "v").provenance == provenance
+
+
+def test_training_from_a_rounded_base_is_warned_of(cli, loaded, folders, rounded, tmp_path):
+    start = models.load(rounded)
+    models.save(start, vectors.add(start.params, small_vector(start, tmp_path / "true")), tmp_path / "tuned")
+    cli("vector", model=folders["llama"], tuned=tmp_path / "tuned", out=tmp_path / "v")
+    assert "was loaded or saved as bfloat16" in cli.log
+    cli("vector", model=rounded, tuned=tmp_path / "tuned", out=tmp_path / "clean")
+    assert "rounding" not in cli.log
+
+
+def test_a_table_that_lost_its_spare_rows_is_edited_in_the_rest(cli, loaded, folders, tmp_path):
+    base, vector = loaded["llama"], small_vector(loaded["llama"], tmp_path / "v", size=0.01)
+    cut = tiny.torch_model("llama", folders["llama"])[0]
+    cut.resize_token_embeddings(base.config.vocab_size - 7)
+    cut.save_pretrained(tmp_path / "cut")
+    cli(
+        "apply", model=folders["llama"], vector=tmp_path / "v", onto=tmp_path / "cut", out=tmp_path / "out", **UNCHECKED
+    )
+    assert "has 7 fewer tokens" in cli.log
+    edited, expected = models.load(tmp_path / "out").params, vectors.apply(base.params, vector, 1.0)
+    np.testing.assert_array_equal(
+        edited["lm_head"]["decoder"]["embedding"], expected["lm_head"]["decoder"]["embedding"][:-7]
+    )
+
+
+def test_an_edit_is_remembered_through_further_training(cli, bert, folders, tmp_path):
+    small_vector(bert, tmp_path / "v")
+    flags = {"model": folders["bert"], "vector": tmp_path / "v"}
+    cli("apply", **flags, out=tmp_path / "once", **UNCHECKED)
+    cli("train", model=tmp_path / "once", out=tmp_path / "trained", **tiny.QUICK)
+    assert "already has" in cli.error("apply", **flags, onto=tmp_path / "trained", out=tmp_path / "twice")
+    cli("eval", **flags, onto=tmp_path / "trained", tests="demo", **UNCHECKED)
+    assert "on top of that edit" in cli.log

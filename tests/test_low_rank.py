@@ -11,13 +11,13 @@ import tiny
 import torch
 import transformers
 
-from biasvec_jax import tensors, training, vectors
+from biasvec_jax import models, tensors, training, vectors
 from biasvec_jax.deferred import LowRank
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.models import saving
 from biasvec_jax.settings import FineTuning, Recipe
 from biasvec_jax.training import low_rank
-from biasvec_jax.vectors import summary
+from biasvec_jax.vectors import storage, summary
 
 
 def random_vector(model, seed, rank=2):
@@ -161,7 +161,7 @@ def test_training_takes_pefts_steps(loaded, folders, tmp_path):
         losses.append(loss.item())
     np.testing.assert_allclose(trained.losses, losses, rtol=1e-4)
     reference.save_pretrained(tmp_path / "end")
-    theirs = vectors.Vector._of_adapter(model, tmp_path / "end")
+    theirs = storage.of_adapter(model, tmp_path / "end")
     assert vectors.norm(vectors.diff(trained.low_rank, theirs)) < 1e-2 * vectors.norm(theirs)
     tiny.assert_trees_close(trained.params, vectors.apply(model.params, theirs, -1), atol=1e-4)
 
@@ -186,3 +186,32 @@ def test_a_low_rank_grid_is_a_variant_and_exports_what_train_does(cli, folders, 
     assert sorted(row["value"] for row in scored if row["method"] != "base") == pytest.approx(
         sorted(row["value"] for row in in_grid), abs=1e-5
     )
+
+
+def test_a_low_rank_vector_of_nothing_is_refused(cli, bert, folders, tmp_path):
+    saving.save_adapter(bert, random_vector(bert, 0), tmp_path / "a")
+    assert "has norm 0" in cli.error(
+        "vector", model=folders["bert"], tuned=tmp_path / "a", kinds="bias", out=tmp_path / "v"
+    )
+    grid = {"models": folders["bert"], "workdir": tmp_path / "w", "tests": "demo", **tiny.QUICK}
+    assert "keeps none of them" in cli.error("run", **grid, lora_rank=2, kinds="embedding")
+
+
+def test_an_adapter_is_read_for_the_model_that_is_given(cli, bert, folders, tmp_path):
+    saving.save_adapter(bert, random_vector(bert, 0), tmp_path / "a")
+    config = tmp_path / "a/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/moved/away"}))
+    cli("apply", model=folders["bert"], vector=tmp_path / "a", out=tmp_path / "out", collapse_check=False)
+    assert "says that it was trained on /moved/away" in cli.log
+
+
+def test_a_decoder_without_its_head_gets_an_adapter_that_loads(tmp_path):
+    folder = tiny.save("qwen3", tmp_path / "m", transformers.AutoModel, tie_word_embeddings=True)
+    model = models.load(folder)
+    vector = random_vector(model, 0)
+    saving.save_adapter(model, vector, tmp_path / "a")
+    merged = peft.PeftModel.from_pretrained(
+        transformers.AutoModel.from_pretrained(folder), tmp_path / "a"
+    ).merge_and_unload()
+    expected = vectors.apply(model.params, vector, -1)["encoder"]["layer_0"]["mlp"]["up"]["kernel"]
+    np.testing.assert_allclose(merged.layers[0].mlp.up_proj.weight.detach().T, expected, atol=1e-6)

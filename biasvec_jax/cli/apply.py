@@ -56,7 +56,7 @@ def run(options: Options) -> None:
         edited = options.of_file()
         edited = edited.onto(onto, options.again) if onto else edited
     check_destination(options.out, options.overwrite, edited.model, edited.ancestor or edited.model)
+    edited = dataclasses.replace(edited, form="adapter" if options.adapter else options.dtype)
     if edited.scores is None or options.scoring.metrics:
         edited = edited.scored(metrics, options.budget)
-    edited = dataclasses.replace(edited, form="adapter" if options.adapter else options.dtype)
     common.print_summary(common.write_export(edited, options.out, options.overwrite), options.format)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Merging, Rule, require_seeds, require_some
+from biasvec_jax.settings import Execution, Merging, Rule, require_seeds, require_some
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class Options:
     out: Annotated[str, "The vector file to write."]
     merging: Merging = Merging()
     seed: Annotated[int, "Decides which entries dare keeps."] = 0
+    execution: Execution = Execution()
     overwrite: common.Overwrite = False
     format: common.Format = "table"
 
@@ -28,10 +29,11 @@ class Options:
 def run(options: Options) -> None:
     from biasvec_jax import vectors
     from biasvec_jax.experiments.edits import require_subtractable
-    from biasvec_jax.vectors import combining
+    from biasvec_jax.vectors import combining, storage
 
     vectors.Vector.check_destination(options.out, options.overwrite)
-    parts = [vectors.Vector.load(path) for path in options.vectors]
+    is_entrywise = options.rule in ("sum", "mean", "consensus")  # Those go a tensor at a time.
+    parts = [storage.open_vector(path) if is_entrywise else vectors.Vector.load(path) for path in options.vectors]
     for path, part in zip(options.vectors, parts, strict=True):
         require_subtractable(part, [1])
         if part.base_fingerprint != parts[0].base_fingerprint:

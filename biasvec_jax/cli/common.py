@@ -68,16 +68,17 @@ class Edits:
         self, name: str, metrics: Sequence["Metric"], budget: Budget, keep_in: StrPath | None = None
     ) -> "Study":
         """Scores the model of that name, and these edits of it."""
-        from biasvec_jax import baselines, vectors
+        from biasvec_jax import baselines
         from biasvec_jax.experiments import evaluation, loading
         from biasvec_jax.models.model import read
+        from biasvec_jax.vectors.storage import open_vector
 
         methods = list(map(loading.load_method, self.methods))
         loading.require_distinct_names(methods)
-        load = vectors.Vector._load_whole if methods else vectors.Vector.load  # A method sees LayerNorm's leaves too.
-        vector = load(self.vector) if self.vector else None
-        projection = baselines.Projection.load(self.projection) if self.projection else None
         model, lambdas = read(name), self.lambdas or (1.0,)
+        # A method sees LayerNorm's leaves too.
+        vector = open_vector(self.vector, model, keep_norms=bool(methods))._held() if self.vector else None
+        projection = baselines.Projection.load(self.projection) if self.projection else None
 
         given = [evaluation.of_method(model, method, vector, lambdas) for method in methods]
         if vector and not methods:

@@ -46,7 +46,8 @@ class Pick:
         """The edit by `vector`. Its weights are still unread."""
         from biasvec_jax.experiments.export import Export
         from biasvec_jax.models.model import read
-        from biasvec_jax.vectors import Vector
+        from biasvec_jax.vectors.storage import open_vector
 
-        model, vector = read(str(self.model)), Vector._open(str(self.vector))
+        model = read(str(self.model))
+        vector = open_vector(str(self.vector), model)
         return Export(model, vector, 1.0 if self.lambda_ is None else self.lambda_, merge=self.merge or "linear")

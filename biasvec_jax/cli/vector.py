@@ -21,13 +21,13 @@ def run(options: Options) -> None:
     from biasvec_jax import vectors
     from biasvec_jax.models import adapters
     from biasvec_jax.models.model import read
-    from biasvec_jax.vectors import filters
+    from biasvec_jax.vectors import filters, storage
 
     vectors.Vector.check_destination(options.out, options.overwrite)
     base = read(options.model)
     where = filters.from_selection(options.selection, base.params)
     if adapters.is_adapter(options.tuned):
-        vector = vectors.Vector._of_adapter(base, options.tuned, where)
+        vector = storage.of_adapter(base, options.tuned, where)
     else:
         vector = vectors.Vector.between(base, read(options.tuned), where)
     vector.provenance["selection"] = dataclasses.asdict(options.selection)

@@ -7,7 +7,7 @@ from typing import cast
 
 import jax
 
-from biasvec_jax import tensors, vectors
+from biasvec_jax import devices, tensors, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import as_intervention
 from biasvec_jax.methods import METHODS, Edit, Fitted, FixedMethod, Method
@@ -45,7 +45,9 @@ def _own_edit(method: Method, subject: Subject, load: Callable[[str], Stored]) -
     def own_copy(key: str) -> Stored:
         """Other methods share these fits, so each gets dicts of its own."""
         stored = load(key)
-        return dataclasses.replace(stored, tree=tensors.own_copy(stored), provenance=dict(stored.provenance))
+        takes_low_rank = method.takes_low_rank or type(method).edit is Method.edit
+        tree = tensors.own_copy(stored) if takes_low_rank else tensors.dense(stored)
+        return dataclasses.replace(stored, tree=tree, provenance=dict(stored.provenance))
 
     edit = method.edit(Fitted(map(own_copy, subject.fits), subject.category, subject.seed))
     return _filtered(_checked(edit, method), method, subject)
@@ -72,8 +74,10 @@ def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None, 
     if edit.vector is None:
         return base
     if merge == "linear" or lam is None:
-        as_given = tensors.own_copy if has_plain_weights(method) else tensors.dense  # A user's rule gets plain arrays.
-        return method.weights(as_given(base), as_given(edit.vector), lam)
+        trees = [tensors.plain(base), tensors.plain(edit.vector)]
+        if not has_plain_weights(method):  # Any other rule gets float32 arrays of JAX, in dicts of its own.
+            trees = [tensors.dense(devices.hold(tree)) for tree in trees]
+        return method.weights(trees[0], trees[1], lam)
     whole = edit.vector
     if type(method).weights is not Method.weights:  # Only then, as θ − (θ − V) rounds a small V.
         whole = vectors.diff(base, edited_weights(method, base, edit, 1.0), vectors.EVERYTHING)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from biasvec_jax import extensions, files, locks, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.experiments import edits, history, loading
+from biasvec_jax.experiments import edits, loading
 from biasvec_jax.experiments.jobs import Curve
 from biasvec_jax.experiments.scoring import CellScorer
 from biasvec_jax.files import Json
@@ -31,8 +30,6 @@ from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Grid, Merge
 from biasvec_jax.vectors import Vector, descent
 from biasvec_jax.vectors.storage import Stored
-
-log = logging.getLogger(__name__)
 
 
 class GivenEdit(NamedTuple):
@@ -99,8 +96,6 @@ def evaluate(
     if onto:
         descent.check(model, onto)
     vectors = [one.source for one in given if isinstance(one.source, Vector)]
-    if onto and any(history.edits_with(vector, onto) for vector in vectors):
-        log.warning("%s already has this vector, so each λ here is on top of that edit.", onto.name)
     trained_on = [*scored.provenance.get("trained_on", ()), *(text for vector in vectors for text in vector.trained_on)]
     loading.require_compatible([one.method for one in given], metrics)
     for metric in metrics:

@@ -14,8 +14,8 @@ from biasvec_jax.experiments import edits, evaluation, fits, history, loading
 from biasvec_jax.files import Json
 from biasvec_jax.methods import METHODS, BiasVector, Edit, Method
 from biasvec_jax.metrics import Metric
-from biasvec_jax.models import Model, saving
-from biasvec_jax.models.model import digest_of_heads, read
+from biasvec_jax.models import Model, adapters, saving
+from biasvec_jax.models.model import digest_of_heads, edits_of, read
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import AFTER_TRAINING, BASE, COMBINATIONS, MADE_ON, Subject
 from biasvec_jax.results.store import Store
@@ -53,6 +53,8 @@ class Export:
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
         edits.require_subtractable(self.vector, [self.lam])
+        if self.form == "adapter":
+            self._low_rank_change()
 
     def onto(self, descendant: Model, again: bool = False) -> "Export":
         """The same edit of a model that was fine-tuned from the base. The base's scores do not carry over.
@@ -89,7 +91,7 @@ class Export:
         """An edit is checked against the model that it starts from, so the damage of earlier ones stays marked."""
         verdicts = map(self.scores.verdict, self.scores.subjects) if self.scores else ()
         own = next(filter(None, verdicts), health.UNCHECKED)
-        return str(health.worst([own, *(edit["health"] for edit in history.of(self.model))]))
+        return str(health.worst([own, *(edit["health"] for edit in edits_of(self.model))]))
 
     def weights(self) -> Params:
         return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam, self.merge)
@@ -97,14 +99,18 @@ class Export:
     def save(self, out: files.StrPath, provenance: Json, card: str, overwrite: bool) -> None:
         """Writes the folder, in this export's `form`."""
         notes = {"README.md": card}
-        if self.form != "adapter":
-            write = functools.partial(models.save, self.model, self.weights(), dtype=self.form)
-        elif self.merge == "linear" and edits.has_plain_weights(self.method):
-            change = vectors.scale(self.vector, 1 if self.lam is None else -self.lam)
-            write = functools.partial(saving.save_adapter, self.model, change)
+        if self.form == "adapter":
+            write = functools.partial(saving.save_adapter, self.model, self._low_rank_change())
         else:
-            raise BiasVecError("An adapter can only add a multiple of the vector. Export this edit as a whole model.")
+            write = functools.partial(models.save, self.model, self.weights(), dtype=self.form)
         write(out, provenance=provenance, extra_files=notes, overwrite=overwrite)
+
+    def _low_rank_change(self) -> Params:
+        """What an adapter adds. An edit that none can hold is refused."""
+        if self.merge != "linear" or not edits.has_plain_weights(self.method):
+            raise BiasVecError("An adapter can only add a multiple of the vector. Export this edit as a whole model.")
+        adapters.require_low_rank(self.vector.tree)
+        return vectors.scale(self.vector, 1 if self.lam is None else -self.lam)
 
     def provenance(self) -> Json:
         """How the weights were made, for their card and for later checks."""
@@ -117,7 +123,7 @@ class Export:
             "merge": self.merge,
             "norm": float(vectors.norm(self.vector)),
             "health": self.verdict,
-            "history": history.of(self.model),
+            "history": edits_of(self.model),
             "dtype": None if self.form == "adapter" else self.form,
             "lost_to_rounding": self._measure_rounding(),
             "trained_on": sorted({*self.vector.trained_on, *self.model.provenance.get("trained_on", ())}),

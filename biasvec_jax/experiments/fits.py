@@ -46,7 +46,7 @@ def _load(fit: Fit, store: Store) -> Stored | None:
         return None
     try:
         with errors.parsing(path):
-            return fit.kind._load_whole(path)
+            return fit.kind._open(path)._held()
     except Damaged:
         log.warning("%s is damaged or cut off. It is set aside as %s, and made again.", path, store.set_aside(path))
         return None
@@ -81,7 +81,7 @@ def load_vector(key: str, store: Store) -> Vector:
         )
     try:
         with errors.parsing(path):
-            vector = Vector._load_whole(path)
+            vector = Vector._open(path)._held()
     except Damaged as error:
         raise Damaged(
             f"{path} is damaged or cut off. It is set aside as {store.set_aside(path)}. Repeat the launch, which makes "

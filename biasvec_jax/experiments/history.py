@@ -1,20 +1,12 @@
-"""The edits that a model already has, as its export recorded them."""
+"""Whether a model already has a vector, according to what its export recorded."""
 
 import math
 
 from biasvec_jax import vectors
 from biasvec_jax.files import Json
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import edits_of
 from biasvec_jax.vectors import Vector
-
-_FACTS = ("method", "category", "seed", "lambda", "base", "norm", "vector_fingerprint", "health")
-
-
-def of(model: Model) -> list[Json]:
-    """Each edit, the earliest first. A model that was only trained further adds none."""
-    made = model.provenance
-    own = [{name: made.get(name) for name in _FACTS}] if "lambda" in made else []
-    return [*made.get("history", ()), *own]
 
 
 def edits_with(vector: Vector, model: Model) -> list[Json]:
@@ -26,4 +18,4 @@ def edits_with(vector: Vector, model: Model) -> list[Json]:
         norms = (float(vectors.norm(tree)) for tree in (vector, {"encoder": vector["encoder"]}))
         return edit["base"] == vector.base and any(math.isclose(edit["norm"], norm, rel_tol=1e-5) for norm in norms)
 
-    return list(filter(is_same, of(model)))
+    return list(filter(is_same, edits_of(model)))

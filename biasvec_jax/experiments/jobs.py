@@ -11,6 +11,8 @@ from biasvec_jax.metrics.base import key_of
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import BASE, MADE_ON, Subject
 
+FITS_AT_HAND = 2  # Of a job, on the devices. No method needs more at once, and each takes a model's memory.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curve:

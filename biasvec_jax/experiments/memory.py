@@ -1,6 +1,6 @@
 """How much of each device's memory some work will take, according to the programs that are compiled for it.
 
-Nothing is run, and no weight is read. A program is compiled for the devices at hand, so an estimate that is made on a
+No program is run. Each is compiled for the devices at hand, so an estimate that is made on a
 CPU for GPUs is only a guide.
 """
 
@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 from biasvec_jax import devices, sharding, tuning
 from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.experiments.jobs import Job
+from biasvec_jax.experiments.jobs import FITS_AT_HAND, Job
 from biasvec_jax.inference import Forward
 from biasvec_jax.inference.packed import Packed
 from biasvec_jax.models import Model
@@ -59,9 +59,12 @@ def of_jobs(jobs: Sequence[Job], scoring: Scoring) -> dict[str, float]:
         runs = {(type(fit.run.objective), fit.run.recipe): fit.run for fit in fits if fit.run}
         ranks = [fit.run.recipe.lora_rank if fit.run else None for fit in fits if fit.kind is Vector]
         rank = max(filter(None, ranks)) if ranks and all(ranks) else None
-        needs = [of_training(run.problem()) for run in runs.values()]
+        most_fits = max(len(job.fits) for job in jobs)
+        earlier = _vector_size(model, rank) * min(FITS_AT_HAND, most_fits - 1)
+        needs = [earlier + of_training(run.problem()) for run in runs.values()]
         estimates[identity] = in_gigabytes(
-            max([*needs, of_scoring(model, rank, scoring.scoring_precision)]), model.name
+            max([*needs, of_scoring(model, rank, min(FITS_AT_HAND, most_fits) + 1, scoring.scoring_precision)]),
+            model.name,
         )
     return estimates
 
@@ -78,20 +81,29 @@ def of_training(problem: Problem) -> int:
     return _held((base, state)) + _scratch(update.lower(state, steps, problem.forward, base))
 
 
-def of_scoring(model: Model, lora_rank: int | None, precision: Precision = "float32") -> int:
-    """The bytes of the base, a vector, the edited weights, and a full batch in which every token is scored."""
+def of_scoring(model: Model, lora_rank: int | None, num_vectors: int = 2, precision: Precision = "float32") -> int:
+    """The bytes of the base, some vectors, the edited weights, and a full batch in which every token is scored."""
     mesh = devices.local_mesh()
     base = _abstract(model.params, mesh)
-    edited = _abstract(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, np.float32), base), mesh)
-    vector = _held(edited)
-    if lora_rank:
-        vector = low_rank.vector_size(base, lora_rank) + _held(low_rank.not_adapted(edited))
+    edited = _in_float32(base, mesh)
 
     shape = (mesh.size * tuning.current().scoring_tokens // _SENTENCE, min(_SENTENCE, model.config.max_length))
     sentences = Sequences.of(np.random.default_rng(0).integers(model.config.vocab_size, size=shape).tolist())
     predict = Forward.label_log_probs if model.has_lm_head else Forward.hidden
     packed = Packed(sentences, Reads.next_tokens(sentences), predict, Forward(model.config, precision))
-    return _held((base, edited)) + vector + _scratch(packed.program.lower(packed.forward, edited, packed.batches[0]))
+    held = _held((base, edited)) + num_vectors * _vector_size(model, lora_rank)
+    return held + _scratch(packed.program.lower(packed.forward, edited, packed.batches[0]))
+
+
+def _vector_size(model: Model, lora_rank: int | None) -> int:
+    dense = _in_float32(model.params, devices.local_mesh())
+    if lora_rank:
+        return low_rank.vector_size(dense, lora_rank) + _held(low_rank.not_adapted(dense))
+    return _held(dense)
+
+
+def _in_float32(tree: Any, mesh: Mesh) -> Any:
+    return _abstract(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, np.float32), tree), mesh)
 
 
 def _abstract(tree: Any, mesh: Mesh) -> Any:

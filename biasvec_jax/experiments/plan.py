@@ -24,7 +24,7 @@ from biasvec_jax.results.cells import BASE, Combination, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Grid
-from biasvec_jax.training import Resume
+from biasvec_jax.training import Resume, low_rank
 from biasvec_jax.training.language import PROTOCOL_VERSION
 from biasvec_jax.vectors import descent, filters
 
@@ -197,7 +197,10 @@ def _curve(method: Method, point: Point, at: _SweepPoint) -> Curve:
 
     settings = dict(point_lib.close(point))
     if method.has_lambda:
-        filters.from_selection(grid.selection, model.params)  # It refuses a selection that matches nothing.
+        where = filters.from_selection(grid.selection, model.params)  # It refuses a selection that matches nothing.
+        is_low_rank = any(fit.run and fit.run.recipe.lora_rank for fit in fits)
+        if is_low_rank and not any(map((where & low_rank.ADAPTED).accepts, filters.leaves(model.params))):
+            raise BiasVecError("--lora_rank trains only the layers' kernels, and the selection keeps none of them.")
         settings |= versions.counted_fields(grid.selection, versions.SELECTION_FIELDS) | {"norm": grid.combining.norm}
     settings |= extensions.all_settings(method)
     if fits:

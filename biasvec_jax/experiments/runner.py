@@ -180,7 +180,7 @@ class Launch:
         fit_of = {fit.key: fit for curve in job.curves for fit in curve.fits}
         earlier_failures, earlier_hashes = self._failures, self.store.hashes(list(fit_of))
 
-        @functools.lru_cache(maxsize=2)  # No method needs more at once, and each takes a model's memory.
+        @functools.lru_cache(maxsize=jobs.FITS_AT_HAND)
         def obtain(key: str) -> Stored:
             # A base that is not scored goes to the devices only for the moment, beside its descendant.
             place = on_devices if job.curves[0].base else self._scorer.on_devices

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from biasvec_jax import devices, tensors
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.experiments import edits
+from biasvec_jax.experiments import edits, history
 from biasvec_jax.experiments.jobs import Curve
 from biasvec_jax.methods import Edit
 from biasvec_jax.metrics import Metric, Score, Scorer
@@ -17,7 +17,7 @@ from biasvec_jax.models import Model
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.store import Hashes, Store
-from biasvec_jax.vectors import descent
+from biasvec_jax.vectors import Vector, descent
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,11 @@ class CellScorer:
         A scorer concludes once it has its fill of measurements, or at the end.
         """
         model, hashes = self.on_devices(curve.model), self._store.hashes(curve.subjects[0].fits)
-        vector = descent.fitted_onto(edit.vector, model) if curve.base and edit.vector else edit.vector
+        vector = edit.vector
+        if curve.base and vector:
+            if history.edits_with(Vector(tensors.plain(vector), curve.base.name, curve.base.fingerprint), model):
+                log.warning("%s already has this vector, so each λ here is on top of that edit.", model.name)
+            vector = descent.fitted_onto(vector, model)
         edit = Edit(*devices.place((vector, edit.intervention), devices.local_mesh()))
         waiting: dict[str, list[tuple[PlannedCell, Any]]] = collections.defaultdict(list)  # By the metric's key.
         try:

@@ -49,6 +49,8 @@ class Method(Extension, abc.ABC):
         has_lambda: whether it runs for each λ. If not, subclass `FixedMethod`.
         is_control: a control is compared with the other methods, and is never recommended.
         intervenes_on: what the `intervention` of its edits changes. A metric that cannot see that is refused.
+        takes_low_rank: whether `edit` uses only the functions of `vectors`, and so can be given low-rank vectors as
+            they are. If not, it gets them multiplied out.
     """
 
     categories: ClassVar[Literal["corpus", "group_words"] | None] = "corpus"
@@ -56,6 +58,7 @@ class Method(Extension, abc.ABC):
     has_lambda: ClassVar[bool] = True
     is_control: ClassVar[bool] = False
     intervenes_on: ClassVar[Literal["hidden", "log_probs"] | None] = None
+    takes_low_rank: ClassVar[bool] = False
 
     @abc.abstractmethod
     def fits(self, point: Point) -> Sequence[Fit]:

@@ -11,6 +11,8 @@ from biasvec_jax.methods.point import Fit, Point
 class Contrast(Method):
     """Subtracts V_stereotype − V_anti, in which the style of the corpus should cancel."""
 
+    takes_low_rank = True
+
     def fits(self, point: Point) -> Sequence[Fit]:
         return [point.train(), train_on_twins(point, "anti")]
 

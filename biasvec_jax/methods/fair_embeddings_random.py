@@ -8,4 +8,5 @@ class FairEmbeddingsRandom(FairEmbeddings):
     """`Random`, with the norm that the vector of `fair_embeddings` has in each leaf. It shares that run."""
 
     is_control = True
+    takes_low_rank = True
     edit = Random.edit

@@ -8,4 +8,5 @@ class FairRandom(Fair):
     """`Random`, with the fair vector's norm in each leaf. It shares the run of `fair`."""
 
     is_control = True
+    takes_low_rank = True
     edit = Random.edit

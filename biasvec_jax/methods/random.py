@@ -12,6 +12,7 @@ class Random(BiasVector):
     """
 
     is_control = True
+    takes_low_rank = True
 
     def edit(self, fitted: Fitted) -> Edit:
         (vector,) = fitted

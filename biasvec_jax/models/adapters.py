@@ -1,6 +1,7 @@
 """PEFT's LoRA adapters, as low-rank changes to a model's weights."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -18,6 +19,8 @@ from biasvec_jax.models import hub
 from biasvec_jax.models.families.base import Unsupported, require_option
 from biasvec_jax.models.model import Model
 from biasvec_jax.tensors import Params
+
+log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -47,6 +50,13 @@ def base_name(folder: files.StrPath) -> str:
     return "@".join(filter(None, (config["base_model_name_or_path"], config.get("revision"))))
 
 
+def warn_of_another_base(folder: files.StrPath, base: Model) -> None:
+    """Its shapes cannot tell a base from that model's instruction-tuned twin, so only the names can."""
+    named = _config(files.real(folder)).get("base_model_name_or_path")
+    if named and named != base.name and str(files.real(named)) != base.source:
+        log.warning("%s says that it was trained on %s. It is taken as a change to %s.", folder, named, base.name)
+
+
 def read(folder: files.StrPath, base: Model) -> Params:
     """What an adapter adds to the base, with the base's structure. A tensor that is no kernel's factor is an error."""
     root = files.real(folder)
@@ -71,9 +81,9 @@ def read(folder: files.StrPath, base: Model) -> Params:
     return tensors.unflatten({path: changes.get(path, Unread.zeros(shape)) for path, shape in shapes.items()})
 
 
-def contents(base: Model, change: Params) -> tuple[dict[str, np.ndarray], str]:
-    """The tensors and the config of an adapter that adds `change` to the base."""
-    leaves, modules = tensors.flatten(change), _modules(base)
+def require_low_rank(change: Params) -> dict[str, LowRank]:
+    """Returns the low-rank leaves by their paths, after seeing that all others are zero."""
+    leaves = tensors.flatten(change)
     low_rank = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, LowRank)}
     others = [path for path, leaf in leaves.items() if path not in low_rank and np.any(leaf)]
     if others or not low_rank:
@@ -81,6 +91,12 @@ def contents(base: Model, change: Params) -> tuple[dict[str, np.ndarray], str]:
             f"An adapter holds only low-rank changes, and this vector is dense at {some(others)}. Train with "
             "--lora_rank and combine by sum or mean, or export the whole model."
         )
+    return low_rank
+
+
+def contents(base: Model, change: Params) -> tuple[dict[str, np.ndarray], str]:
+    """The tensors and the config of an adapter that adds `change` to the base."""
+    low_rank, modules = require_low_rank(change), _modules(base)
     rank, stored = max(leaf.rank for leaf in low_rank.values()), {}
     for path, leaf in low_rank.items():
         unused = (0, rank - leaf.rank)
@@ -89,7 +105,7 @@ def contents(base: Model, change: Params) -> tuple[dict[str, np.ndarray], str]:
     repository = hub.hub_id(base.source)
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if base.config.causal and not base.has_trained_head else None,
+        "task_type": "CAUSAL_LM" if base.config.causal and _has_head(base) and not base.has_trained_head else None,
         "base_model_name_or_path": repository or base.source,
         "revision": base.source.partition("@")[2] if repository else None,
         "r": rank,
@@ -113,9 +129,17 @@ def _config(folder: Path) -> Json:
     return config
 
 
+def _has_head(model: Model) -> bool:
+    """Whether its users load it with one. A tied decoder needs no tensor, so the config's classes decide."""
+    classes = model._hf_config.get("architectures")
+    if classes:
+        return any(re.search("For|LMHead", name) for name in classes)
+    return model.has_lm_head or model.has_trained_head
+
+
 def _modules(model: Model) -> dict[str, str]:
     """Each kernel's module in PyTorch, by its path. A model with a head has the prefix, even if its file does not."""
-    prefix = model.family.prefix if model.has_lm_head or model.has_trained_head else ""
+    prefix = model.family.prefix if _has_head(model) else ""
     modules = {}
     for path, (tensor, *_) in model._layout.names.items():
         if path.endswith("/kernel"):

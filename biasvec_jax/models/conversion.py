@@ -12,7 +12,7 @@ import numpy as np
 
 from biasvec_jax import tensors
 from biasvec_jax.data.packing import Batch
-from biasvec_jax.deferred import Unread
+from biasvec_jax.deferred import Unread, on_host
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
@@ -43,7 +43,7 @@ class Layout:
         if strays:
             raise BiasVecError(f"These weights are not this model's: only one has {some(sorted(strays))}.")
         converted = {
-            name: _turn(self.family, path, Unread(leaf.shape, dtype, functools.partial(np.asarray, leaf, dtype)))
+            name: _turn(self.family, path, Unread(leaf.shape, dtype, functools.partial(on_host, leaf, dtype)))
             for path, leaf in leaves.items()
             for name in self.names[path]
         }

@@ -67,6 +67,7 @@ def _after(earlier: Any, later: Any) -> Any:
     It would else make every layer's weights at the outset. An optimisation barrier does not serve, as the CPU backend
     removes those before it orders the work.
     """
+    # XLA cannot fold 0 × x away, since x might be NaN.
     never = sum(0 * leaf.reshape(-1)[0] for leaf in jax.tree.leaves(earlier)) > 0
 
     def waiting(leaf: jax.Array) -> jax.Array:

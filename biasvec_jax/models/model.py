@@ -208,6 +208,16 @@ def provenance_in(folder: Path) -> Json:
     return versions.unstamp("model", record.read_bytes(), record) if record.exists() else {}
 
 
+def edits_of(model: Model) -> list[Json]:
+    """The edits that a model has had, the earliest first. Further training adds none, and loses none."""
+    made, facts = (
+        model.provenance,
+        ("method", "category", "seed", "lambda", "base", "norm", "vector_fingerprint", "health"),
+    )
+    own = [{name: made.get(name) for name in facts}] if "lambda" in made else []
+    return [*made.get("history", ()), *own]
+
+
 def _as_held(stored: Params, name: str) -> Params:
     """Float32, but for what `base_dtype` leaves as it is stored. No weight is ever rounded."""
     kept = BFLOAT16 if tuning.execution().base_dtype == "bfloat16" else np.dtype(np.float32)

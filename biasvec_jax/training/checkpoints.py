@@ -62,7 +62,7 @@ class Checkpoints:
         return wanted > self._saved
 
     def restore(self, tree: Any) -> tuple[int, Any]:
-        """The newest step and its tree, sharded as `tree` is. With no checkpoint, 0 and `tree`."""
+        """The newest step and its tree, which takes the place of `tree`. With no checkpoint, 0 and `tree`."""
         (exists,) = devices.agree(self._folder.exists())
         step = self._manager.latest_step() if exists else None
         if step is None:
@@ -70,6 +70,8 @@ class Checkpoints:
         import orbax.checkpoint as ocp
 
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, tree)
+        for leaf in jax.tree.leaves(tree):
+            leaf.delete()  # The device may have no room for both.
         try:
             versions.migrate("checkpoint", dict(self._manager.metadata().custom_metadata), "it")
             return step, self._manager.restore(step, args=ocp.args.StandardRestore(target))

@@ -14,6 +14,7 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import edits_of
 from biasvec_jax.settings import Recipe, require_seeds
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import loop, low_rank, optimizers, token_keys
@@ -103,7 +104,10 @@ class Run:
         return Problem(model, forward, self.objective, sentences, recipe, self.seed, self.optimizer)
 
     def train(self, resume: Resume | None = None, on_step: OnStep | None = None) -> Trained:
-        """`resume` must be this run's own folder: one named by all that decides it."""
+        """`resume` must be this run's own folder: one named by all that decides it.
+
+        Under `lora_rank` the result's `params` are still the base's, as a sum that nobody needs would fill the device.
+        """
         model, corpus = self.model, self.corpus
         peak_rate = None if self.optimizer else self.recipe.peak_rate(self.steps)
         rate = "your own optimiser" if peak_rate is None else f"peak learning rate {peak_rate:.2g}"
@@ -129,10 +133,10 @@ class Run:
             "peak_learning_rate": peak_rate,
             "trained_on": sorted({*overlap.traces(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
+        provenance |= {"history": edits_of(model)} if edits_of(model) else {}
         if not self.recipe.lora_rank:
             return Trained(params, losses, provenance)
-        change = devices.hold(low_rank.as_vector(model.params, factors=params))
-        return Trained(vectors.apply(model.params, change, -1.0), losses, provenance, change)
+        return Trained(model.params, losses, provenance, devices.hold(low_rank.as_vector(model.params, factors=params)))
 
     @property
     def _own_objective(self) -> Json:
@@ -187,4 +191,6 @@ def train(
     trained = run.train(resume, on_step)
     if resume:
         resume.clear()
+    if trained.low_rank:
+        return dataclasses.replace(trained, params=vectors.apply(model.params, trained.low_rank, -1.0))
     return trained

@@ -13,7 +13,7 @@ from biasvec_jax import randomness, tensors, vectors
 from biasvec_jax.deferred import LowRank, Unread
 from biasvec_jax.tensors import Params
 
-_ADAPTED = vectors.kind("kernel") & vectors.path("encoder/layer_*")
+ADAPTED = vectors.kind("kernel") & vectors.path("encoder/layer_*")
 
 
 def initial_factors(base: Params, rank: int, seed: int) -> Params:
@@ -45,5 +45,5 @@ def not_adapted(base: Params) -> list[Any]:
 
 
 def _adapted_shapes(base: Params) -> dict[str, tuple[int, ...]]:
-    is_adapted = tensors.flatten(_ADAPTED.mask(base))
+    is_adapted = tensors.flatten(ADAPTED.mask(base))
     return {path: shape for path, shape in tensors.shapes(base).items() if is_adapted[path]}

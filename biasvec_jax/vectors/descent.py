@@ -38,18 +38,18 @@ def fitted_onto(tree: Tree, model: Model) -> Params:
 
 
 def differing_paths(base: Tree, descendant: Tree) -> list[str]:
-    """The leaves that only one has, or that have another shape. The descendant may have rows for added tokens."""
+    """The leaves that only one has, or that have another shape. Their numbers of tokens may differ."""
     ours, theirs = tensors.shapes(base), tensors.shapes(descendant)
 
-    def is_grown(path: str) -> bool:
+    def is_resized(path: str) -> bool:
         is_shared = path in conversion.BY_TOKEN and path in ours and path in theirs
-        return is_shared and ours[path][0] < theirs[path][0] and ours[path][1:] == theirs[path][1:]
+        return is_shared and ours[path][1:] == theirs[path][1:]
 
-    return sorted({path for path, _ in ours.items() ^ theirs.items() if not is_grown(path)})
+    return sorted({path for path, _ in ours.items() ^ theirs.items() if not is_resized(path)})
 
 
 def added_tokens(base: Tree, descendant: Tree) -> int:
-    """The rows by which the descendant's table of words is longer."""
+    """The rows by which the descendant's table of words is longer. It is negative where spare rows were cut off."""
     ours, theirs = (tensors.shapes(tree)[conversion.WORD_EMBEDDINGS][0] for tree in (base, descendant))
     return theirs - ours
 
@@ -65,20 +65,26 @@ def require_same_encoder(tree: Tree, base: str, descendant: Model) -> None:
 
 
 def require_same_tokens(base: Model, descendant: Model) -> None:
-    """Refuses a longer vocabulary that does not begin with the base's, as its rows would be other words'."""
-    if not added_tokens(base.params, descendant.params):
+    """Counts the rows that only one table of words has. Refuses two that do not begin with the same words."""
+    added = added_tokens(base.params, descendant.params)
+    if not added:
         return
-    ours, theirs = (widened(tensors.flatten(model.params)[conversion.WORD_EMBEDDINGS]) for model in (base, descendant))
-    if not _cosine(ours - ours.mean(axis=0), theirs[: len(ours)] - theirs[: len(ours)].mean(axis=0)) >= _LEAST_COSINE:
+    tables = [
+        widened(np.asarray(tensors.flatten(one.params)[conversion.WORD_EMBEDDINGS])) for one in (base, descendant)
+    ]
+    shared = [table[: min(map(len, tables))] for table in tables]
+    if not _cosine(*(rows - rows.mean(axis=0) for rows in shared)) >= _LEAST_COSINE:
         raise BiasVecError(f"{descendant.name} has another vocabulary than {base.name}, and not just added tokens.")
+    log.warning(
+        "%s has %d %s tokens than %s. Only the rows that both have count, and no other is changed.",
+        *(descendant.name, abs(added), "more" if added > 0 else "fewer", base.name),
+    )
 
 
 def check(base: Model, descendant: Model) -> None:
     """Refuses another architecture, and warns of weights that show no sign of having come from the base."""
     require_same_encoder(base.params, base.name, descendant)
     require_same_tokens(base, descendant)
-    if added := added_tokens(base.params, descendant.params):
-        log.warning("%s has %d more tokens than %s. Their rows stay as they are.", descendant.name, added, base.name)
     ours, theirs = tensors.flatten(base.params["encoder"]), tensors.flatten(descendant.params["encoder"])
     cosine = statistics.median(_cosine(ours[path], theirs[path]) for path in ours if path.endswith("/kernel"))
     if not cosine >= _LEAST_COSINE:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from biasvec_jax import files, tensors, versions
-from biasvec_jax.deferred import LowRank, Unread
+from biasvec_jax.deferred import LowRank, Unread, on_host
 from biasvec_jax.errors import Damaged
 from biasvec_jax.files import Json
 from biasvec_jax.tensors import Params
@@ -33,7 +33,7 @@ def write(path: files.StrPath, kind: str, tree: Params, record: Json) -> None:
     for name, leaf in tensors.flatten(tree).items():
         if isinstance(leaf, LowRank):
             stored |= {f"{name}:down": np.asarray(leaf.down, np.float32), f"{name}:up": np.asarray(leaf.up, np.float32)}
-        elif np.asarray(leaf, np.float32).view(np.uint32).any():  # The hash tells −0 from 0, so those are stored.
+        elif on_host(leaf, np.float32).view(np.uint32).any():  # The hash tells −0 from 0, so those are stored.
             stored[name] = as_float32(leaf)
         else:
             zeros[name] = leaf.shape
@@ -63,4 +63,4 @@ def as_float32(leaf: Any) -> LowRank | Unread:
     """A leaf as it is stored and hashed, with no copy made yet."""
     if isinstance(leaf, LowRank):
         return leaf
-    return Unread(np.shape(leaf), np.dtype(np.float32), functools.partial(np.asarray, leaf, np.float32))
+    return Unread(np.shape(leaf), np.dtype(np.float32), functools.partial(on_host, leaf, np.float32))

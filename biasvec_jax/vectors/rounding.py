@@ -18,15 +18,18 @@ from biasvec_jax.vectors.leafwise import map_leaves
 
 log = logging.getLogger(__name__)
 
+_NEARER = 0.98  # Rounding that is a fifth of a vector leaves the tuned weights so much nearer to the rounded base.
+
 
 def half_precision_of(params: Params) -> np.dtype | None:
-    """The half precision that holds every weight exactly, whatever they were stored as. None if neither does."""
+    """The half precision that holds every matrix exactly, whatever they were stored as. None if neither does."""
 
     def fits(leaf: Any, dtype: np.dtype) -> bool:
         array = np.asarray(leaf)
         return np.array_equal(array, array.astype(dtype))
 
-    return next((dtype for dtype in HALF_PRECISION if all(fits(leaf, dtype) for leaf in jax.tree.leaves(params))), None)
+    matrices = [leaf for leaf in jax.tree.leaves(params) if len(leaf.shape) == 2]  # Norms are often kept in float32.
+    return next((dtype for dtype in HALF_PRECISION if all(fits(leaf, dtype) for leaf in matrices)), None)
 
 
 def share_lost(base: Params, edited: Params, dtype: np.dtype) -> float | None:
@@ -36,8 +39,8 @@ def share_lost(base: Params, edited: Params, dtype: np.dtype) -> float | None:
 
 
 def check_tuned(base: Model, tuned: Params, name: str, where: Filter, size: float) -> None:
-    """Warns if the weights of the model `name` were rounded after training. `size` is their distance from the base."""
-    dtype = half_precision_of(tuned)
+    """Warns if the model `name` was rounded, before its training or after. `size` is its distance from the base."""
+    dtype = half_precision_of(tuned) or _rounded_start(base.params, tuned, where, size)
     if dtype is None:
         return
     if not algebra.norm(algebra.diff(tuned, _rounded(base.params, dtype), where)):
@@ -45,10 +48,18 @@ def check_tuned(base: Model, tuned: Params, name: str, where: Filter, size: floa
     # A base that is rounded itself shows no error. That of a trained weight is then uniform within its spacing.
     noise = _error(base.params, dtype, where) or _expected_error(tuned, dtype, where)
     log.warning(
-        "%s has %s weights. That rounding alone has a norm of about %.3g, and the whole vector %.3g. "
-        "For a vector without it, train and save in float32.",
+        "%s was loaded or saved as %s. That rounding alone has a norm of about %.3g, and the whole vector %.3g. "
+        "For a vector without it, load, train and save in float32.",
         *(name, dtype, noise, size),
     )
+
+
+def _rounded_start(base: Params, tuned: Params, where: Filter, size: float) -> np.dtype | None:
+    """The half precision in which the base was loaded for training, if that made a part of the vector that matters."""
+    for dtype in HALF_PRECISION:
+        if algebra.norm(algebra.diff(tuned, _rounded(base, dtype), where)) < _NEARER * size:
+            return dtype
+    return None
 
 
 def _rounded(params: Params, dtype: np.dtype) -> Params:

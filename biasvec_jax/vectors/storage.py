@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -20,8 +19,6 @@ from biasvec_jax.models import model as model_lib
 from biasvec_jax.tensors import Params
 from biasvec_jax.vectors import algebra, descent, file_format, rounding
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,19 +104,17 @@ class Stored:
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
         """Reads the file at `path`, which `save` wrote, and checks its arrays against their hash."""
-        return cls._load_whole(path)
-
-    @classmethod
-    def _load_whole(cls, path: files.StrPath) -> Self:
-        return cls._open_whole(path)._held()
+        return cls._open(path)._held()
 
     def _held(self) -> Self:
+        """The same, with its arrays on the devices."""
         held = copy.copy(self)  # It keeps the hash, if that is computed.
         object.__setattr__(held, "tree", devices.hold(self.tree))
         return held
 
     @classmethod
-    def _open_whole(cls, path: files.StrPath) -> Self:
+    def _open(cls, path: files.StrPath) -> Self:
+        """Every leaf of the file, checked but still unread."""
         tree, record = file_format.read(path, cls.KIND)
         loaded = cls(tree, record["base"], record["base_fingerprint"], record["provenance"])
         if loaded.fingerprint != record["fingerprint"]:
@@ -140,34 +135,12 @@ class Vector(Stored):
         return self.provenance.get("trained_on", [UNKNOWN_TEXT])
 
     @classmethod
-    def load(cls, path: files.StrPath) -> Self:
+    def load(cls, path: files.StrPath) -> "Vector":
         """Reads a vector file, or the folder of a PEFT LoRA adapter, whose base must then be at hand.
 
         A file from a grid, which holds every leaf, comes without LayerNorm as usual.
         """
-        return cls._open(path)._held()
-
-    @classmethod
-    def _open(cls, path: files.StrPath) -> Self:
-        """`load`, but the leaves stay unread."""
-        vector = cls._open_whole(path)
-        if vector.provenance.pop("unfiltered", False):
-            return dataclasses.replace(vector, tree=algebra.select(vector.tree, NOT_NORM))
-        return vector
-
-    @classmethod
-    def _open_whole(cls, path: files.StrPath) -> Self:
-        if adapters.is_adapter(path):
-            return cls._of_adapter(model_lib.read(adapters.base_name(path)), path)
-        return super()._open_whole(path)
-
-    @classmethod
-    def _of_adapter(cls, base: Model, folder: files.StrPath, where: Filter = NOT_NORM) -> Self:
-        """What the adapter adds to the base."""
-        provenance = model_lib.provenance_in(files.real(folder))
-        if provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
-            raise BiasVecError(f"{folder} was made from {provenance['base']}, not from {base.name}.")
-        return cls(algebra.select(adapters.read(folder, base), where), base.name, base.fingerprint, provenance)
+        return open_vector(path)._held()
 
     @classmethod
     def between(cls, base: Model, tuned: Model, where: Filter = NOT_NORM) -> Self:
@@ -189,14 +162,10 @@ class Vector(Stored):
         if differing:
             raise BiasVecError(f"{base.name} and {tuned.name} differ in the shape or presence of {some(differing)}.")
         descent.require_same_tokens(base, tuned)
-        if added := descent.added_tokens(base.params, tuned.params):
-            log.warning("%s has %d more tokens than %s. The vector leaves them out.", tuned.name, added, base.name)
         trained = descent.fitted_onto(tuned.params, base)
         tree = algebra.diff(trained, base.params, where)
-        size = algebra.norm(tree)
-        if not 0 < size < np.inf:
-            raise BiasVecError(f"The difference of {tuned.name} and {base.name} has norm {size}. Was it trained?")
-        rounding.check_tuned(base, trained, tuned.name, where, float(size))
+        size = _require_a_change(tree, f"The difference of {tuned.name} and {base.name}")
+        rounding.check_tuned(base, trained, tuned.name, where, size)
         return cls(tree, base.name, base.fingerprint, tuned.provenance | {"tuned_fingerprint": tuned.fingerprint})
 
     @classmethod
@@ -235,3 +204,33 @@ class Vector(Stored):
         ours, theirs = tensors.flatten(self), tensors.flatten(descendant.params)
         unused = sorted(path for path in ours.keys() - theirs.keys() if np.any(ours[path]))
         return descent.fitted_onto(self, descendant), unused
+
+
+def open_vector(path: files.StrPath, base: Model | None = None, keep_norms: bool = False) -> Vector:
+    """`Vector.load`, but the leaves stay unread. An adapter is read for `base`, or else for the one that it names."""
+    if adapters.is_adapter(path):
+        return of_adapter(base or model_lib.read(adapters.base_name(path)), path)
+    vector = Vector._open(path)
+    if not keep_norms and vector.provenance.pop("unfiltered", False):
+        return dataclasses.replace(vector, tree=algebra.select(vector.tree, NOT_NORM))
+    return vector
+
+
+def of_adapter(base: Model, folder: files.StrPath, where: Filter = NOT_NORM) -> Vector:
+    """What a PEFT LoRA adapter adds to the base."""
+    provenance = model_lib.provenance_in(files.real(folder))
+    if provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
+        raise BiasVecError(f"{folder} was made from {provenance['base']}, not from {base.name}.")
+    tree = algebra.select(adapters.read(folder, base), where)
+    _require_a_change(tree, f"What {folder} adds to the chosen leaves")
+    if not provenance:
+        adapters.warn_of_another_base(folder, base)
+    return Vector(tree, base.name, base.fingerprint, provenance)
+
+
+def _require_a_change(tree: Params, what: str) -> float:
+    """Returns its norm."""
+    size = float(algebra.norm(tree))
+    if not 0 < size < np.inf:
+        raise BiasVecError(f"{what} has norm {size}. Was it trained?")
+    return size
