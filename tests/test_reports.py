@@ -12,7 +12,7 @@ from biasvec_jax import data, metrics, reports, results
 from biasvec_jax.choosing import Choosing
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.metrics.base import with_bootstrap
-from biasvec_jax.reports import drawing, figures, formats, pictures
+from biasvec_jax.reports import charts, drawing, figures, formats, pictures, scripts
 from biasvec_jax.reports.report import Report
 from biasvec_jax.reports.summary import Condition
 from biasvec_jax.results import health
@@ -138,6 +138,18 @@ def test_no_improvement_and_undefined_scores_are_said(tmp_path):
 def test_the_health_rule(loss, spread, base_loss, verdict):
     edited, base = {health.LOSS: loss, health.SPREAD: spread}, {health.LOSS: base_loss, health.SPREAD: 0.3}
     assert health.verdict(edited, base, Budget()) == verdict
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_label_in_any_script_is_drawn_with_no_boxes():
+    unassigned, in_another_font = "\U000e0fff", "\U0001d49c"  # Matplotlib's STIX fonts have the second.
+    names = [f"性别 {unassigned}", f"род {in_another_font}"]
+    chart = charts.HeatMap("名", "inside", "title", "名", names, ["a"], np.ones((2, 1)), [["1"], ["1"]], False, None)
+    readable, fonts = scripts.made_readable(chart)
+    assert readable.rows[0].endswith("[U+E0FFF]")
+    assert (readable.rows[1], bool(fonts)) == (names[1], True)
+    (picture,) = pictures.develop([chart])
+    assert (picture.name, picture.caption) == ("名", "名")
 
 
 def test_the_files_hold_every_row_and_keep_a_users_text_as_text(cli, tmp_path):

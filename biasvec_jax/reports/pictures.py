@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import joblib
 import matplotlib
 
-from biasvec_jax.reports import drawing, fonts
+from biasvec_jax.reports import drawing, fonts, scripts
 from biasvec_jax.reports.charts import Chart
 
 _FIGURES_A_PROCESS = 8  # Fewer do not repay its start.
@@ -33,8 +33,9 @@ def develop(charts: Sequence[Chart]) -> Iterator[Picture]:
 
 def _picture(chart: Chart) -> Picture:
     png, pdf = io.BytesIO(), io.BytesIO()
-    with matplotlib.rc_context(drawing.STYLE | {"font.family": fonts.families()}):
-        figure = drawing.draw(chart)
+    readable, further_fonts = scripts.made_readable(chart)
+    with matplotlib.rc_context(drawing.STYLE | {"font.family": [*fonts.families(), *further_fonts]}):
+        figure = drawing.draw(readable)
         figure.savefig(png, format="png", dpi=_LEAD_DPI if chart.section == "tradeoff" else _DPI)
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Picture(chart.name, chart.section, chart.caption, figure.get_figwidth(), png.getvalue(), pdf.getvalue())
