@@ -39,6 +39,7 @@ def test_it_fits_on_a_screen_and_has_a_test(path):
     assert not re.search(r"biasvec_jax\.\w+ import|import biasvec_jax\.", path.read_text()), "it uses a private name"
 
 
+@pytest.mark.slow
 def test_own_objective(run):
     free, anchored = run("own_objective")
     assert 0 < anchored < 0.75 * free

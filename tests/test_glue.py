@@ -31,7 +31,7 @@ def task_file(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("family", ["bert", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_a_users_task_is_learnt_and_scored_by_group(family, cli, folders, task_file, tmp_path):
     flags = {f"glue_{name}": getattr(RECIPE, name) for name in ("epochs", "learning_rate", "warmup_steps")}
     rows = cli.rows(

@@ -42,6 +42,7 @@ def logits(model, tokenizer):
         return model(**tokenizer(tiny.SENTENCES[0], return_tensors="pt")).logits.numpy()
 
 
+@pytest.mark.slow
 def test_it_scales_combines_and_applies_as_its_product_does(bert):
     a, b = random_vector(bert, 0), random_vector(bert, 1)
     x, y = flat(a), flat(b)
@@ -79,7 +80,9 @@ def test_its_file_holds_only_the_factors(bert, tmp_path):
     np.testing.assert_array_equal(flat(loaded), flat(vector))
 
 
-@pytest.mark.parametrize("family", ["bert", "albert", "gpt2", "llama"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(one, marks=pytest.mark.slow) for one in ("bert", "albert", "gpt2"))]
+)
 def test_peft_loads_an_adapter_to_the_logits_of_the_whole_export(family, cli, loaded, folders, tmp_path):
     random_vector(loaded[family], 0).save(tmp_path / "v")
     flags = {"model": folders[family], "vector": tmp_path / "v", "lambda_": 2, "collapse_check": False}

@@ -26,7 +26,8 @@ def assert_same_training(ours, theirs, base):
     assert vectors.cosine(*kernels) > 0.9999
 
 
-@pytest.mark.parametrize("family", ["mpnet", pytest.param("albert", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mpnet", "albert"])
 def test_computing_the_layers_again_gives_the_same_weights(family, loaded):
     plain = training.train(loaded[family], sharded.TEXTS[:8], RECIPE)
     with tuning.using(Execution(remat=True)):

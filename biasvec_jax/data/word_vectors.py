@@ -55,10 +55,10 @@ def words_in(text: str) -> list[str]:
 
 
 def _telling_bytes(path: Path) -> bytes:
-    """What shows the file's encoding: its first words beyond ASCII, however late they come, without their numbers."""
+    """What shows the file's encoding: its start, or if that is all ASCII, its first words that are not."""
     with path.open("rb") as stream:
         start = stream.read(2**16)
-        if b"\0" in start:  # Lines of UTF-16 cannot be told apart as bytes, and any part of it shows what it is.
+        if b"\0" in start or not start.isascii():
             return start
         stream.seek(0)
         words = (line.split(maxsplit=1)[0] for line in stream if not line.isascii())
