@@ -55,11 +55,14 @@ def words_in(text: str) -> list[str]:
 
 
 def _telling_bytes(path: Path) -> bytes:
-    """What shows the file's encoding: its start, or if that is all ASCII, its first words that are not."""
+    """What shows the file's encoding: its first lines, or if those are all ASCII, its first words that are not."""
     with path.open("rb") as stream:
         start = stream.read(2**16)
-        if b"\0" in start or not start.isascii():
+        if b"\0" in start:  # Lines of UTF-16 cannot be told apart as bytes, and any part of it shows what it is.
             return start
+        first_lines = b"".join(start.splitlines(keepends=True)[:_SAMPLE_WORDS])
+        if not first_lines.isascii():
+            return first_lines
         stream.seek(0)
         words = (line.split(maxsplit=1)[0] for line in stream if not line.isascii())
         return b" ".join(itertools.islice(words, _SAMPLE_WORDS)) + b"\n"
