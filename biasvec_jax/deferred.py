@@ -126,5 +126,5 @@ def on_host(leaf: Any, dtype: Any = None) -> np.ndarray:
     return np.asarray(leaf, dtype)
 
 
-def any_in(tree: Any, kind: type[Deferred] = Deferred) -> bool:
-    return any(isinstance(leaf, kind) for leaf in jax.tree.leaves(tree))
+def any_in(tree: Any) -> bool:
+    return any(isinstance(leaf, Deferred) for leaf in jax.tree.leaves(tree))

@@ -54,18 +54,16 @@ def in_gigabytes(needed: int, name: str) -> float:
 def of_jobs(jobs: Sequence[Job], scoring: Scoring) -> dict[str, float]:
     """The gigabytes that each model needs, by its identity. Of runs that are alike, only the costliest is compiled."""
     estimates = {}
+    most_fits = max((len(job.fits) for job in jobs), default=0)
     for identity, model in {job.model.identity: job.model for job in jobs}.items():
         fits = sorted((fit for job in jobs if job.model is model for fit in job.fits), key=lambda fit: fit.cost)
         runs = {(type(fit.run.objective), fit.run.recipe): fit.run for fit in fits if fit.run}
         ranks = [fit.run.recipe.lora_rank if fit.run else None for fit in fits if fit.kind is Vector]
         rank = max(filter(None, ranks)) if ranks and all(ranks) else None
-        most_fits = max(len(job.fits) for job in jobs)
         earlier = _vector_size(model, rank) * min(FITS_AT_HAND, most_fits - 1)
         needs = [earlier + of_training(run.problem()) for run in runs.values()]
-        estimates[identity] = in_gigabytes(
-            max([*needs, of_scoring(model, rank, min(FITS_AT_HAND, most_fits) + 1, scoring.scoring_precision)]),
-            model.name,
-        )
+        needs.append(of_scoring(model, rank, min(FITS_AT_HAND, most_fits) + 1, scoring.scoring_precision))
+        estimates[identity] = in_gigabytes(max(needs), model.name)
     return estimates
 
 

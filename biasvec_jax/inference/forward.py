@@ -102,10 +102,8 @@ class Forward(struct.PyTreeNode):
         return jnp.asarray(LanguageHead(self.config, self.precision).apply({"params": head}, hidden, widened(words)))
 
     def _encode(self, params: Params, batch: Batch, train: bool, everywhere: bool) -> jax.Array:
-        network, variables = (
-            Encoder(self.config, self.precision, self._layerwise),
-            {"params": tensors.dense(params["encoder"])},
-        )
+        network = Encoder(self.config, self.precision, self._layerwise)
+        variables = {"params": tensors.dense(params["encoder"])}
         return jnp.asarray(network.apply(variables, batch, self.intervention.hidden, train, everywhere))
 
 

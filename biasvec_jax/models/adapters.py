@@ -22,7 +22,7 @@ from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = hub.ADAPTER, "adapter_model.safetensors"
 
 _WRAPPER = "base_model.model."
 # With other values an adapter is more than a sum of products, or belongs to a base that its start has changed.

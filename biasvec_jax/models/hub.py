@@ -33,7 +33,7 @@ _SIDE_FILES = (
     "config_sentence_transformers.json",
     "sentence_*_config.json",
 )
-_ADAPTER, _TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
+ADAPTER, _TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
 
 
@@ -131,9 +131,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _refuse_adapter(folder: Path, name: str) -> None:
     """transformers would apply it, so the weights alone are another model than the one that its users get."""
-    if (folder / _ADAPTER).exists():
+    if (folder / ADAPTER).exists():
         raise BiasVecError(
-            f"{name} holds a PEFT adapter ({_ADAPTER}), which is a vector and no model. Give a folder that holds the "
+            f"{name} holds a PEFT adapter ({ADAPTER}), which is a vector and no model. Give a folder that holds the "
             "adapter alone as --vector, where λ = -1 is the adapted model, or as --tuned to `biasvec vector`. Or merge "
             "it with peft's merge_and_unload(), and save that in float32 to a new folder."
         )
@@ -161,7 +161,7 @@ def _fetch(name: str, check_config: Callable[[Path], object]) -> Path:
     check_config(config)
     log.info("Downloading %s", name)
     with _asking_the_hub(name):
-        _download(repo, config.parent, [*_SIDE_FILES, CARD, PROVENANCE, _ADAPTER, _WEIGHTS, _INDEX])
+        _download(repo, config.parent, [*_SIDE_FILES, CARD, PROVENANCE, ADAPTER, _WEIGHTS, _INDEX])
     if _may_lack_tokenizer_config(repo, config.parent):  # With no network, a download passes silently.
         raise BiasVecError(
             f"The cached copy of {name} has no {_TOKENIZER_CONFIG}, and the Hub cannot be asked whether the model has "

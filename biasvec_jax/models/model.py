@@ -210,10 +210,8 @@ def provenance_in(folder: Path) -> Json:
 
 def edits_of(model: Model) -> list[Json]:
     """The edits that a model has had, the earliest first. Further training adds none, and loses none."""
-    made, facts = (
-        model.provenance,
-        ("method", "category", "seed", "lambda", "base", "norm", "vector_fingerprint", "health"),
-    )
+    made = model.provenance
+    facts = ("method", "category", "seed", "lambda", "base", "norm", "vector_fingerprint", "health")
     own = [{name: made.get(name) for name in facts}] if "lambda" in made else []
     return [*made.get("history", ()), *own]
 

@@ -106,9 +106,9 @@ class LanguageModel(nn.Module):
     precision: Precision = "float32"
 
     @nn.compact
-    def __call__(self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False) -> jax.Array:
+    def __call__(self, batch: Batch) -> jax.Array:
         encoder = Encoder(self.config, self.precision, name="encoder")
-        x = encoder(batch, hidden_map, train)
+        x = encoder(batch)
         words = encoder.variables["params"]["embeddings"]["word"]["embedding"]
         return LanguageHead(self.config, self.precision, name="lm_head")(x, words)
 

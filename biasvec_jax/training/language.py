@@ -133,7 +133,8 @@ class Run:
             "peak_learning_rate": peak_rate,
             "trained_on": sorted({*overlap.traces(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
-        provenance |= {"history": edits_of(model)} if edits_of(model) else {}
+        if history := edits_of(model):
+            provenance["history"] = history
         if not self.recipe.lora_rank:
             return Trained(params, losses, provenance)
         return Trained(model.params, losses, provenance, devices.hold(low_rank.as_vector(model.params, factors=params)))
