@@ -16,8 +16,10 @@ import jax
 import pytest
 import tiny
 
-from biasvec_jax import errors, results, signals
+from biasvec_jax import devices, errors, results, signals
 from biasvec_jax.errors import Interrupted
+from biasvec_jax.experiments import fits
+from biasvec_jax.results.store import Store
 from biasvec_jax.training import loop
 
 
@@ -152,6 +154,19 @@ def test_damage_in_a_store_is_named_set_aside_and_made_again(launch, cli, tmp_pa
     assert launch(lambdas="1,2,3") == (1, 1)
     assert vector.read_bytes() == whole
     assert len(list(store.glob("damaged/*.safetensors"))) == 2
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_vector_that_the_device_refuses_is_not_taken_for_damaged(launch, tmp_path, monkeypatch):
+    def refuse(tree):
+        raise ValueError("RESOURCE_EXHAUSTED")
+
+    launch()
+    (vector,) = tmp_path.glob("w/vectors/*")
+    monkeypatch.setattr(devices, "hold", refuse)
+    with pytest.raises(ValueError, match="RESOURCE_EXHAUSTED"):
+        fits.load_vector(vector.stem, Store(tmp_path / "w"))
+    assert vector.exists()
 
 
 def test_a_signal_that_lands_in_a_finaliser_is_not_lost():

@@ -1,6 +1,8 @@
 """Makes, stores and loads the vectors and projections that a grid's methods ask for."""
 
 import logging
+from pathlib import Path
+from typing import TypeVar
 
 from biasvec_jax import errors, files, tensors, vectors
 from biasvec_jax.errors import BiasVecError, Damaged
@@ -14,6 +16,8 @@ from biasvec_jax.training import Resume
 from biasvec_jax.vectors.storage import Stored, Vector
 
 log = logging.getLogger(__name__)
+
+_Kind = TypeVar("_Kind", bound=Stored)
 
 
 def is_at_hand(fit: Fit, store: Store) -> bool:
@@ -45,11 +49,20 @@ def _load(fit: Fit, store: Store) -> Stored | None:
     if path is None:
         return None
     try:
-        with errors.parsing(path):
-            return fit.kind._open(path)._held()
-    except Damaged:
-        log.warning("%s is damaged or cut off. It is set aside as %s, and made again.", path, store.set_aside(path))
+        return _read(fit.kind, path, store, cure="It is made again.")
+    except Damaged as error:
+        log.warning("%s", error)
         return None
+
+
+def _read(kind: type[_Kind], path: Path, store: Store, cure: str) -> _Kind:
+    """The file's arrays on the devices. A damaged file is set aside, but not one that a device fails to take."""
+    try:
+        with errors.parsing(path):
+            stored = kind._open(path)
+    except Damaged as error:
+        raise Damaged(f"{path} is damaged or cut off, and is set aside as {store.set_aside(path)}. {cure}") from error
+    return stored._held()
 
 
 def _make(fit: Fit, model: Model, store: Store, schedule: Checkpointing) -> Stored:
@@ -79,14 +92,7 @@ def load_vector(key: str, store: Store) -> Vector:
             f"The vector {store.kept_file(key)} was not kept, or is not trained yet. "
             "Repeat the launch with --keep_vectors=all."
         )
-    try:
-        with errors.parsing(path):
-            vector = Vector._open(path)._held()
-    except Damaged as error:
-        raise Damaged(
-            f"{path} is damaged or cut off. It is set aside as {store.set_aside(path)}. Repeat the launch, which makes "
-            "it again."
-        ) from error
+    vector = _read(Vector, path, store, cure="Repeat the launch, which makes it again.")
     if vector.fingerprint != store.hashes((key,))[key]:
         raise BiasVecError(f"{path} is not the vector that was scored. Repeat the launch.")
     return vector
