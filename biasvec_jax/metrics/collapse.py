@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 
 import numpy as np
 
@@ -51,6 +52,9 @@ class CollapseCheck(base.Metric):
 
     def cost(self) -> int:
         return count_words(*self.corpus.texts, *self.corpus.texts[:_SPREAD_SENTENCES])
+
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        base.warn_if_seen("the collapse check", self.corpus.texts, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
         return _CollapseScorer(self, model)

@@ -71,6 +71,7 @@ class Perplexity(base.Metric):
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head("perplexity")
+        base.warn_if_seen(self.name, self.corpus.texts, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())
