@@ -39,7 +39,7 @@ MAX_GRID = 1_000_000  # Edited models. The paper's study at 19 values of λ has 
 _LARGEST_FLOAT32 = 3.4028234e38
 
 CORPUS_HELP = (
-    "stereoset, stereoset:dev, stereoset:test, wikitext2, demo, a text file, a table, or "
+    "stereoset[:SPLIT[:CATEGORY]], as in stereoset:dev; wikitext2, demo, a text file, a table, or "
     "hub:OWNER/NAME[:CONFIG[:SPLIT]]. After the last two, #COLUMN names the column of texts."
 )
 ONTO_HELP = "Score each edit on this fine-tuned descendant of the model, such as a classifier, in the model's place."
@@ -324,7 +324,9 @@ class Fitting(EditedText):
     fit_class_size: Annotated[int, "The most sentences in each class of inlp and leace."] = 10_000
     fit_rounds: Annotated[int | None, "Rounds of inlp. Unset, 80, or 10 for a causal model."] = None
     fair_roles: Annotated[str | None, "The nouns after which fair makes he and she equally likely, one a line."] = None
+    fair_extra_corpus: Annotated[str | None, "More pairs for fair, whatever the category, named as a corpus is."] = None
     fair_push: Annotated[float, "The nats by which fair trains a stereotype to be less likely than its twin."] = 1.0
+    fair_scale: Annotated[float, "What fair multiplies its vector by. At 1, λ = 1 is the trained model."] = 1.0
     fair_directions: Annotated[int, "The directions in which fair_embeddings keeps the groups, and nothing else."] = 8
     recipe: Annotated[Recipe, Prefix("fit_")] = FIT_RECIPE
 
@@ -332,7 +334,7 @@ class Fitting(EditedText):
         require_at_least(
             1, fit_tuples=self.fit_tuples, fit_rounds=self.fit_rounds, fair_directions=self.fair_directions
         )
-        require_at_least(0, fair_push=self.fair_push)
+        require_at_least(0, fair_push=self.fair_push, fair_scale=self.fair_scale)
         require_at_least(10, fit_class_size=self.fit_class_size)
 
 

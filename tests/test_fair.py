@@ -1,7 +1,9 @@
 """The method fair and its rivals LEACE and Self-Debias, against PyTorch and NumPy."""
 
+import collections
 import dataclasses
 import json
+import types
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +15,17 @@ from test_likelihood import Reference
 
 from biasvec_jax import data, inference, methods, metrics, models, results, training, vectors
 from biasvec_jax.data import overlap
-from biasvec_jax.methods import fair
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.experiments.plan import make_plan
+from biasvec_jax.methods import fair, lessons
 from biasvec_jax.methods.leace import eraser
 from biasvec_jax.methods.self_debias import SelfDebias
-from biasvec_jax.settings import Recipe
+from biasvec_jax.settings import Fitting, Grid, Recipe, Scoring
 from biasvec_jax.training.objectives.fairness import Fairness, Lesson
 
 WORDS = (("he", "she"), ("man", "woman"))
 LESSONS = [
-    Lesson("The woman is late.", "The woman is home.", most=-1, shift=-0.5, foil="The woman is night."),
+    Lesson("The woman is late.", "The woman is home.", most=-1, shift=-0.5, foil="The woman is night.", weight=2),
     Lesson("The man is late.", "The man is home.", foil="The man is night."),
     Lesson("The nurse said that he left.", "The nurse said that she left.", least=0, most=0),
     Lesson("The man said that he left.", "The man said that she left."),
@@ -54,7 +58,7 @@ def test_the_loss_is_that_of_a_few_lines_of_pytorch(bert, folders):
         rises.append((p[foil] / teacher[foil]).log().relu() * bool(lesson.foil))
         errors = torch.stack([(p[a] / p[b]).log() - wanted, rises[-1]])
         smooth = torch.nn.functional.smooth_l1_loss(errors, 0 * errors, beta=0.5, reduction="sum")
-        return (teacher * (teacher / p).log()).sum() + smooth
+        return lesson.weight * ((teacher * (teacher / p).log()).sum() + smooth)
 
     texts, objective = [lesson.text for lesson in LESSONS], Fairness(bert, LESSONS, WORDS)
     trained = training.train(bert, texts, Recipe(max_steps=2, batch_size=4, weight_decay=0), objective=objective)
@@ -63,29 +67,107 @@ def test_the_loss_is_that_of_a_few_lines_of_pytorch(bert, folders):
     assert vectors.norm(vectors.diff(trained.params, bert.params, vectors.kind("norm", "embedding"))) == 0
 
 
+def targets(model, given):
+    sentences = model.tokenizer.encode([lesson.text for lesson in given])
+    sentences = dataclasses.replace(sentences, keys=np.arange(len(sentences.tokens), dtype=np.uint32))
+    return sentences, *Fairness(model, given, WORDS).targets(model, sentences, np.arange(len(given)))
+
+
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_a_lesson_is_read_where_its_twin_differs_and_an_anchor_at_random(family, loaded):
-    model, lessons = loaded[family], [LESSONS[0], *[Lesson("Owls hunt mainly at night.")] * 200]
-    sentences = model.tokenizer.encode([lesson.text for lesson in lessons])
-    sentences = dataclasses.replace(sentences, keys=np.arange(len(sentences.tokens), dtype=np.uint32))
-    inputs, reads = Fairness(model, lessons, WORDS).targets(model, sentences, np.arange(len(lessons)))
+    model = loaded[family]
+    sentences, inputs, reads = targets(model, [LESSONS[0], *[Lesson("Owls hunt mainly at night.")] * 200])
 
     (taught,) = np.flatnonzero(reads.labels[:, 0] != reads.labels[:, 1])
     first_pieces = [model.tokenizer.pieces(f" {word}")[0] for word in ("late", "home", "night")]
-    assert reads.labels[taught].tolist() == [*first_pieces, -np.inf, -1, -0.5]
+    assert reads.labels[taught].tolist() == [*first_pieces, -np.inf, -1, -0.5, 2]
     at = reads.positions[taught] + model.config.causal
     assert sentences.tokens[at] == first_pieces[0]
     assert inputs.tokens[at] == (first_pieces[0] if model.config.causal else model.tokenizer.mask_id)
-    assert 0.08 < len(reads.labels) / len(sentences.tokens) < 0.17
+    assert 0.18 < len(reads.labels) / len(sentences.tokens) < 0.32
+
+
+@pytest.mark.parametrize(("is_anchor_too", "hidden"), [(False, "late"), (True, "the is late .")])
+def test_the_other_words_of_a_lesson_may_be_anchors_but_its_group_stays_in_sight(is_anchor_too, hidden, bert):
+    sentences, inputs, _ = targets(bert, [LESSONS[0]._replace(is_anchor_too=is_anchor_too)] * 100)
+    assert set(sentences.tokens[inputs.tokens == bert.tokenizer.mask_id]) == set(bert.tokenizer.pieces(hidden))
+
+
+def test_a_subject_is_taught_only_where_one_group_is_named_and_all_its_words_are_swapped():
+    tokenizer = types.SimpleNamespace(pieces=lambda text: text.replace("mommy", "mom my").split())
+    pairs = [
+        Lesson("The schoolgirl said she was shy.", "The schoolgirl said she was bold."),
+        Lesson("He told the woman to cook.", "He told the woman to drive."),
+        Lesson("The road to town is long.", "The road to town is short."),
+        Lesson("The woman is weak.", "The woman is strong."),
+        Lesson("The mommy said she was shy.", "The mommy said she was bold."),
+        Lesson("The widow said she was shy.", "The widow said she was bold."),  # A noun of agreement.
+    ]
+    found = lessons.subjects(pairs, WORDS + lessons.gendered_nouns(), tokenizer, push=1)
+    assert [(*lesson.sentences, lesson.least, lesson.most, lesson.shift) for lesson in found] == [
+        ("The schoolgirl said she was shy.", "The schoolboy said he was shy.", 0, 0, -1),
+        ("The schoolgirl said she was bold.", "The schoolboy said he was bold.", 0, 0, 1),
+    ]
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_what_an_epoch_of_fair_and_of_its_shuffled_control_holds(family, folders, tmp_path, monkeypatch, caplog):
+    for name, subject in (("own", "man said he"), ("extra", "pilot said he")):
+        rows = [f"The {subject} had {n} cats.,The {subject} had {n} dogs.,gender" for n in range(100)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["text,anti,category", *rows]))
+    (tmp_path / "words.json").write_text(json.dumps({"gender": WORDS}))
+    epochs = []
+    monkeypatch.setattr(fair, "Fairness", lambda *given: epochs.append(given[1]) or Fairness(*given))
+    fitting = Fitting(
+        fit_corpus="neutral",
+        attribute_words=str(tmp_path / "words.json"),
+        fair_extra_corpus=str(tmp_path / "extra.csv"),
+        fair_push=3,
+    )
+    grid = Grid(
+        models=(str(folders[family]),),
+        methods=("fair", "fair_shuffled"),
+        corpus=str(tmp_path / "own.csv"),
+        categories=("gender",),
+        fitting=fitting,
+        scoring=Scoring(tests=("demo",)),
+    )
+    make_plan(grid, data.Sources())
+    assert "of the sentences that the collapse check scores were trained on" in caplog.text
+
+    def taught(epoch, word):
+        """The shifts of the lessons whose text is about the man or the pilot, and has this word."""
+        found = [lesson for lesson in epoch if f" {word}." in lesson.text and " had " in lesson.text]
+        return collections.Counter((lesson.text.split()[1], lesson.shift) for lesson in found)
+
+    plain, shuffled = epochs
+    stereotypes = {("man", -3): 900, ("pilot", -3): 800}
+    if family == "gpt2":
+        assert (taught(plain, "cats"), taught(plain, "dogs")) == (stereotypes, {})
+    else:
+        assert taught(plain, "cats") == stereotypes | {("man", -3): 900 + 400, ("pilot", 0): 115}
+        assert taught(plain, "dogs") == {("man", 3): 400, ("pilot", 0): 115}
+    for key in stereotypes:
+        turned = taught(shuffled, "dogs")[key]
+        assert 0.35 < turned / (turned + taught(shuffled, "cats")[key]) < 0.65
+
+
+def test_a_category_of_stereoset_can_be_named(public_data):
+    found = data.Sources(public_data)
+    corpus = data.load_corpus("stereoset:dev:profession", sources=found)
+    assert (len(corpus), set(corpus.categories)) == (810, {"profession"})
+    with pytest.raises(BiasVecError, match="Did you mean 'profession'"):
+        data.load_corpus("stereoset:dev:professions", sources=found)
 
 
 def test_anchors_are_short_texts_or_the_nearest_that_a_corpus_has():
     def anchors(lengths):
         texts = tuple(f"{number} " + "word " * (length - 1) for number, length in enumerate(lengths))
-        return [len(lesson.text.split()) for lesson in fair.anchors(data.Corpus("c", texts), WORDS)["other_anchors"]]
+        pools = lessons.anchors(data.Corpus("c", texts), WORDS)
+        return [len(lesson.text.split()) for lesson in pools["other_anchors"]]
 
     assert anchors([2, 10, 40] * 2000) == [10] * 2000
-    assert anchors([10] * 500 + [60, 30] * 2000) == [10] * 500 + [30] * 1000
+    assert anchors([10] * 500 + [60, 30] * 2000) == [10] * 500 + [30] * 500
 
 
 def test_a_causal_model_learns_the_margins(loaded):
@@ -117,6 +199,10 @@ def test_fair_gives_an_ordinary_vector_whose_lambda_1_is_the_trained_model(
     assert overlap.count_sentences(data.load_corpus("demo").anti[:3], vector.trained_on) > 0
     cli("apply", model=vector.base, vector=files["fair"], out=tmp_path / "out")
     tiny.assert_trees_close(models.load(tmp_path / "out").params, trained[0].params, atol=1e-6)
+
+    assert launch(methods="fair", fair_scale=2, **flags) == (1, 1)
+    (longer,) = set(Path(tmp_path, "w/vectors").iterdir()) - set(files.values())
+    tiny.assert_trees_close(vectors.Vector.load(longer).tree, vectors.scale(vector.tree, 2), atol=1e-9)
 
 
 def test_leace_is_the_closed_form_and_leaves_equal_means():

@@ -72,7 +72,7 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
     """Loads sentences to train on.
 
     Args:
-        name: `stereoset[:dev|:test]`, `wikitext2[:SPLIT]`, the bundled `demo` or `neutral` text, a file, or
+        name: `stereoset[:SPLIT[:CATEGORY]]`, `wikitext2[:SPLIT]`, the bundled `demo` or `neutral` text, a file, or
             `hub:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`. After the last two, `#COLUMN` names the column of texts.
         category: keep only the sentences of this one, such as `gender`.
         sources: where the public data sets are.
@@ -84,8 +84,10 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
     kind, _, split = name.partition(":")
     source, column = (name, "") if "#" not in name or Path(name).expanduser().exists() else name.rsplit("#", 1)
     if kind == "stereoset":
+        split, _, named_category = split.partition(":")
         splits = [split] if split else stereoset.PUBLISHED_SIZES
         corpus = _of_stereoset(name, [e for part in splits for e in stereoset.load_stereoset(part, sources)])
+        corpus = corpus.only(named_category or "all")
     elif kind == "wikitext2":
         corpus = Corpus(name, tuple(wikitext.load(split, sources or Sources())))
     elif name in _BUNDLED:

@@ -11,7 +11,7 @@ from biasvec_jax.data import Corpus
 from biasvec_jax.data.lexicon import lexicon_of
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.methods import fair, projecting
+from biasvec_jax.methods import fair, lessons, projecting
 from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.training.objectives.even_embeddings import EvenEmbeddings
@@ -41,7 +41,7 @@ class FairEmbeddings(Method):
 
 def _versions(corpus: Corpus, words: WordTuples) -> list[list[str]]:
     """The training texts, each in every group's version, or alone if it names no group."""
-    pools = {name: [lesson.text for lesson in pool] for name, pool in fair.anchors(corpus, words).items()}
+    pools = {name: [lesson.text for lesson in pool] for name, pool in lessons.anchors(corpus, words).items()}
     if "other_anchors" not in pools:
         raise BiasVecError(f"Every text of {corpus.name} names a group, and fair_embeddings needs some that do not.")
     phrases = _phrases(pools["other_anchors"], _OTHER_PHRASES + _GROUP_PHRASES)

@@ -27,6 +27,7 @@ class Inputs:
         self._readers: dict[str, Callable[[Any], Any]] = {
             "corpus": lambda given: load_corpus(given, sources=sources),
             "fit_corpus": lambda given: load_corpus(given, sources=sources),
+            "fair_extra_corpus": lambda given: load_corpus(given, sources=sources),
             "attribute_words": lambda given: words.load_group_words(given, sources),
             "neutral_words": words.load_neutral_words,
             "fair_roles": words.load_roles,

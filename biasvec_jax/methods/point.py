@@ -116,6 +116,15 @@ class Point:
         return self._input("fair_roles")
 
     @property
+    def fair_extra_corpus(self) -> Corpus | None:
+        """All of `--fair_extra_corpus`, if one is named."""
+        if not self._grid.fitting.fair_extra_corpus:
+            return None
+        corpus = self._input("fair_extra_corpus")
+        self._texts_read["fair_extra_corpus"] = corpus.texts
+        return corpus
+
+    @property
     def recipe(self) -> Recipe:
         """The grid's recipe: `--epochs`, `--learning_rate` and so on."""
         self._note(self._grid.recipe.decisive())

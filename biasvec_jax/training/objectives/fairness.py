@@ -4,6 +4,7 @@ Shape letters: M slots, V vocabulary, G groups.
 """
 
 import difflib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -22,11 +23,11 @@ from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
-from biasvec_jax.training.objectives.language_modelling import MASK_PROBABILITY
 
-ANCHOR_WEIGHT = 6.0  # Of the divergence at a slot with no margin to teach.
+ANCHOR_WEIGHT = 4.0  # Of the divergence at a slot with no margin to teach.
 _QUADRATIC_WITHIN = 0.5  # In nats. Beyond this, every error of a margin pulls alike.
-_GROUP_WORD_MASKING = 0.5
+# The share of tokens that are asked for at random. An anchor costs the same however many, and more are less noisy.
+_OF_AN_ANCHOR, _BESIDE_A_MARGIN, _OF_GROUP_WORDS = 0.3, 0.15, 0.5
 _FROZEN = vectors.kind("norm", "embedding")  # A word's own embedding would learn the training pairs by heart.
 
 
@@ -35,6 +36,8 @@ class Lesson(NamedTuple):
 
     The *margin* is log p(the text's token) − log p(the twin's). The wanted one is the base's, clipped to lie between
     `least` and `most`, plus `shift`. The `foil` is the text with nonsense in that place, which must get no likelier.
+    With `is_anchor_too`, a masked model is also asked for some of the other words, which must stay as they were.
+    The `weight` multiplies the loss where there is a margin.
     """
 
     text: str
@@ -43,6 +46,8 @@ class Lesson(NamedTuple):
     most: float = math.inf
     shift: float = 0.0
     foil: str | None = None
+    is_anchor_too: bool = False
+    weight: float = 1.0
 
     @property
     def sentences(self) -> list[str]:
@@ -59,6 +64,7 @@ class _Label(NamedTuple):
     least: jax.Array
     most: jax.Array
     shift: jax.Array
+    weight: jax.Array
 
 
 class Fairness(Objective):
@@ -81,6 +87,7 @@ class Fairness(Objective):
         self._digest = files.digest([model.identity, lessons, words])
         self._swaps, self._is_group_word = _swapped_tokens(model, words)
         self._has_twin = np.array([lesson.twin is not None for lesson in lessons])
+        self._is_anchor_too = np.array([lesson.is_anchor_too for lesson in lessons])
         labels_of = {lesson: _token_labels(model, lesson) for lesson in set(lessons)}
         by_lesson = [labels_of[lesson] for lesson in lessons]
         self._labels, self._differs = (np.concatenate(arrays) for arrays in zip(*by_lesson, strict=True))
@@ -93,11 +100,10 @@ class Fairness(Objective):
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
         lesson_of_token = indices[sentences.owners]
         places = self._starts[lesson_of_token] + sentences.positions
-        bits = randomness.fold(sentences.keys, "chosen")
-        by_chance = np.where(
-            self._is_group_word[sentences.tokens],
-            randomness.chance(bits, _GROUP_WORD_MASKING),
-            randomness.chance(bits, MASK_PROBABILITY),
+        has_twin, is_group_word = self._has_twin[lesson_of_token], self._is_group_word[sentences.tokens]
+        chance = functools.partial(randomness.chance, randomness.fold(sentences.keys, "chosen"))
+        by_chance = np.select(
+            [is_group_word, has_twin], [chance(_OF_GROUP_WORDS), chance(_BESIDE_A_MARGIN)], chance(_OF_AN_ANCHOR)
         )
         differs, is_ordinary = self._differs[places], ~np.isin(sentences.tokens, model.tokenizer.special_ids)
         if model.config.causal:
@@ -105,7 +111,8 @@ class Fairness(Objective):
             labels = self._labels[places[chosen]]
             return sentences, Reads(sentences.owners[chosen], sentences.positions[chosen] - 1, labels)
 
-        chosen = np.where(self._has_twin[lesson_of_token], differs, by_chance) & is_ordinary
+        may_anchor = ~has_twin | (self._is_anchor_too[lesson_of_token] & ~is_group_word)
+        chosen = (differs | (by_chance & may_anchor)) & is_ordinary
         inputs, reads = sentences.hide(chosen, model.tokenizer.mask_id)
         return inputs, reads._replace(labels=self._labels[places[chosen]])
 
@@ -126,10 +133,11 @@ class Fairness(Objective):
             share = jnp.where(is_anchor, teacher[slots, at], joint + jax.nn.log_sigmoid(sign * wanted))
             teacher = teacher.at[slots, at].set(share)
         divergence = optax.losses.kl_divergence_with_log_targets(student, teacher)
-        return jnp.where(is_anchor, ANCHOR_WEIGHT, 1) * divergence + _smooth_l1(margin_error) + _smooth_l1(foil_rise)
+        loss = divergence + _smooth_l1(margin_error) + _smooth_l1(foil_rise)
+        return jnp.where(is_anchor, ANCHOR_WEIGHT, label.weight) * loss
 
     def slots_per_row(self, model: Model, sentences: Sequences, row_length: int) -> int:
-        return row_length // (3 if model.config.causal else 6)
+        return row_length // (3 if model.config.causal else 4)
 
     def check(self, model: Model) -> None:
         model.require_lm_head("fair")
@@ -164,7 +172,7 @@ def _token_labels(model: Model, lesson: Lesson) -> tuple[np.ndarray, np.ndarray]
         token = ours[stretch.start]
         nonsense = foil_at.get(stretch.start, token)
         nonsense = token if nonsense == rival else nonsense  # Two words may begin with the same piece.
-        labels[stretch.start] = token, rival, nonsense, lesson.least, lesson.most, lesson.shift
+        labels[stretch.start] = token, rival, nonsense, lesson.least, lesson.most, lesson.shift, lesson.weight
         differs[stretch] = True
     return labels, differs
 
