@@ -91,7 +91,7 @@ def test_the_routes_for_a_deployed_model_run_in_order(folders, tmp_path, monkeyp
 
     words = {"attribute_words": "words.json"}
     small = {"corpus": "demo", "fit_corpus": "demo", "tests": "demo", "sts_pairs": "rated.csv", "max_steps": 2}
-    changes = {"eval": words, "run": words | small | {"batch_size": 8}}
+    changes = {"eval": words, "run": words | small | {"batch_size": 8, "fair_extra_corpus": ""}}
     for name, _, arguments in commands(page):
         line = [argument.replace("google-bert/bert-base-uncased", str(folders["bert"])) for argument in arguments]
         assert main.execute([name, *line, *tiny.arguments(name, **changes.get(name, {}))[1:]]) == 0, caplog.text
