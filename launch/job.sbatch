@@ -23,12 +23,18 @@ if [[ -n ${BIASVEC_SHARDS:-} ]]; then
   set -- "$@" "--shard=$SLURM_ARRAY_TASK_ID/$BIASVEC_SHARDS"
 fi
 
-requeue=false
+requeue=false stopping=false child=
+stop() {
+  stopping=true
+  [[ -z $child ]] || kill -USR1 $child
+}
+# The traps come first: a signal between the command's start and them would end this script and orphan the command.
+trap 'requeue=true; stop' USR1
+# Under proctrack/cgroup, only this script gets TERM. It is not passed on as it is, as srun would kill its tasks.
+trap stop TERM
 "$@" &
 child=$!
-trap 'requeue=true; kill -USR1 $child' USR1
-# Under proctrack/cgroup, only this script gets TERM. It is not passed on as it is, as srun would kill its tasks.
-trap 'kill -USR1 $child' TERM
+if $stopping; then stop; fi
 
 # A signal ends `wait` early, so wait until the child is really gone.
 while kill -0 $child 2>/dev/null; do
