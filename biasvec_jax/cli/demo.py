@@ -63,7 +63,7 @@ def _grid(model: str) -> Grid:
         methods=("fair", "bias_vector", "fair_random"),
         corpus="demo",
         categories=("gender",),
-        lambdas=(1.0, 2.0),
+        lambdas=(0.5, 1.0),
         recipe=_RECIPE,
         scoring=Scoring(metrics=("seat", "agreement", Occupations), tests=("demo",)),
         fitting=Fitting(
