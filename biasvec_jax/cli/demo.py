@@ -14,7 +14,7 @@ from biasvec_jax.settings import Fitting, Grid, Recipe, Scoring
 log = logging.getLogger(__name__)
 
 # The steps are what two cores do in a minute. So few, at a rate of 1e-4, swing every pronoun to and fro.
-# This rate keeps the gendered nouns of benchmarks/fair_validation.py.
+# At this rate, BERT-base keeps its agreement at λ = 0.5.
 _RECIPE = Recipe(max_steps=16, batch_size=16, learning_rate=2e-5, warmup_steps=2, weight_decay=0.0)
 
 
