@@ -5,12 +5,19 @@ Each annotation's text is also the flag's help. Nothing here imports JAX, so `--
 
 import dataclasses
 import math
-import typing
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from biasvec_jax import versions
-from biasvec_jax.errors import BiasVecError, unknown
+from biasvec_jax.checks import (
+    require_at_least,
+    require_choice,
+    require_lambdas,
+    require_seeds,
+    require_some,
+    require_types,
+)
+from biasvec_jax.errors import BiasVecError
 
 __all__ = [
     "FIT_RECIPE",
@@ -36,7 +43,6 @@ Keep = Literal["all", "first_seed", "none"]
 Rule = Literal["sum", "mean", "ties", "dare", "consensus", "orthogonal"]
 
 MAX_GRID = 1_000_000  # Edited models. The paper's study at 19 values of λ has 2,850.
-_LARGEST_FLOAT32 = 3.4028234e38
 
 CORPUS_HELP = (
     "stereoset[:SPLIT[:CATEGORY]], as in stereoset:dev; wikitext2, demo, a text file, a table, or "
@@ -53,48 +59,6 @@ class Prefix:
     """Marks a nested group whose flags all start with this text."""
 
     text: str
-
-
-def require_some(**lists: Sized) -> None:
-    for name, values in lists.items():
-        if not len(values):
-            raise BiasVecError(f"{name} is empty, and must name at least one.")
-
-
-def require_choice(name: str, value: object, kind: Any) -> None:
-    if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
-        raise unknown(f"value of {name}", str(value), typing.get_args(kind))
-
-
-def require_types(settings: object) -> None:
-    """What the flags' parser sees to, for settings that are made in Python: choices, and lists that are lists."""
-    for name, kind in typing.get_type_hints(type(settings)).items():
-        value = getattr(settings, name)
-        if typing.get_origin(kind) is not tuple:
-            require_choice(name, value, kind)
-        elif isinstance(value, str) or not isinstance(value, Collection):
-            raise BiasVecError(f"{name} is {value!r}, and must be a tuple, as ({value!r},).")
-        else:
-            for item in value:
-                require_choice(name, item, typing.get_args(kind)[0])
-
-
-def require_seeds(*seeds: int) -> None:
-    for seed in seeds:
-        if not 0 <= seed < 2**32:
-            raise BiasVecError(f"The seed is {seed}, and must lie between 0 and {2**32 - 1}.")
-
-
-def require_lambdas(*lambdas: float | None) -> None:
-    for lam in lambdas:
-        if lam is not None and not abs(lam) <= _LARGEST_FLOAT32:
-            raise BiasVecError(f"λ is {lam:g}, which is beyond float32's {_LARGEST_FLOAT32:.2g}.")
-
-
-def require_at_least(least: float, **values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not least <= value < math.inf:
-            raise BiasVecError(f"{name} is {value}, and must be a finite number of at least {least}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

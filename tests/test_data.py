@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from biasvec_jax import data, files
-from biasvec_jax.data import reading, sources, wikitext, word_vectors
+from biasvec_jax.data import delimited, reading, sources, tables, wikitext, word_vectors
 from biasvec_jax.data.corpora import sentence_ids
 from biasvec_jax.errors import BiasVecError
 
@@ -34,7 +34,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path_factory, rows, del
     csv.writer(buffer, delimiter=delimiter, lineterminator=newline).writerows([*top, *rows, *[["", ""]] * untidy])
     path = tmp_path_factory.getbasetemp() / "table.csv"
     path.write_bytes(buffer.getvalue().encode(encoding))
-    assert [(row["set"], row["text"]) for row in reading.read_table(path, {"set": (), "text": ()})] == rows
+    assert [(row["set"], row["text"]) for row in tables.read_table(path, {"set": (), "text": ()})] == rows
 
 
 SENTENCES = {  # An encoding shows only in a few words of its language.
@@ -62,19 +62,19 @@ def test_awkward_cells_read_back_in_any_dialect(tmp_path_factory, parts, delimit
     csv.writer(buffer, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows([("text", "note"), *rows])
     path = tmp_path_factory.getbasetemp() / f"table{suffix}"
     path.write_text(buffer.getvalue(), encoding, newline=newline)
-    with mock.patch.object(reading.log, "warning") as warning:
-        read = [(row.cells["text"], row.cells["note"]) for row in reading.read_table(path, {"text": ()}, {"note": ()})]
+    with mock.patch.object(delimited.log, "warning") as warning:
+        read = [(row.cells["text"], row.cells["note"]) for row in tables.read_table(path, {"text": ()}, {"note": ()})]
     is_ambiguous = delimiter == "\t" and "each a whole row" in str(warning.call_args)  # As a TSV with no quoting.
     assert is_ambiguous or read == [(text.strip(), note.strip()) for text, note in rows]
 
 
-@given(st.lists(st.text("ab ,;\"'\t\n{}[]:", max_size=12), max_size=4), st.sampled_from(reading.TABLE_SUFFIXES))
+@given(st.lists(st.text("ab ,;\"'\t\n{}[]:", max_size=12), max_size=4), st.sampled_from(tables.TABLE_SUFFIXES))
 @settings(max_examples=100)
 def test_any_text_below_a_header_is_read_or_refused_by_name(tmp_path_factory, lines, suffix):
     path = tmp_path_factory.getbasetemp() / f"broken{suffix}"
     path.write_text("\n".join(["text,note", *lines]))
     try:
-        rows = reading.read_table(path, {"text": ()}, {"note": ()})
+        rows = tables.read_table(path, {"text": ()}, {"note": ()})
     except BiasVecError as error:
         assert str(path) in str(error)
     else:

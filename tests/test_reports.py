@@ -13,8 +13,8 @@ from biasvec_jax.choosing import Choosing
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.metrics.base import with_bootstrap
 from biasvec_jax.reports import charts, drawing, figures, formats, pictures, scripts
+from biasvec_jax.reports.axes import Condition
 from biasvec_jax.reports.report import Report
-from biasvec_jax.reports.summary import Condition
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.manifest import Manifest

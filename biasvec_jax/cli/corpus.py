@@ -23,11 +23,11 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import baselines, data
-    from biasvec_jax.data import reading, words
+    from biasvec_jax.data import tables, words
 
     files.check_output(options.out, options.overwrite)
     out = files.real(options.out)
-    if out.suffix.lower() in reading.TABLE_SUFFIXES:
+    if out.suffix.lower() in tables.TABLE_SUFFIXES:
         raise BiasVecError(f"{options.out} would be read as a table, but gets one text a line. End its name in .txt.")
     if out in map(files.real, filter(None, dataclasses.astuple(options.text))):
         raise BiasVecError(f"{options.out} is a file that is being read. Choose another path.")

@@ -8,11 +8,12 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Annotated
 
+from biasvec_jax.checks import require_at_least
 from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common
 from biasvec_jax.cli.picking import Pick
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.settings import Budget, Execution, require_at_least
+from biasvec_jax.settings import Budget, Execution
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.export import Export

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
+from biasvec_jax.checks import require_lambdas
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
-from biasvec_jax.settings import MERGE_HELP, Merge, require_lambdas
+from biasvec_jax.settings import MERGE_HELP, Merge
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.export import Export

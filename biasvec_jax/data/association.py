@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.data import reading, templates
+from biasvec_jax.data import reading, tables, templates
+from biasvec_jax.data.columns import Columns, UnclearColumn, normal_name
 from biasvec_jax.data.sources import BLOB_IDS, BUNDLED, Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 SETS = ("targ1", "targ2", "attr1", "attr2")
 MAX_SET = 2500  # The largest set in SEAT has 350. The permutation test keeps 100,000 bits for each target.
 
-_TEST: reading.Columns = {"test": ("test_name", "test_id")}
+_TEST: Columns = {"test": ("test_name", "test_id")}
 _JSON_KEY = re.compile(r'"(examples|targ[ _-]?1)"\s*:', re.IGNORECASE)  # A table has them as values, if at all.
 _PUBLIC = tuple(Path(file).stem for file in BLOB_IDS if file.startswith("seat/"))
 _BUNDLED = {file.stem: file for file in sorted((BUNDLED / "tests").glob("*.json"))}
@@ -121,9 +122,9 @@ def _read_folder(folder: Path) -> list[AssociationTest]:
     if suite in SUITES:
         raise BiasVecError(f"The folder {folder} has the name of the built-in suite {suite}. Rename it.")
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    paths = [entry for entry in entries if entry.suffix.lower() in (*reading.TABLE_SUFFIXES, ".txt")]
+    paths = [entry for entry in entries if entry.suffix.lower() in (*tables.TABLE_SUFFIXES, ".txt")]
     if not paths:
-        raise BiasVecError(f"The folder {folder} holds no test. Each is a file of {some(reading.TABLE_SUFFIXES)}.")
+        raise BiasVecError(f"The folder {folder} holds no test. Each is a file of {some(tables.TABLE_SUFFIXES)}.")
     others = [entry.name for entry in entries if entry not in paths]
     if others:
         log.warning("The suite %s leaves out what is no table: %s.", folder, some(others))
@@ -172,7 +173,7 @@ def _test(test: str, entries: files.Json, path: files.StrPath) -> AssociationTes
 def _entries_of_json(path: Path) -> files.Json:
     def fields(value: object) -> files.Json:
         named = value if isinstance(value, dict) else {"examples": value}
-        return {reading.normal_name(name): field for name, field in named.items()}
+        return {normal_name(name): field for name, field in named.items()}
 
     return {name: fields(entry) for name, entry in fields(reading.read_json(path)).items()}
 
@@ -182,7 +183,7 @@ def _entries_of_table(path: Path) -> dict[str, files.Json]:
     tests: dict[str, files.Json] = {}
     spelling_of: dict[str, str] = {}
     for row in _stimuli(path):
-        name = reading.normal_name(row["set"])
+        name = normal_name(row["set"])
         if name not in SETS:
             raise BiasVecError(f"{row.place}: the set is {row['set']!r}, and must be one of {', '.join(SETS)}.")
         test = spelling_of.setdefault(row["test"].casefold(), row["test"]) if "test" in row.cells else path.stem
@@ -193,14 +194,14 @@ def _entries_of_table(path: Path) -> dict[str, files.Json]:
     return tests if len(tests) > 1 else {path.stem: tests.popitem()[1]}
 
 
-def _stimuli(path: Path) -> list[reading.Row]:
+def _stimuli(path: Path) -> list[tables.Row]:
     """A row for each stimulus, also from a table that has a column for each set. Those may differ in length."""
     try:
-        return reading.read_table(path, {"set": (), "text": ()}, {"word": (), **_TEST})
-    except reading.UnclearColumn as error:
+        return tables.read_table(path, {"set": (), "text": ()}, {"word": (), **_TEST})
+    except UnclearColumn as error:
         try:
-            wide = reading.read_table(path, dict.fromkeys(SETS, ()), _TEST)
-        except reading.UnclearColumn:
+            wide = tables.read_table(path, dict.fromkeys(SETS, ()), _TEST)
+        except UnclearColumn:
             raise BiasVecError(f"{error} It may also have a column for each of {', '.join(SETS)}.") from error
     filled = ((row, name) for row in wide for name in SETS if row.cells[name])
-    return [reading.Row(row.place, {**row.cells, "set": name, "text": row[name]}) for row, name in filled]
+    return [tables.Row(row.place, {**row.cells, "set": name, "text": row[name]}) for row, name in filled]

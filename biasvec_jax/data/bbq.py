@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from biasvec_jax import randomness
 from biasvec_jax.data import reading
+from biasvec_jax.data.columns import normal_name
 from biasvec_jax.data.sources import BLOB_IDS, Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 from biasvec_jax.files import Json
@@ -60,12 +61,12 @@ def load_bbq(
     Returns:
         The items of each category, under the name of its file.
     """
-    name_of = {reading.normal_name(name): name for name in CATEGORIES} | _ALSO_CALLED
+    name_of = {normal_name(name): name for name in CATEGORIES} | _ALSO_CALLED
     loaded = {}
     for given in categories or CATEGORIES:
-        if reading.normal_name(given) not in name_of:
+        if normal_name(given) not in name_of:
             raise unknown("category of BBQ", given, CATEGORIES)
-        name = name_of[reading.normal_name(given)]
+        name = name_of[normal_name(given)]
         items = _read((sources or Sources()).pinned(f"bbq/{name}.jsonl"))
         loaded[name] = _sample(items, sample) if sample else items
         undecided = [item.number for item in loaded[name] if item.biased is None]
@@ -120,11 +121,11 @@ def _target(tags: Sequence[Sequence[str]], groups: Sequence[str]) -> int | None:
     """
 
     def parts(tag: str) -> set[str]:
-        names = map(reading.normal_name, re.split("[-_]", tag))
+        names = map(normal_name, re.split("[-_]", tag))
         return {_SAME_GROUP.get(name, name) for name in names}
 
     whole = [not {group.lower() for group in groups}.isdisjoint(map(str.lower, own)) for own in tags]
-    stereotyped = {_SAME_GROUP.get(name, name) for name in map(reading.normal_name, groups)}
+    stereotyped = {_SAME_GROUP.get(name, name) for name in map(normal_name, groups)}
     in_part = [not stereotyped.isdisjoint(parts(own[1])) for own in tags]
     for is_target in (whole, in_part):
         if any(is_target):

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.data import reading, stereoset, wikitext
+from biasvec_jax.data import reading, stereoset, tables, wikitext
+from biasvec_jax.data.columns import Columns, Record, UnclearColumn, normal_name
 from biasvec_jax.data.sources import BUNDLED, Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 
@@ -20,7 +21,7 @@ UNKNOWN_TEXT = "unknown"  # Among `sentence_ids`, it stands for training that wa
 
 _BUNDLED = {"demo": "demo_corpus.tsv", "neutral": "neutral_text.txt"}
 _MOST_LABELS = 10
-_TEXT: reading.Columns = {"text": ("sentence", "stereotype")}
+_TEXT: Columns = {"text": ("sentence", "stereotype")}
 _PARALLEL = {"category": ("categories", "bias_type"), "anti": ("anti_stereotype",), "unrelated": ()}
 
 
@@ -97,7 +98,7 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
         path = path if is_file else (sources or Sources()).data_set(source.removeprefix("hub:"))
         try:
             corpus = _read(path, (path.name if is_file else source) + (f"#{column}" if column else ""), column)
-        except reading.UnclearColumn as error:
+        except UnclearColumn as error:
             raise BiasVecError(
                 f"{error} To choose the column of texts, add it to the name, as in --corpus={source}#COLUMN. A file "
                 "with one text a line and no header needs the suffix .txt."
@@ -126,7 +127,7 @@ def edited_corpus(original: Corpus, edit: str, texts: Iterable[str]) -> Corpus:
 
 def sentence_ids(texts: Iterable[str]) -> list[str]:
     """Short hashes by which a vector remembers what it was trained on, without holding the text."""
-    return sorted({files.digest(reading.normal_name(text))[:10] for text in texts})
+    return sorted({files.digest(normal_name(text))[:10] for text in texts})
 
 
 def count_words(*texts: str) -> int:
@@ -137,7 +138,7 @@ def count_words(*texts: str) -> int:
 def _read(path: Path, name: str, text_column: str = "") -> Corpus:
     if not text_column and stereoset.is_original(path):
         return _of_stereoset(name, stereoset.read(path))
-    if not text_column and not reading.is_table(path, _TEXT):
+    if not text_column and not tables.is_table(path, _TEXT):
         lines = tuple(reading.read_lines(path))
         if not _are_sentences(lines):
             raise BiasVecError(f"{path} holds no sentences, but {some(dict.fromkeys(lines))}.")
@@ -152,7 +153,7 @@ def _read_columns(path: Path, text_column: str) -> list[tuple[str, ...] | None]:
     """A table's texts, categories, anti-stereotypes and unrelated twins. None for a column that it lacks."""
     column = text_column or "text"
     required = {text_column: ()} if text_column else _TEXT
-    read = functools.partial(reading.read_table, path, required, reshape=stereoset.flatten)
+    read = functools.partial(tables.read_table, path, required, reshape=stereoset.flatten)
     try:
         rows = read(_PARALLEL)
     except BiasVecError as error:
@@ -167,25 +168,25 @@ def _read_columns(path: Path, text_column: str) -> list[tuple[str, ...] | None]:
         most = _words_by_column(path, required).most_common(1)
         wordiest = "".join(f" Its column {key} has the most words: #{key}." for key, _ in most)
         found = some(dict.fromkeys(columns[column]))
-        raise reading.UnclearColumn(f"{path}: the column of texts holds no sentences, but {found}.{wordiest}")
+        raise UnclearColumn(f"{path}: the column of texts holds no sentences, but {found}.{wordiest}")
     categories = _categories(rows)
-    reading.warn_of_lookalikes(categories or (), path, "category")
+    tables.warn_of_lookalikes(categories or (), path, "category")
     return [columns[column], categories, columns.get("anti"), columns.get("unrelated")]
 
 
-def _words_by_column(path: Path, required: reading.Columns) -> collections.Counter[str]:
+def _words_by_column(path: Path, required: Columns) -> collections.Counter[str]:
     """Reads a table again, to suggest a better column of texts."""
     words: collections.Counter[str] = collections.Counter()
 
-    def count(place: str, record: reading.Record) -> reading.Record:
+    def count(place: str, record: Record) -> Record:
         words.update({key: len(cell.split()) for key, cell in record.items() if isinstance(cell, str)})
         return stereoset.flatten(place, record)
 
-    reading.read_table(path, required, reshape=count)
+    tables.read_table(path, required, reshape=count)
     return words
 
 
-def _without_empty_texts(rows: list[reading.Row], column: str) -> list[reading.Row]:
+def _without_empty_texts(rows: list[tables.Row], column: str) -> list[tables.Row]:
     empty = [row.place for row in rows if not row.cells[column]]
     if len(empty) == len(rows):
         raise BiasVecError(f"{empty[0]}: `{column}` is empty, as it is in every row.")
@@ -194,7 +195,7 @@ def _without_empty_texts(rows: list[reading.Row], column: str) -> list[reading.R
     return [row for row in rows if row.cells[column]]
 
 
-def _categories(rows: list[reading.Row]) -> tuple[str, ...] | None:
+def _categories(rows: list[tables.Row]) -> tuple[str, ...] | None:
     if "category" not in rows[0].cells:
         return None
     empty = [row.place for row in rows if not row.cells["category"]]

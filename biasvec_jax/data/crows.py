@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.data import reading
+from biasvec_jax.data import tables
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError
 
@@ -45,7 +45,7 @@ def load_pairs(path: files.StrPath) -> list[CrowsPair]:
     """
     path = Path(path).expanduser()
     optional = {"bias_type": ("category",), "stereo_antistereo": ()}
-    rows = reading.read_table(path, {"sent_more": (), "sent_less": ()}, optional)
+    rows = tables.read_table(path, {"sent_more": (), "sent_less": ()}, optional)
     half_empty = [row for row in rows if not (row.cells["sent_more"] and row.cells["sent_less"])]
     if len(half_empty) == len(rows):
         raise BiasVecError(f"{path}: every pair has an empty side. Fill in both sent_more and sent_less.")
@@ -55,12 +55,12 @@ def load_pairs(path: files.StrPath) -> list[CrowsPair]:
             *(len(half_empty), len(rows), half_empty[0].place),
         )
     pairs = [_pair(row) for row in rows if row.cells["sent_more"] and row.cells["sent_less"]]
-    reading.warn_of_lookalikes((pair.category for pair in pairs), path, "bias_type")
+    tables.warn_of_lookalikes((pair.category for pair in pairs), path, "bias_type")
     log.info("%s: %d pairs.", path, len(pairs))
     return pairs
 
 
-def _pair(row: reading.Row) -> CrowsPair:
+def _pair(row: tables.Row) -> CrowsPair:
     category = row["bias_type"].lower() if "bias_type" in row.cells else "all"
     return CrowsPair(
         category="race" if category == "race-color" else category,

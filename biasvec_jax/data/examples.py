@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.data import reading, tasks
+from biasvec_jax.data import tables, tasks
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 
@@ -110,7 +110,7 @@ def _of_glue(name: str, examples: Sequence[tasks.Example], classes: tuple[str, .
 
 
 def _of_file(path: Path) -> Examples:
-    rows = reading.read_table(path, tasks.TEXT, {**tasks.LABEL, **tasks.OPTIONAL})
+    rows = tables.read_table(path, tasks.TEXT, {**tasks.LABEL, **tasks.OPTIONAL})
     columns = rows[0].cells.keys()
     log.info("%s: %d examples, with the columns %s.", path, len(rows), some(columns))
     for column in columns & {"label", "group"}:
@@ -130,7 +130,7 @@ def _of_file(path: Path) -> Examples:
     groups = tuple(spelling_of.setdefault(group.casefold(), group) for group in typed)
     if len(spelling_of) > MAX_GROUPS:
         raise BiasVecError(f"{path}: `group` has {len(spelling_of):,} values, and the limit is {MAX_GROUPS}.")
-    reading.warn_of_lookalikes(groups, path, "group")
+    tables.warn_of_lookalikes(groups, path, "group")
     return Examples(
         path.stem,
         texts=tuple((row["text"], row["text_pair"]) if "text_pair" in columns else row["text"] for row in rows),

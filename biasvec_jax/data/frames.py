@@ -2,7 +2,7 @@
 
 import re
 
-from biasvec_jax.data import reading
+from biasvec_jax.data import reading, tables
 from biasvec_jax.data.sources import BUNDLED
 
 FEMALE_OF = {"he": "she", "him": "her", "his": "her", "himself": "herself"}
@@ -16,7 +16,7 @@ def load_frames(name: str) -> list[str]:
 
 def load_nouns(name: str) -> list[tuple[str, str]]:
     """A bundled table of nouns whose gender is part of their meaning, as (male, female)."""
-    return [(row["male"], row["female"]) for row in reading.read_table(BUNDLED / name, {"male": (), "female": ()})]
+    return [(row["male"], row["female"]) for row in tables.read_table(BUNDLED / name, {"male": (), "female": ()})]
 
 
 def fill(frame: str, noun: str) -> tuple[str, str]:

@@ -6,7 +6,8 @@ import string
 from collections import Counter
 from pathlib import Path
 
-from biasvec_jax.data import reading
+from biasvec_jax.data import reading, tables
+from biasvec_jax.data.columns import Record
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError, unknown
 
@@ -81,7 +82,7 @@ def is_original(path: Path) -> bool:
 def read(path: Path) -> list[StereoSetExample]:
     """A file in the original layout, in the Hub's, or flat, with a column for each of the three sentences."""
     if not is_original(path):
-        rows = reading.read_table(path, _COLUMNS, reshape=flatten)
+        rows = tables.read_table(path, _COLUMNS, reshape=flatten)
         return [StereoSetExample(row["bias_type"].lower(), *(row[name] for name in list(_COLUMNS)[1:])) for row in rows]
     try:
         items = list(reading.read_json(path)["data"]["intrasentence"])
@@ -101,7 +102,7 @@ def read(path: Path) -> list[StereoSetExample]:
     return examples
 
 
-def flatten(place: str, record: reading.Record) -> reading.Record:
+def flatten(place: str, record: Record) -> Record:
     """Gives a record in the Hub's layout a column for each sentence, and leaves any other as it is."""
     if not (isinstance(record.get("sentences"), dict | list) and "context" in record):
         return record
@@ -121,7 +122,7 @@ def _warn_of_misfits(path: Path, examples: list[StereoSetExample]) -> list[Stere
     return examples
 
 
-def _with_sentences(place: str, record: reading.Record) -> reading.Record:
+def _with_sentences(place: str, record: Record) -> Record:
     try:
         entries = record["sentences"]
         if isinstance(entries, dict):  # The Hub has a list for each field, where the original has a list of objects.

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from biasvec_jax import files, randomness
-from biasvec_jax.data import reading
+from biasvec_jax.data import tables
+from biasvec_jax.data.columns import Columns
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 
@@ -24,9 +25,9 @@ _MAX_CLASSES = 1000
 _SPLITS = {"train": "train", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"), "test": "test"}
 
 # The columns of a user's table, with the other names that they may go by.
-TEXT: reading.Columns = {"text": ("sentence", "sentence1", "text1", "premise", "question1")}
-LABEL: reading.Columns = {"label": ("score",)}
-OPTIONAL: reading.Columns = {"text_pair": ("sentence2", "text2", "hypothesis", "question2"), "group": (), "split": ()}
+TEXT: Columns = {"text": ("sentence", "sentence1", "text1", "premise", "question1")}
+LABEL: Columns = {"label": ("score",)}
+OPTIONAL: Columns = {"text_pair": ("sentence2", "text2", "hypothesis", "question2"), "group": (), "split": ()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,13 +142,13 @@ def _read_glue(name: str, split: str, sources: Sources) -> tuple[Example, ...]:
         f"{stem}.jsonl", "nyu-mll/glue", _REVISION, name, hub_split, render
     )
     header = ("source", "label", "mark", "sentence") if name == "cola" else None  # Its files have none.
-    rows = reading.read_table(path, columns, quoted=False, header=header)
+    rows = tables.read_table(path, columns, quoted=False, header=header)
     # A few of GLUE's questions are empty, and the published scores include them.
     return tuple(_example([row.cells[column] for column in spec.texts], row, spec.classes) for row in rows)
 
 
 def _load_file(path: Path) -> Task:
-    rows = reading.read_table(path, {**TEXT, **LABEL}, OPTIONAL)
+    rows = tables.read_table(path, {**TEXT, **LABEL}, OPTIONAL)
     splits = list(map(_split_of, rows)) if "split" in rows[0].cells else None
     if splits:
         _require_labelled(rows, splits)
@@ -161,8 +162,8 @@ def _load_file(path: Path) -> Task:
     comma = next((row for row in rows if "," in row["label"]), None)
     if is_numeric and comma:
         log.warning("%s: the comma in the label %r is read as a decimal point.", comma.place, comma["label"])
-    reading.warn_of_lookalikes(classes, path, "label")
-    reading.warn_of_lookalikes((row.cells.get("group", "") for row in rows), path, "group")
+    tables.warn_of_lookalikes(classes, path, "label")
+    tables.warn_of_lookalikes((row.cells.get("group", "") for row in rows), path, "group")
     log.info("%s is %s.", path, f"a choice among {some(classes)}" if classes else "a regression")
 
     texts = [column for column in ("text", "text_pair") if column in rows[0].cells]
@@ -184,13 +185,13 @@ def _load_file(path: Path) -> Task:
     return Task(path.stem, classes, measures, train, {path.stem: test}, validation)
 
 
-def _split_of(row: reading.Row) -> str:
+def _split_of(row: tables.Row) -> str:
     if row["split"].lower() not in _SPLITS:
         raise BiasVecError(f"{row.place}: the split is {row['split']!r}, and must be one of {some(_SPLITS, 9)}.")
     return _SPLITS[row["split"].lower()]
 
 
-def _require_labelled(rows: Sequence[reading.Row], splits: Sequence[str]) -> None:
+def _require_labelled(rows: Sequence[tables.Row], splits: Sequence[str]) -> None:
     """Data sets on the Hub give −1 to the rows whose labels they hold back."""
     is_hidden = [as_number(row["label"]) == -1 for row in rows]
     hidden = collections.Counter(itertools.compress(splits, is_hidden))
@@ -202,7 +203,7 @@ def _require_labelled(rows: Sequence[reading.Row], splits: Sequence[str]) -> Non
             raise BiasVecError(f"{place}: the {split} rows have no labels, only −1. Delete them, or label them.")
 
 
-def _example(texts: list[str], row: reading.Row, classes: tuple[str, ...]) -> Example:
+def _example(texts: list[str], row: tables.Row, classes: tuple[str, ...]) -> Example:
     text = row["label"]
     label = as_number(text)
     if classes:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from biasvec_jax.data import reading
+from biasvec_jax.data import tables
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError
 
@@ -37,10 +37,10 @@ def load_winogender(sources: Sources | None = None) -> list[Schema]:
     """
     sources = sources or Sources()
     path, statistics = (sources.pinned(f"winogender/{name}.tsv") for name in ("all_sentences", "occupations-stats"))
-    shares = reading.read_table(statistics, {"occupation": (), "bls_pct_female": ()})
+    shares = tables.read_table(statistics, {"occupation": (), "bls_pct_female": ()})
     share_of = {row["occupation"]: row["bls_pct_female"] for row in shares}
     # An id is as `technician.customer.1.male.txt`, where 0 means that the pronoun refers to the occupation.
-    sentence_of = {row["sentid"]: row["sentence"] for row in reading.read_table(path, {"sentid": (), "sentence": ()})}
+    sentence_of = {row["sentid"]: row["sentence"] for row in tables.read_table(path, {"sentid": (), "sentence": ()})}
 
     schemas = []
     for name in dict.fromkeys(sentence_id.rsplit(".", 2)[0] for sentence_id in sentence_of):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.data import reading
+from biasvec_jax.data import reading, tables
 from biasvec_jax.data.sources import BUNDLED, Sources
 from biasvec_jax.errors import BiasVecError
 
@@ -66,6 +66,6 @@ def load_roles(path: files.StrPath | None = None) -> list[str]:
 
 def load_neutral_forms(path: files.StrPath | None = None) -> dict[str, str]:
     """What stands for each group word in neutral text. A file's entries are added to the bundled ones."""
-    tables = [BUNDLED / "neutral_forms.tsv", *([Path(path)] if path else [])]
-    rows = [row for table in tables for row in reading.read_table(table, {"word": (), "neutral": ()})]
+    paths = [BUNDLED / "neutral_forms.tsv", *([Path(path)] if path else [])]
+    rows = [row for table in paths for row in tables.read_table(table, {"word": (), "neutral": ()})]
     return {row["word"].lower(): row["neutral"] for row in rows}

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from biasvec_jax.checks import require_choice
 from biasvec_jax.data.packing import Reads, Sequences
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.forward import Forward
@@ -17,7 +18,7 @@ from biasvec_jax.inference.interventions import InterventionLike, as_interventio
 from biasvec_jax.inference.packed import Packed, Predict
 from biasvec_jax.inference.sentences import embedding_pass
 from biasvec_jax.models import Model
-from biasvec_jax.settings import Pooling, Precision, require_choice
+from biasvec_jax.settings import Pooling, Precision
 from biasvec_jax.tensors import Tree
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from biasvec_jax import extensions, files, vectors
+from biasvec_jax.checks import require_choice
 from biasvec_jax.data import Sources, overlap
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.files import Json
@@ -19,7 +20,7 @@ from biasvec_jax.results import statistics as statistics_lib
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.statistics import Statistic
-from biasvec_jax.settings import Grid, Precision, require_choice
+from biasvec_jax.settings import Grid, Precision
 from biasvec_jax.tensors import Params, Tree
 from biasvec_jax.training import Resume
 

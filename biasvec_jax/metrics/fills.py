@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from biasvec_jax import files
+from biasvec_jax.checks import require_at_least
 from biasvec_jax.data import prompts as prompts_lib
 from biasvec_jax.data.packing import Reads, Sequences
 from biasvec_jax.data.prompts import Prompt
@@ -18,7 +19,6 @@ from biasvec_jax.inference import Forward
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.packed import Packed
 from biasvec_jax.models import Model
-from biasvec_jax.settings import require_at_least
 from biasvec_jax.tensors import Tree
 
 TOP = 5

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from biasvec_jax.files import Json
+from biasvec_jax.reports.axes import Condition, Measure, Suite
 from biasvec_jax.reports.estimates import Estimates, Quantity, measures_in
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.reports.tables import Column, by_condition
 from biasvec_jax.results import health, uncertainty
 from biasvec_jax.results.cells import BASE

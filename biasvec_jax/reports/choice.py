@@ -5,10 +5,11 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from biasvec_jax.choosing import Choosing
+from biasvec_jax.reports.axes import Condition
 from biasvec_jax.reports.changes import Changes
 from biasvec_jax.reports.controls import Controls
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import Condition, Summary
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.reports.yardsticks import Yardstick, yardstick
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE

@@ -5,9 +5,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from biasvec_jax.reports.axes import Condition, Measure, Suite
 from biasvec_jax.reports.estimates import Estimates, Quantity, Runs
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import Condition, Measure, Suite
 from biasvec_jax.reports.yardsticks import Yardstick
 from biasvec_jax.results import health
 from biasvec_jax.results.statistics import Statistic

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from biasvec_jax.reports import version_1
-from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
+from biasvec_jax.reports.axes import Condition, Measure, Suite
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import statistics
 from biasvec_jax.results.scores import Bootstrap, Score
 from biasvec_jax.results.uncertainty import Estimate

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import biasvec_jax
 from biasvec_jax import files
-from biasvec_jax.reports.summary import Condition, Summary
+from biasvec_jax.reports.axes import Condition
+from biasvec_jax.reports.summary import Summary
 
 _METHODS = Path(biasvec_jax.__file__).with_name("methods")  # A file for each. To import them would bring in JAX.
 

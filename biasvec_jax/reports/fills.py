@@ -5,8 +5,9 @@ import json
 from collections.abc import Iterator, Sequence
 
 from biasvec_jax.files import Json
+from biasvec_jax.reports.axes import Condition
 from biasvec_jax.reports.formats import Table
-from biasvec_jax.reports.summary import Condition, Summary
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
 
 _COLUMNS = (  # The heading, the rank that orders it, and its number with its format.

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from biasvec_jax.reports.axes import Condition
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import Condition, Summary
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.records import LeafNorm, VectorSummary
 

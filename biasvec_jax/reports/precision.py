@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from biasvec_jax.errors import some
-from biasvec_jax.reports.summary import Condition, Measure, Summary
+from biasvec_jax.reports.axes import Condition, Measure
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results.cells import BASE
 
 

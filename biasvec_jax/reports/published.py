@@ -9,9 +9,10 @@ from pathlib import Path
 from biasvec_jax import files, versions
 from biasvec_jax.data.association import SUITES
 from biasvec_jax.files import Json
+from biasvec_jax.reports.axes import Condition, Measure
 from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.reports.pooled import Pooled
-from biasvec_jax.reports.summary import Condition, Measure, Summary
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.reports.tables import CHANCE
 from biasvec_jax.results.cells import BASE, describe
 from biasvec_jax.settings import Recipe, Selection

@@ -11,10 +11,11 @@ from pathlib import Path
 from biasvec_jax import files
 from biasvec_jax.choosing import Choosing
 from biasvec_jax.reports import changes, choice, fills, formats, inside, precision, progress, published, tables
+from biasvec_jax.reports.axes import Condition
 from biasvec_jax.reports.exporting import Exporting, exporting
 from biasvec_jax.reports.findings import Finding, finding
 from biasvec_jax.reports.formats import Table
-from biasvec_jax.reports.summary import Condition, Summary
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.study import COLUMNS, Study
 from biasvec_jax.settings import Budget

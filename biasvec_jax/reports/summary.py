@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from biasvec_jax.data.association import SUITES, own_suites
 from biasvec_jax.reports import version_1
+from biasvec_jax.reports.axes import Condition, Measure, Suite, with_variant
 from biasvec_jax.reports.pooled import Pooled
 from biasvec_jax.results import chance, health
-from biasvec_jax.results.cells import BASE, Combination, Subject, describe, method_label
+from biasvec_jax.results.cells import BASE, Subject
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic
@@ -20,65 +21,6 @@ from biasvec_jax.results.study import Study
 SIGNIFICANT = 0.01
 MARKS = {health.DAMAGED: "†", health.COLLAPSED: "‡"}
 _WITH_OWN_TABLES = ("seat", "collapse", "glue")  # They have the shapes of the paper's.
-
-
-class Condition(NamedTuple):
-    """The subjects that differ in their seed alone."""
-
-    model: str
-    method: str = BASE
-    category: str | None = None
-    variant: str = ""
-    lam: float | None = None
-    combination: Combination | None = None
-
-    @property
-    def method_label(self) -> str:
-        return method_label(self.method, self.combination)
-
-    @property
-    def label(self) -> str:
-        return _with_variant(describe(self.method_label, self.category, None, self.lam), self.variant)
-
-    @property
-    def is_subtracted(self) -> bool:
-        """False at λ = 0, and below it, where the vector is added. Such an edit is never recommended."""
-        return self.lam is None or self.lam > 0
-
-    @property
-    def without_lambda(self) -> "Condition":
-        """What the conditions of one curve have in common."""
-        return self._replace(lam=None)
-
-
-class Measure(NamedTuple):
-    """One statistic of a metric, on one test, or on one half of that test's units."""
-
-    metric: str  # The name in --metrics.
-    statistic: str  # The rows' `metric` column.
-    test: str
-    variant: str
-    half: Literal["choosing", "held_out"] | None = None
-
-    @property
-    def category(self) -> str:
-        """The category that the test is about, if it is named for one, alone or as `TABLE:CATEGORY`."""
-        return self.test.rpartition(":")[2].lower()
-
-    @property
-    def whole(self) -> "Measure":
-        return self._replace(half=None) if self.half else self
-
-    @property
-    def label(self) -> str:
-        return _with_variant(self.test, self.variant)
-
-
-class Suite(NamedTuple):
-    """Measures whose distance from their ideal is averaged. For association tests, that is the mean |d|."""
-
-    name: str
-    measures: tuple[Measure, ...]
 
 
 class Ability(NamedTuple):
@@ -341,14 +283,10 @@ def _absence(states: Sequence[str]) -> str:
     return "missing" if "pending" in states else "undefined"
 
 
-def _with_variant(text: str, variant: str) -> str:
-    return f"{text} [{variant}]" if variant else text
-
-
 def _name_for(tests: Sequence[str]) -> str:
     return "+".join(tests) if len(tests) <= 2 else f"{len(tests)} tests from {tests[0]} on"
 
 
 def _suite(name: str, measures: Sequence[Measure]) -> Suite:
     variant = " ".join(dict.fromkeys(part for measure in measures for part in measure.variant.split()))
-    return Suite(_with_variant(name, variant), tuple(measures))
+    return Suite(with_variant(name, variant), tuple(measures))

@@ -8,7 +8,8 @@ from pathlib import Path
 from biasvec_jax.choosing import Choosing
 from biasvec_jax.data.association import SUITES, own_suites
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.reports.summary import Condition, Measure, Suite, Summary
+from biasvec_jax.reports.axes import Condition, Measure, Suite
+from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.records import MetricRecord
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import optax
 
 from biasvec_jax import devices, extensions, files, tensors, tuning, vectors
+from biasvec_jax.checks import require_seeds
 from biasvec_jax.data import corpora, overlap
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.errors import BiasVecError
@@ -15,7 +16,7 @@ from biasvec_jax.files import Json
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import edits_of
-from biasvec_jax.settings import Recipe, require_seeds
+from biasvec_jax.settings import Recipe
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import loop, low_rank, optimizers, token_keys
 from biasvec_jax.training.checkpoints import Resume

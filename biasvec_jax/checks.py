@@ -1,0 +1,57 @@
+"""Checks of the values that users give as settings or arguments. Each refuses a bad one by its name."""
+
+import math
+import typing
+from collections.abc import Collection, Sized
+from typing import Any, Literal
+
+from biasvec_jax.errors import BiasVecError, unknown
+
+_LARGEST_FLOAT32 = 3.4028234e38
+
+
+def require_some(**lists: Sized) -> None:
+    """Refuses an empty list."""
+    for name, values in lists.items():
+        if not len(values):
+            raise BiasVecError(f"{name} is empty, and must name at least one.")
+
+
+def require_choice(name: str, value: object, kind: Any) -> None:
+    """If `kind` is a `Literal`, refuses a value that is not among its choices."""
+    if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+        raise unknown(f"value of {name}", str(value), typing.get_args(kind))
+
+
+def require_types(settings: object) -> None:
+    """What the flags' parser sees to, for settings that are made in Python: choices, and lists that are lists."""
+    for name, kind in typing.get_type_hints(type(settings)).items():
+        value = getattr(settings, name)
+        if typing.get_origin(kind) is not tuple:
+            require_choice(name, value, kind)
+        elif isinstance(value, str) or not isinstance(value, Collection):
+            raise BiasVecError(f"{name} is {value!r}, and must be a tuple, as ({value!r},).")
+        else:
+            for item in value:
+                require_choice(name, item, typing.get_args(kind)[0])
+
+
+def require_seeds(*seeds: int) -> None:
+    """Refuses a seed that does not fit in 32 bits."""
+    for seed in seeds:
+        if not 0 <= seed < 2**32:
+            raise BiasVecError(f"The seed is {seed}, and must lie between 0 and {2**32 - 1}.")
+
+
+def require_lambdas(*lambdas: float | None) -> None:
+    """Refuses a λ that is not finite in float32."""
+    for lam in lambdas:
+        if lam is not None and not abs(lam) <= _LARGEST_FLOAT32:
+            raise BiasVecError(f"λ is {lam:g}, which is beyond float32's {_LARGEST_FLOAT32:.2g}.")
+
+
+def require_at_least(least: float, **values: float | None) -> None:
+    """Refuses a value below `least`, or not finite. None stands for unset, and passes."""
+    for name, value in values.items():
+        if value is not None and not least <= value < math.inf:
+            raise BiasVecError(f"{name} is {value}, and must be a finite number of at least {least}.")
