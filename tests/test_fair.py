@@ -17,6 +17,7 @@ from biasvec_jax import data, inference, methods, metrics, models, results, trai
 from biasvec_jax.data import overlap
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.plan import make_plan
+from biasvec_jax.inference import masks
 from biasvec_jax.methods import fair, lessons
 from biasvec_jax.methods.leace import eraser
 from biasvec_jax.methods.self_debias import SelfDebias
@@ -34,6 +35,8 @@ LESSONS = [
 
 @pytest.fixture
 def fair_flags(tmp_path):
+    lessons._draw.cache_clear()  # A process says only once what it leaves out.
+    lessons._say_once.cache_clear()
     (tmp_path / "words.json").write_text(json.dumps({"gender": WORDS}))
     return {"categories": "gender", "attribute_words": tmp_path / "words.json", "fit_corpus": "demo", "max_steps": 3}
 
@@ -91,6 +94,40 @@ def test_a_lesson_is_read_where_its_twin_differs_and_an_anchor_at_random(family,
 def test_the_other_words_of_a_lesson_may_be_anchors_but_its_group_stays_in_sight(is_anchor_too, hidden, bert):
     sentences, inputs, _ = targets(bert, [LESSONS[0]._replace(is_anchor_too=is_anchor_too)] * 100)
     assert set(sentences.tokens[inputs.tokens == bert.tokenizer.mask_id]) == set(bert.tokenizer.pieces(hidden))
+
+
+def test_with_one_mask_an_anchor_keeps_its_weight_and_a_margin_has_its_sentence_to_itself(bert):
+    several = Lesson("The man said that he left.", "The woman said that she left.", least=0, most=0)
+    given = [LESSONS[0]._replace(is_anchor_too=True), several, Lesson("Owls hunt mainly at night.")] * 100
+    sentences, _, usual = targets(bert, given)
+    objective = Fairness(bert, given, WORDS).with_one_mask()
+    inputs, reads = objective.targets(bert, sentences, np.arange(len(given)))
+
+    masked = inputs.tokens == bert.tokenizer.mask_id
+    assert sentences.owners[masked].tolist() == reads.sequences.tolist() == sorted(set(reads.sequences))
+    assert sentences.positions[masked].tolist() == reads.positions.tolist()
+    kinds = reads.sequences % 3
+    assert sentences.tokens[masked][kinds == 0].tolist() == [*bert.tokenizer.pieces("late")] * 100
+    assert reads.labels[kinds == 0, -1].tolist() == [2] * 100
+    assert 1 not in kinds
+    assert objective.num_with_several_masks == 100
+    weights = [np.bincount(one.sequences, one.labels[:, -1], len(given))[2::3] for one in (reads, usual)]
+    np.testing.assert_array_equal(*weights)
+    assert set(reads.positions[kinds == 2]) == set(range(1, sentences.lengths[2] - 1))
+
+
+@pytest.mark.parametrize(
+    ("with_several", "with_one", "has_one_mask"), [(True, True, False), (False, True, True), (False, False, False)]
+)
+def test_only_a_base_that_fails_with_several_masks_alone_gets_one(
+    with_several, with_one, has_one_mask, launch, cli, fair_flags, tmp_path, monkeypatch
+):
+    answers = iter([with_several, with_one])
+    monkeypatch.setattr(masks, "beats_chance", lambda *_: next(answers))
+    launch(methods="fair", collapse_check=False, **fair_flags)
+    (path,) = tmp_path.glob("*/vectors/*.safetensors")
+    assert vectors.Vector.load(path).provenance["recipe"].get("one_mask", False) == has_one_mask
+    assert ("so fair masks one" in cli.log) == has_one_mask
 
 
 def test_a_subject_is_taught_only_where_one_group_is_named_and_all_its_words_are_swapped():

@@ -1,10 +1,12 @@
 """A vector that is trained against the stereotypes themselves, with the frozen base as an anchor."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 from biasvec_jax import files
-from biasvec_jax.data import Corpus, overlap
+from biasvec_jax.data import Corpus, load_corpus, overlap
+from biasvec_jax.inference import masks
 from biasvec_jax.methods import lessons
 from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.point import Fit, Point
@@ -13,6 +15,8 @@ from biasvec_jax.training import Resume
 from biasvec_jax.training.objectives.fairness import Fairness, Lesson
 from biasvec_jax.vectors import leafwise
 from biasvec_jax.vectors.storage import Stored
+
+log = logging.getLogger(__name__)
 
 
 class Fair(Method):
@@ -52,9 +56,30 @@ class Fair(Method):
             push=point.setting("fair_push"),
         )
         corpus = Corpus(f"{point.corpus.name} and {point.fit_corpus.name}", tuple(lesson.text for lesson in epoch))
-        fit = point.train(corpus, objective=Fairness(point.model, epoch, words), shared_as=shared_as)
+        fit = _with_masks_it_can_bear(point, corpus, Fairness(point.model, epoch, words), shared_as)
         taught = [sentence for lesson in epoch for sentence in lesson.sentences]
         return towards(fit, taught, scale=point.setting("fair_scale"))
+
+
+def _with_masks_it_can_bear(point: Point, corpus: Corpus, objective: Fairness, shared_as: str) -> Fit:
+    """The training run, with one mask in a text if the base needs that. That is known once its weights are read."""
+    fit = point.train(corpus, objective=objective, shared_as=shared_as)
+    if point.model.config.causal:
+        return fit
+    with_one_mask = point.train(corpus, objective=objective.with_one_mask(), shared_as=shared_as)
+
+    def make(model: Model, resume: Resume | None) -> Stored:
+        neutral = model.tokenizer.encode(load_corpus("neutral").texts, truncate=model.config.max_length)
+        if not masks.needs_one_at_a_time(model, neutral):
+            return fit.make(model, resume)
+        log.warning(
+            "%s fails with several masks in a text, so fair masks one. It learns nothing from the %d of %d lessons "
+            "that need more.",
+            *(model.name, objective.num_with_several_masks, len(corpus)),
+        )
+        return with_one_mask.make(model, resume)
+
+    return dataclasses.replace(fit, make=make)
 
 
 def towards(fit: Fit, taught: Sequence[str], scale: float = 1.0) -> Fit:

@@ -8,8 +8,9 @@ import numpy as np
 
 from biasvec_jax.data import prompts
 from biasvec_jax.data.corpora import Corpus, count_words, load_corpus
-from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax.data.packing import Reads
 from biasvec_jax.files import Json
+from biasvec_jax.inference import masks
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.inference.predictors import Embedder, TokenScorer
 from biasvec_jax.metrics import base
@@ -23,7 +24,6 @@ from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
 
-_MASK_EVERY = 5
 _SPREAD_SENTENCES = 24
 
 
@@ -69,16 +69,14 @@ class _CollapseScorer(base.Scorer):
         if model.config.causal:
             inputs, reads = sequences, Reads.next_tokens(sequences)
         else:
-            chosen = (sequences.positions + sequences.owners) % _MASK_EVERY == 0
-            special = np.isin(sequences.tokens, model.tokenizer.special_ids)
-            inputs, reads = sequences.hide(chosen & ~special, model.tokenizer.mask_id)
+            inputs, reads = masks.mask_every_fifth(model, sequences)
         self._owners = reads.sequences
         self._log_probs = TokenScorer(model, inputs, reads) if model.has_lm_head else None
         self._fills = Fills(model, prompts.for_reports(model.config.causal)) if model.has_lm_head else None
         # A base that only guesses cannot be seen to get worse, and ALBERT-base guesses among so many masks.
-        if self._log_probs and not _beats_chance(model, self._log_probs):
-            alone = None if model.config.causal else _one_mask_at_a_time(model, sequences, reads)
-            if alone and _beats_chance(model, alone):
+        if self._log_probs and not masks.beats_chance(model, self._log_probs):
+            alone = None if model.config.causal else TokenScorer(model, *masks.one_at_a_time(model, sequences, reads))
+            if alone and masks.beats_chance(model, alone):
                 log.info("%s fails with several masks in a text, so its check masks one at a time.", model.name)
                 self._log_probs = alone
             else:
@@ -105,14 +103,3 @@ class _CollapseScorer(base.Scorer):
             return {}
         rows = self._fills(params, projection)
         return {column: [row[column] for row in rows] for column in rows[0]} if rows else {}
-
-
-def _beats_chance(model: Model, log_probs: TokenScorer) -> bool:
-    return bool(-log_probs(model.params).mean() < np.log(model.config.vocab_size))
-
-
-def _one_mask_at_a_time(model: Model, sequences: Sequences, reads: Reads) -> TokenScorer:
-    """The same reads, each in a copy of its sentence that hides nothing else."""
-    copies = sequences.take(reads.sequences)
-    chosen = copies.positions == np.repeat(reads.positions, copies.lengths)
-    return TokenScorer(model, *copies.hide(chosen, model.tokenizer.mask_id))

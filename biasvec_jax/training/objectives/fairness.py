@@ -3,11 +3,12 @@
 Shape letters: M slots, V vocabulary, G groups.
 """
 
+import copy
 import difflib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -92,10 +93,26 @@ class Fairness(Objective):
         by_lesson = [labels_of[lesson] for lesson in lessons]
         self._labels, self._differs = (np.concatenate(arrays) for arrays in zip(*by_lesson, strict=True))
         self._starts = np.cumsum([0, *(len(labels) for labels, _ in by_lesson)])
+        self._has_one_mask = False
+
+    def with_one_mask(self) -> Self:
+        """The same for a base that only guesses among several masks, and so would be a teacher of noise.
+
+        An anchor is asked for one of its chosen tokens, which weighs as much as all of them. Any other lesson is asked
+        only where it differs from its twin, and not at all if that is in several tokens.
+        """
+        limited = copy.copy(self)
+        limited._has_one_mask = True
+        return limited
+
+    @property
+    def num_with_several_masks(self) -> int:
+        """The number of lessons that differ from their twin in several tokens."""
+        return int(np.sum(np.add.reduceat(self._differs, self._starts[:-1], dtype=int) > 1))
 
     @property
     def settings(self) -> Json:
-        return {"lessons": self._digest}
+        return {"lessons": self._digest} | ({"one_mask": True} if self._has_one_mask else {})
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
         lesson_of_token = indices[sentences.owners]
@@ -113,8 +130,14 @@ class Fairness(Objective):
 
         may_anchor = ~has_twin | (self._is_anchor_too[lesson_of_token] & ~is_group_word)
         chosen = (differs | (by_chance & may_anchor)) & is_ordinary
+        labels = _Label(*self._labels[places].T)
+        if self._has_one_mask:
+            is_lone_margin = differs & (_count_in_sentence(sentences, differs) == 1)
+            stands_for = np.where(has_twin, 1, _count_in_sentence(sentences, chosen))
+            labels = labels._replace(weight=labels.weight * stands_for)
+            chosen &= np.where(has_twin, is_lone_margin, _one_in_each_sentence(sentences, chosen))
         inputs, reads = sentences.hide(chosen, model.tokenizer.mask_id)
-        return inputs, reads._replace(labels=self._labels[places[chosen]])
+        return inputs, reads._replace(labels=np.stack(labels, axis=-1, dtype=np.float32)[chosen])
 
     def loss(self, forward: Forward, params: Params, batch: Batch, base: Params) -> jax.Array:
         student = jax.nn.log_softmax(forward.logits(with_frozen_leaves(params, base), batch))
@@ -133,8 +156,7 @@ class Fairness(Objective):
             share = jnp.where(is_anchor, teacher[slots, at], joint + jax.nn.log_sigmoid(sign * wanted))
             teacher = teacher.at[slots, at].set(share)
         divergence = optax.losses.kl_divergence_with_log_targets(student, teacher)
-        loss = divergence + _smooth_l1(margin_error) + _smooth_l1(foil_rise)
-        return jnp.where(is_anchor, ANCHOR_WEIGHT, label.weight) * loss
+        return label.weight * (divergence + _smooth_l1(margin_error) + _smooth_l1(foil_rise))
 
     def slots_per_row(self, model: Model, sentences: Sequences, row_length: int) -> int:
         return row_length // (3 if model.config.causal else 4)
@@ -162,12 +184,26 @@ def _smooth_l1(error: jax.Array) -> jax.Array:
     return optax.losses.huber_loss(error, delta=_QUADRATIC_WITHIN) / _QUADRATIC_WITHIN
 
 
+def _count_in_sentence(sentences: Sequences, marked: np.ndarray) -> np.ndarray:
+    """[T] For each token, how many of its sentence are `marked`."""
+    return np.bincount(sentences.owners[marked], minlength=len(sentences))[sentences.owners]
+
+
+def _one_in_each_sentence(sentences: Sequences, marked: np.ndarray) -> np.ndarray:
+    """[T] One of each sentence's `marked` tokens, at random."""
+    (at,) = np.nonzero(marked)
+    shuffled = at[np.argsort(randomness.fold(sentences.keys[at], "one"), kind="stable")]
+    _, first = np.unique(sentences.owners[shuffled], return_index=True)
+    return np.isin(np.arange(len(marked)), shuffled[first])
+
+
 def _token_labels(model: Model, lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:
     """A `_Label` for each token of the text, and whether the twin differs there. A stretch's first has the margin."""
     texts = [lesson.text, lesson.twin or lesson.text, lesson.foil or lesson.text]
     ours, twin, foil = model.tokenizer.encode(texts, truncate=model.config.max_length).tolist()
     foil_at = {stretch.start: other for stretch, other in _replacements(ours, foil)}
     labels, differs = np.zeros((len(ours), len(_Label._fields)), np.float32), np.zeros(len(ours), bool)
+    labels[:, _Label._fields.index("weight")] = ANCHOR_WEIGHT
     for stretch, rival in _replacements(ours, twin):
         token = ours[stretch.start]
         nonsense = foil_at.get(stretch.start, token)
