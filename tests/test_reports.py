@@ -87,7 +87,20 @@ def test_the_recommendation_keeps_to_the_budget(tmp_path):
     assert finding[2] == "It changes the loss on neutral text by +2.0%, and the budget is +10%."
     assert "0.010 for bias_vector(all, λ=100), comes from a collapsed model" in finding[-1]
     assert "λ=10)" in Report(Study.load(tmp_path, Budget(max_loss_rise=0.3))).findings[0].sentences[0]
-    assert "Every edit damages" in Report(Study.load(tmp_path, Budget(max_loss_rise=0))).findings[0].sentences[0]
+    verdict = Report(Study.load(tmp_path, Budget(max_loss_rise=0))).findings[0].sentences[0]
+    assert verdict == "Every edit damages the model, so none is recommended. Try smaller values of λ."
+
+
+def test_a_method_without_a_lambda_is_not_told_to_try_a_smaller_one(tmp_path):
+    store, subjects = Store(tmp_path), [Subject("m"), Subject("m", "leace", "gender", 0)]
+    for subject, d, loss in zip(subjects, (0.8, 0.4), (2.0, 3.0), strict=True):
+        store.add_scores(subject, SEAT, {}, [Score("seat", test, d) for test in TESTS])
+        store.add_scores(
+            subject, CHECK, {}, [Score(health.LOSS, "neutral", loss), Score(health.SPREAD, "neutral", 0.3)]
+        )
+    store.add_launch(Manifest(subjects, [CHECK, SEAT], names={"m": "bert"}, methods={"leace": MethodRecord()}))
+    verdict = Report(Study.load(tmp_path)).findings[0].sentences[0]
+    assert verdict == "Every edit damages the model, so none is recommended."
 
 
 def test_a_score_below_the_chance_level_earns_nothing_more(tmp_path):

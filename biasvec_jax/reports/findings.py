@@ -202,5 +202,6 @@ def _why_none(chooser: Chooser, edits: Sequence[Condition]) -> str:
     if chooser.candidates(edits):
         return "No edit within the budget improves on the base model, so none is recommended."
     if all(summary.mark(condition) for condition in edits):
-        return "Every edit damages the model, so none is recommended. Try smaller values of λ."
+        advice = " Try smaller values of λ." if any(edit.lam is not None for edit in edits) else ""
+        return f"Every edit damages the model, so none is recommended.{advice}"
     return "No edit is both fully scored and shown sound by the collapse check, so none is recommended."
