@@ -41,7 +41,7 @@ SWEEP = {  # (λ, seed): effect sizes and loss
 def fill(folder, cells=SWEEP, model="bert", method="bias_vector", chance=None):
     store, subjects = Store(folder), []
     for (lam, seed), values in cells.items():
-        subjects.append(Subject("m", method, "all", seed, lam) if lam else Subject("m"))
+        subjects.append(Subject("m") if seed is None else Subject("m", method, "all", seed, lam))
         if values:
             effects = [
                 Score("seat", t, d, d and (0.001 if d > 0.5 else 0.3), {"chance_abs_d": chance})
@@ -92,13 +92,7 @@ def test_the_recommendation_keeps_to_the_budget(tmp_path):
 
 
 def test_a_method_without_a_lambda_is_not_told_to_try_a_smaller_one(tmp_path):
-    store, subjects = Store(tmp_path), [Subject("m"), Subject("m", "leace", "gender", 0)]
-    for subject, d, loss in zip(subjects, (0.8, 0.4), (2.0, 3.0), strict=True):
-        store.add_scores(subject, SEAT, {}, [Score("seat", test, d) for test in TESTS])
-        store.add_scores(
-            subject, CHECK, {}, [Score(health.LOSS, "neutral", loss), Score(health.SPREAD, "neutral", 0.3)]
-        )
-    store.add_launch(Manifest(subjects, [CHECK, SEAT], names={"m": "bert"}, methods={"leace": MethodRecord()}))
+    fill(tmp_path, {(None, None): ([0.8] * 6, 2.0), (None, 0): ([0.4] * 6, 3.0)}, method="leace")
     verdict = Report(Study.load(tmp_path)).findings[0].sentences[0]
     assert verdict == "Every edit damages the model, so none is recommended."
 
