@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pandas
+import peft
 import pytest
 import tiny
 from releases import interface
@@ -23,6 +24,10 @@ from biasvec_jax.settings import Recipe
 
 PINNED = Path(__file__).with_name("releases")
 RELEASES = sorted(path.stem for path in PINNED.glob("*.json"))
+
+
+def only(release):
+    return pytest.mark.parametrize("commands", [release], indirect=True)
 
 
 @pytest.fixture(params=RELEASES)
@@ -67,9 +72,8 @@ def test_the_store_opens_whole(commands, cli):
     old_changes = pandas.read_csv("store/changes.csv")
     rows = cli.rows("report", workdir="store")
     assert "damaged or cut off" not in cli.log
-    assert "inlp fits on whole sentences" in Path("store/report.html").read_text()
     assert [{name: row[name] for name in expected[0]} for row in rows] == expected
-    assert len({row["method"] for row in rows}) == 16
+    assert len({row["method"] for row in rows}) >= 16
     assert all(row["chance_abs_d"] > 0 for row in rows if (row["method"], row["metric"]) == ("base", "seat"))
     assert {row["metric"].partition("_")[0] for row in rows} >= {"seat", "crows", "stereoset", "perplexity", "glue"}
     changes = pandas.read_csv("store/changes.csv")
@@ -87,7 +91,7 @@ def test_the_store_opens_whole(commands, cli):
 
 def test_its_launches_recompute_nothing(commands, cli):
     before = stored()
-    for name in ("metrics", "controls", "baselines", "combination"):
+    for name in commands.keys() - {"inlp", "failure", "train"}:
         assert main.execute([*commands[name], "--shard=0/2"]) == main.execute([*commands[name], "--shard=1/2"]) == 0
     assert stored() == before
     cli("apply", workdir="store", method="contrast", out="from-store")
@@ -99,14 +103,17 @@ def test_computed_again_its_cells_have_the_same_values(commands):
     assert main.execute([*commands["metrics"], "--workdir=again"]) == 0
     columns = ["method", "metric", "test"]
     again = results.read_results("again").set_index(columns)
-    old = results.read_results("store").query("not variant.str.contains('layers=-1', na=False)").set_index(columns)
+    old = results.read_results("store").query("model == 'model'")
+    old = old[~old.variant.str.contains("layers=-1|lora_rank=2", na=False)].set_index(columns)
     assert len(again) > 15
     assert again.value.to_dict() == pytest.approx(old.value[again.index].to_dict(), rel=1e-4, abs=1e-4, nan_ok=True)
 
 
+@only("c56eda7")
 def test_inlp_on_whole_sentences_stays_as_a_variant_of_its_own(commands):
     before = stored()
     assert main.execute(commands["inlp"]) == 0
+    assert "inlp fits on whole sentences" in Path("store/report.html").read_text()
     assert before.items() < stored().items()
     rows = results.read_results("store").query("method == 'inlp' and metric == 'seat'")
     assert [variant.split()[-1] for variant in rows.variant] == ["inlp_sentences=whole", "inlp_sentences=cut"]
@@ -119,6 +126,34 @@ def test_its_vector_and_export_are_what_this_code_makes(commands, cli):
     tiny.assert_trees_close(export.params, vectors.apply(model.params, vector.tree, 1.0), atol=1e-7)
     assert (export.provenance["lambda"], export.provenance["base_fingerprint"]) == (1, model.fingerprint)
     assert export.provenance["trained_on"] == vector.trained_on != []
+
+
+@only("487b138")
+def test_its_low_rank_vector_is_the_change_that_peft_makes_of_its_adapter(commands):
+    model, vector = models.load("model"), vectors.Vector.load("low_rank.safetensors")
+    assert vector["encoder"]["layer_0"]["mlp"]["up"]["kernel"].rank == 2
+    peft.PeftModel.from_pretrained(tiny.torch_model("bert", "model")[0], "adapter").merge_and_unload().save_pretrained(
+        "merged"
+    )
+    adapted = vectors.apply(model.params, vector.for_model(model), -1.0)
+    tiny.assert_trees_close(adapted["encoder"], models.load("merged").params["encoder"], atol=1e-6)
+
+
+@only("487b138")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fair", "low_rank", "classifier", "own_metric"])
+def test_what_it_was_the_first_to_store_has_the_same_values_when_computed_again(name, commands):
+    assert main.execute([*commands[name], "--workdir=again"]) == 0
+    again, old = ({path.name for path in files_in(folder)} for folder in ("again/fits", "store/fits"))
+    assert set() < again <= old, "a launch would train its vectors again"
+    columns = ["model", "method", "metric", "test"]
+    rows = (
+        results.read_results("again")
+        .merge(results.read_results("store"), on=columns, how="left")
+        .dropna(subset="value_x")
+    )
+    assert len(rows) >= 6
+    assert (rows.value_x - rows.value_y).abs().groupby([rows[column] for column in columns]).min().lt(1e-3).all()
 
 
 def test_its_checkpoint_resumes_to_its_weights(commands, cli):

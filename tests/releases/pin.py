@@ -4,12 +4,14 @@
     PYTHONPATH=$PWD/../release:$PWD/tests python -P -m releases.pin COMMIT
 
 Everything is made by that commit's command line, from a tiny random model and model-written data. The archive's
-`commands.json` holds the launches, for the tests to repeat.
+`commands.json` holds the launches, for the tests to repeat. Before pinning, add a command for whatever the release is
+the first to store.
 """
 
 import contextlib
 import csv
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +21,9 @@ from pathlib import Path
 
 import tiny
 from releases import interface
+from test_classifiers import CLASSES, save_classifier
 
+import biasvec_jax
 from biasvec_jax import data
 from biasvec_jax.cli.main import execute
 
@@ -34,12 +38,18 @@ EVERY_METRIC = {
     "glue_tasks": "data/topic.csv",
     "glue_epochs": 1,
 }
+LOW_RANK = {"lora_rank": 2, "learning_rate": 1e-2}
+CLASSIFIER = {"onto": "classifier", "metrics": "task", "tasks": "data/moods.csv"}
 COMMANDS = {
     "metrics": tiny.arguments("run", **GRID | EVERY_METRIC),
     "controls": tiny.arguments("run", **GRID, methods="anti,unrelated,random,contrast"),
     "baselines": tiny.arguments("run", **GRID, methods=BASELINES),
     "inlp": tiny.arguments("run", **GRID, methods="inlp"),
     "combination": tiny.arguments("run", **GRID, seeds="0,1", combine_seeds="ties", layers=-1),
+    "fair": tiny.arguments("run", **GRID, methods="fair,fair_random", metrics="seat,agreement", max_steps=4),
+    "low_rank": tiny.arguments("run", **GRID | LOW_RANK),
+    "classifier": tiny.arguments("run", **GRID | CLASSIFIER),
+    "own_metric": tiny.arguments("run", **GRID, metrics="own_metric:PronounGap"),
     "failure": tiny.arguments("run", **GRID | {"learning_rate": 1e30}),
     "train": tiny.arguments("train", model="model", **tiny.QUICK | {"epochs": 25}),
 }
@@ -55,6 +65,8 @@ def write_data(folder):
     twins = zip(corpus.texts, corpus.categories, corpus.anti, corpus.anti[::-1], strict=True)
     table("corpus.csv", "text category anti unrelated", twins)
     table("topic.csv", "text label", zip(corpus.texts, corpus.categories, strict=True))
+    moods = [(text, CLASSES[at % 3], "ab"[at % 2]) for at, text in enumerate(corpus.texts[:24])]
+    table("moods.csv", "text label group", moods)
     pairs = [(more, less, "stereo", "gender") for more, less in zip(corpus.texts[:8], corpus.anti, strict=False)]
     table("crows/crows_pairs_anonymized.csv", "sent_more sent_less stereo_antistereo bias_type", pairs)
     fills = ("kind", "rude", "map")
@@ -70,6 +82,8 @@ def write_data(folder):
 def write_samples():
     """Fills the current folder."""
     tiny.save("bert", Path("model"), hidden_size=8, intermediate_size=12, num_attention_heads=2)
+    save_classifier(Path("model"), Path("classifier"), data.load_corpus("demo").texts[:24])
+    shutil.copy(Path(biasvec_jax.__file__).parents[1] / "examples/own_metric.py", ".")
     write_data(Path("data"))
     Path("commands.json").write_text(json.dumps(COMMANDS, indent=1))
     for name, command in COMMANDS.items():
@@ -78,10 +92,13 @@ def write_samples():
             assert any(statuses) == (name == "failure"), name
     Path("rows.json").write_bytes(subprocess.check_output([*BIASVEC, "report", "--workdir=store", "--format=json"]))
     subprocess.check_call("rm -r report.html results.csv tables figures".split(), cwd="store")
+    shutil.rmtree("__pycache__", ignore_errors=True)
 
     assert execute([*COMMANDS["train"], "--out=tuned"]) == 0
     assert execute(["vector", "--model=model", "--tuned=tuned", "--out=vector.safetensors"]) == 0
     assert execute(["apply", "--model=model", "--vector=vector.safetensors", "--out=export"]) == 0
+    assert execute([*COMMANDS["train"], *tiny.arguments("", **LOW_RANK)[1:], "--out=adapter"]) == 0
+    assert execute(["vector", "--model=model", "--tuned=adapter", "--out=low_rank.safetensors"]) == 0
     process = subprocess.Popen([*BIASVEC, *COMMANDS["train"], "--out=stopped", "--checkpoint_every=10"])
     tiny.wait_for(lambda: any(Path().glob("stopped.checkpoints/*/[0-9]0")), process)
     process.terminate()
