@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.typing import ArrayLike
 
 from biasvec_jax.deferred import LowRank, Unread, widened
@@ -163,7 +162,8 @@ def _random_leaf(key: jax.Array, leaf: Any) -> Any:
 
 @jax.jit
 def _noise_like(key: jax.Array, leaf: jax.Array) -> jax.Array:
-    noise = shard_alike(jax.random.normal(key, leaf.shape, leaf.dtype), leaf)[0]
+    # Adding 0 × leaf changes no number. It makes XLA shard the noise as the leaf is sharded, and not draw it whole.
+    noise = jax.random.normal(key, leaf.shape, leaf.dtype) + 0 * leaf
     return noise * jnp.sqrt(jnp.sum(leaf**2) / jnp.sum(noise**2))
 
 
