@@ -46,6 +46,7 @@ setup(
     ],
     extras_require={
         "cuda": ["jax[cuda13]>=0.10"],
+        "gpu-compiler": ["jax[cuda13-local]>=0.10", "nvidia-cuda-nvcc", "nvidia-cuda-runtime", "nvidia-nvvm"],
         "test": [
             "accelerate",
             "hypothesis",

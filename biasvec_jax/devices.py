@@ -1,10 +1,12 @@
 """The device mesh, and the processes that share it."""
 
 import collections
+import contextlib
+import contextvars
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +19,38 @@ from biasvec_jax.errors import BiasVecError, first_line
 log = logging.getLogger(__name__)
 
 AXIS = (sharding.COPIES, sharding.SHARDS)  # A batch is split over both.
+
+
+class _DryRun(NamedTuple):
+    stand_ins: Sequence[Any] | None
+    programs: list[jax.stages.Lowered]
+
+
+_dry_run: contextvars.ContextVar[_DryRun | None] = contextvars.ContextVar("dry_run", default=None)
+
+
+@contextlib.contextmanager
+def dry_run(stand_ins: Sequence[Any] | None = None) -> Iterator[list[jax.stages.Lowered]]:
+    """Within the block, programs can be lowered but not run: `place` gives shapes with shardings, and moves no array.
+
+    Args:
+        stand_ins: the devices that meshes are made of, in place of those at hand.
+
+    Yields:
+        A list that gets the forward passes which the block would have run.
+    """
+    dry = _DryRun(stand_ins, [])
+    token = _dry_run.set(dry)
+    try:
+        yield dry.programs
+    finally:
+        _dry_run.reset(token)
+
+
+def dry_run_programs() -> list[jax.stages.Lowered] | None:
+    """The list that `dry_run` has yielded, or None outside a dry run."""
+    dry = _dry_run.get()
+    return dry.programs if dry else None
 
 
 def data_mesh() -> Mesh:
@@ -33,7 +67,8 @@ def local_mesh() -> Mesh:
 
 
 def _mesh(members: Sequence[Any]) -> Mesh:
-    fsdp = tuning.execution().fsdp
+    fsdp, dry = tuning.execution().fsdp, _dry_run.get()
+    members = dry.stand_ins if dry and dry.stand_ins else members
     if len(members) % fsdp:
         raise BiasVecError(f"--fsdp={fsdp} must divide the number of devices, which is {len(members)}.")
     return Mesh(np.array(members).reshape(-1, fsdp), AXIS)
@@ -61,6 +96,8 @@ def place(tree: Any, mesh: Mesh, *axes: Any) -> Any:
         shardings = jax.tree.map(lambda _: NamedSharding(mesh, PartitionSpec(*axes)), tree)
     else:
         shardings = sharding.shardings(tree, mesh)
+    if _dry_run.get():
+        return jax.tree.map(lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), tree, shardings)
     if not mesh.is_multi_process and not deferred.any_in(tree):
         return jax.device_put(tree, shardings)
     return jax.tree.map(place_leaf, tree, shardings)

@@ -39,6 +39,7 @@ Kind = Literal["embedding", "kernel", "bias", "norm"]
 Precision = Literal["float32", "tensorfloat32", "bfloat16"]
 Merge = Literal["linear", "slerp"]
 Dtype = Literal["float32", "bfloat16", "float16"]
+Gpu = Literal["h100", "a100", "a6000"]
 Keep = Literal["all", "first_seed", "none"]
 Rule = Literal["sum", "mean", "ties", "dare", "consensus", "orthogonal"]
 

@@ -103,11 +103,16 @@ def using(execution: Execution) -> Iterator[None]:
         _execution.reset(token)
 
 
+def execution_as_given() -> Execution:
+    """The settings in force. Unlike `execution`, this does not start JAX."""
+    return _execution.get(Execution())
+
+
 def execution() -> Execution:
     """The settings in force, with the device's own tuning where none is named."""
     import jax  # The command line enters `using` for commands that need no JAX too.
 
-    given = _execution.get(Execution())
+    given = execution_as_given()
     if given.tuned_for:
         return given
     return dataclasses.replace(given, tuned_for="cpu" if jax.default_backend() == "cpu" else "accelerator")

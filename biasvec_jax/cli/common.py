@@ -18,6 +18,7 @@ from biasvec_jax.settings import (
     Budget,
     Execution,
     Fitting,
+    Gpu,
     Grid,
     Merge,
     Scoring,
@@ -39,6 +40,11 @@ Workdir = Annotated[str, "The folder that holds the grid's results."]
 DataDir = Annotated[str | None, "Where to look for data sets before $BIASVEC_DATA_DIR and the per-user cache."]
 Overwrite = Annotated[bool, "Replace --out if it exists."]
 AttributeWords = Annotated[str | None, f"For the metric task. {ATTRIBUTE_WORDS_HELP}"]
+DryRunGpu = Annotated[
+    Gpu | None,
+    "With --dry_run: compile for this GPU, h100, a100 (80 GB) or a6000, which need not be there, and say whether the "
+    "work fits. It needs the extra gpu-compiler.",
+]
 Format = Annotated[Literal["table", "json", "csv"], "How results are printed on standard output."]
 
 
@@ -166,6 +172,11 @@ def write_export(edited: "Export", out: str, overwrite: bool = False) -> Json:
 def executing(options: object) -> contextlib.AbstractContextManager[None]:
     """Puts a command's `Execution` flags in force, if it has them."""
     return tuning.using(getattr(options, "execution", Execution()))
+
+
+def require_dry_run_for(gpu: Gpu | None, dry_run: bool) -> None:
+    if gpu and not dry_run:
+        raise BiasVecError(f"--gpu={gpu} needs --dry_run. A real launch uses the devices that it finds.")
 
 
 def start_jax() -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common, report
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Budget, Checkpointing, Execution, Grid, Keep
+from biasvec_jax.settings import Budget, Checkpointing, Execution, Gpu, Grid, Keep
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.runner import Launch
@@ -38,10 +38,12 @@ class Options(GridFlags):
     workdir: common.Workdir
     shard: Annotated[str, "I/N: do part I of N, from 0. With several parts, `biasvec report` follows."] = "0/1"
     dry_run: Annotated[bool, "List the work that is left, with its disk and memory, and do none of it."] = False
+    gpu: common.DryRunGpu = None
     report_only: Annotated[bool, "Only write the report, with this grid's budget and way of choosing."] = False
     saved: common.Predictions = common.Predictions()
 
     def __post_init__(self) -> None:
+        common.require_dry_run_for(self.gpu, self.dry_run)
         if not re.fullmatch(r"\d+/\d+", self.shard):
             raise BiasVecError(f"--shard={self.shard} must have the form I/N, as 0/4.")
         if self.saved.predictions and (self.report_only or not self.shard.endswith("/1")):
@@ -66,14 +68,14 @@ def run(options: Options) -> None:
 
     options.saved.check(options.grid.scoring)
     if options.dry_run:
-        memory.stand_in_for_devices(options.execution.fsdp)
+        memory.start_for(options.gpu)
     common.start_jax()
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
     launch = Launch(options.grid, options.workdir, sources, (index, count), options.keep_vectors, options.checkpointing)
     yardsticks.check(options.choosing, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
     if options.dry_run:
-        _print_work(launch, options.format)
+        _print_work(launch, options.gpu, options.format)
         launch.check_room()
         return
     failures = launch.run()
@@ -90,12 +92,15 @@ def run(options: Options) -> None:
         )
 
 
-def _print_work(launch: "Launch", form: str) -> None:
+def _print_work(launch: "Launch", gpu: Gpu | None, form: str) -> None:
     from biasvec_jax.experiments import memory
     from biasvec_jax.reports import formats
 
     work = launch.work()
-    gigabytes = memory.of_jobs([left.job for left in work if left.fits or left.cells], launch.grid.scoring)
+    with memory.compiling_for(gpu):
+        needs = memory.of_jobs([left.job for left in work if left.fits or left.cells])
+    estimates = {model: memory.columns(need, gpu) for model, need in needs.items()}
+    no_estimate = dict.fromkeys(next(iter(estimates.values()), ["estimated_gb_per_device"]))
     counted = ("fits", "training_steps", "cells", "kept_bytes")
     by_place: dict[tuple[object, ...], dict[str, Any]] = {}
     for left in work:
@@ -103,11 +108,14 @@ def _print_work(launch: "Launch", form: str) -> None:
         row = by_place.setdefault(tuple(place.values()), place | dict.fromkeys(counted, 0))
         for column in counted:
             row[column] += getattr(left, column)
-        row["estimated_gb_per_device"] = gigabytes.get(left.job.model.identity)
+        row |= estimates.get(left.job.model.identity, no_estimate)
     rows, (needed, free) = list(by_place.values()), launch.disk()
     fits, steps, cells = (sum(row[column] for row in rows) for column in ("fits", "training_steps", "cells"))
     total = (
         f"{fits:,} vectors or projections to fit, in {steps:,} training steps, and {cells:,} cells to score. "
         f"That needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free."
     )
-    common.print_rows(rows, form, lambda: formats.as_text(formats.of_rows("Work left", rows, total, labels=2)))
+    advice = {f" For {row['model']}: {row['advice']}": None for row in rows if row.get("advice")}
+    shown = [{column: value for column, value in row.items() if column != "advice"} for row in rows]
+    table = formats.of_rows("Work left", shown, total + "".join(advice), labels=2)
+    common.print_rows(rows, form, lambda: formats.as_text(table))

@@ -41,12 +41,16 @@ class Options:
         tuple[int, ...], "The GPUs of its machine that this process of a job uses, as 0,1. Unset, JAX chooses."
     ] = ()
     dry_run: Annotated[bool, "Check the model, the corpus and --out, estimate the memory, and do not train."] = False
+    gpu: common.DryRunGpu = None
     execution: Execution = Execution()
     data_dir: common.DataDir = None
     overwrite: common.Overwrite = False
     format: common.Format = "table"
 
     def __post_init__(self) -> None:
+        common.require_dry_run_for(self.gpu, self.dry_run)
+        if self.gpu and (self.coordinator or self.distributed):
+            raise BiasVecError("--gpu compiles for all --fsdp GPUs in one process. Leave out the flags of the job.")
         if len({part is None for part in (self.coordinator, self.num_processes, self.process_id)}) > 1:
             raise BiasVecError("--coordinator, --num_processes and --process_id go together.")
         if self.local_device_ids and not (self.coordinator or self.distributed):
@@ -66,7 +70,7 @@ def run(options: Options) -> None:
     if options.distributed or options.coordinator:
         startup.join_cluster(options.coordinator, options.num_processes, options.process_id, options.local_device_ids)
     if options.dry_run:
-        memory.stand_in_for_devices(options.execution.fsdp)
+        memory.start_for(options.gpu)
     common.start_jax()
     model = read(options.model)
     check_destination(options.out, options.overwrite, model)
@@ -80,8 +84,9 @@ def run(options: Options) -> None:
         log.warning("%s is a checkpoint of other settings. This run neither resumes from it nor deletes it.", others[0])
     if options.dry_run:
         loop.warn_of_long_warmup(options.recipe, training.steps)
-        needed = memory.in_gigabytes(memory.of_training(training.problem()), model.name)
-        common.print_summary(summary | {"estimated_gb_per_device": needed}, options.format)
+        with memory.compiling_for(options.gpu):
+            need = memory.of_training(training.problem(), model.params)
+        common.print_summary(summary | memory.columns(need, options.gpu), options.format)
     files.check_room(options.out, copies * training.size)
     if options.dry_run:
         return

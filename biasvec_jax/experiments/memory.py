@@ -1,27 +1,29 @@
-"""How much of each device's memory some work will take, according to the programs that are compiled for it.
+"""How much of each device's memory a launch will take, according to the programs that are compiled for it.
 
-No program is run. Each is compiled for the devices at hand, so an estimate that is made on a
-CPU for GPUs is only a guide.
+The training step and the forward passes of the metrics are compiled as a launch would compile them. None is run, and no
+weight goes to a device.
 """
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from biasvec_jax import devices, sharding, tuning
-from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax import devices, extensions, gpus, tensors, tuning
+from biasvec_jax.errors import some
 from biasvec_jax.experiments.jobs import FITS_AT_HAND, Job
-from biasvec_jax.inference import Forward
-from biasvec_jax.inference.packed import Packed
+from biasvec_jax.files import Json
+from biasvec_jax.metrics import Glue, Metric
+from biasvec_jax.metrics.base import key_of, scorer_of
 from biasvec_jax.models import Model
-from biasvec_jax.settings import Precision, Scoring
+from biasvec_jax.settings import Gpu
+from biasvec_jax.tensors import Params
 from biasvec_jax.training import loop, low_rank, step
 from biasvec_jax.training.batches import Batches
 from biasvec_jax.training.problem import Problem
@@ -29,86 +31,175 @@ from biasvec_jax.vectors import Vector
 
 log = logging.getLogger(__name__)
 
-_SENTENCE = 32  # Tokens.
+_LARGEST_SHARE = 0.95  # Of a GPU, that JAX can be given. CUDA's libraries need the rest.
 
 
-def stand_in_for_devices(count: int) -> None:
-    """Lets a machine with no accelerator compile for this many devices. It must come before JAX's first use."""
-    if count > 1 and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
+class Need(NamedTuple):
+    """The bytes that one piece of work takes on each device.
+
+    Attributes:
+        work: what a message calls it.
+        weights: of all that has the shape of the weights: the base, vectors, gradients and the optimiser's state.
+        activations: of the rest, which grows with the batch.
+        accumulate_flag: the flag that splits the batch into parts. Scoring has none.
+        accumulate: that flag's present value.
+    """
+
+    work: str
+    weights: int
+    activations: int
+    accumulate_flag: str | None = None
+    accumulate: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.activations
+
+    def beside(self, other_weights: int) -> "Need":
+        return self._replace(weights=self.weights + other_weights)
+
+
+def start_for(gpu: Gpu | None) -> None:
+    """Sets JAX up to compile for `gpu`, or for as many devices as `--fsdp` needs. It must precede JAX's first use."""
+    if gpu:
+        jax.config.update("jax_platforms", "cpu")
+    if tuning.execution_as_given().fsdp > 1 and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # JAX has started, and the mesh will say what it lacks.
-            jax.config.update("jax_num_cpu_devices", count)
+            jax.config.update("jax_num_cpu_devices", tuning.execution_as_given().fsdp)
 
 
-def in_gigabytes(needed: int, name: str) -> float:
-    """Rounds an estimate for the model `name`, and warns if the device at hand has less."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    if needed > limit:
-        log.warning(
-            "%s needs about %.0f GB on each device, and JAX may use %.0f GB. See --fsdp, --lora_rank, --base_dtype, "
-            "--remat and --accumulate.",
-            *(name, needed / 1e9, limit / 1e9),
-        )
-    return float(f"{needed / 1e9:.3g}")
+@contextlib.contextmanager
+def compiling_for(gpu: Gpu | None) -> Iterator[None]:
+    """The block in which to estimate: for as many GPUs of that kind as `--fsdp` names, or for the devices at hand."""
+    execution = tuning.execution_as_given()
+    if gpu:
+        execution = dataclasses.replace(execution, tuned_for=execution.tuned_for or "accelerator")
+    with tuning.using(execution), devices.dry_run(gpus.compile_only(gpu, execution.fsdp) if gpu else None):
+        yield
 
 
-def of_jobs(jobs: Sequence[Job], scoring: Scoring) -> dict[str, float]:
-    """The gigabytes that each model needs, by its identity. Of runs that are alike, only the costliest is compiled."""
-    estimates = {}
+def columns(need: Need, gpu: Gpu | None) -> Json:
+    """The estimate as a dry run prints it. Where the device's memory is known, also whether it fits, and the cure."""
+    estimate = {"estimated_gb_per_device": _gigabytes(need.total)}
+    if gpu:
+        available = gpus.SPECS[gpu].device_memory_size * gpus.memory_share()
+    elif not (available := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)):
+        return estimate
+    fits = need.total <= available
+    verdict = {"fits_in_memory": fits, "advice": None if fits else _advice(need, available)}
+    return estimate | {"available_gb_per_device": _gigabytes(available)} | verdict
+
+
+def _advice(need: Need, available: float) -> str:
+    """Names the flags that shrink the larger part of the need. Their values are a first guess, to be tried dry."""
+    execution, cures = tuning.execution(), []
+    if need.total <= available / gpus.memory_share() * _LARGEST_SHARE:
+        cures.append(f"set XLA_CLIENT_MEM_FRACTION={_LARGEST_SHARE}")
+    room = available - need.weights
+    if need.accumulate_flag and room > 0.2 * available:
+        parts = need.accumulate * _power_of_two_from(need.activations / room)
+        cures.append(f"pass --{need.accumulate_flag}={parts}" + ("" if execution.goes_by_layer else " or --remat"))
+    elif need.activations < 0.8 * available or need.accumulate_flag:
+        factor = _power_of_two_from(need.weights / max(available - need.activations, 0.5 * available))
+        cures.append(f"share the weights among more GPUs with --fsdp={execution.fsdp * factor}")
+        cures.append("train a low-rank vector with --lora_rank=16")
+        if execution.base_dtype == "float32":
+            cures.append("pass --base_dtype=bfloat16 if the model is stored so")
+    else:
+        cures.append("score shorter texts")
+    return (
+        f"{need.work} needs {_gigabytes(need.weights):g} GB for weights and {_gigabytes(need.activations):g} GB for "
+        f"activations. To make it fit, {', or '.join(cures)}."
+    )
+
+
+def of_jobs(jobs: Sequence[Job]) -> dict[str, Need]:
+    """The largest need of each model, by its identity. Of training runs that are alike, the costliest is compiled."""
+    models = {job.model.identity: job.model for job in jobs}
     most_fits = max((len(job.fits) for job in jobs), default=0)
-    for identity, model in {job.model.identity: job.model for job in jobs}.items():
-        fits = sorted((fit for job in jobs if job.model is model for fit in job.fits), key=lambda fit: fit.cost)
-        runs = {(type(fit.run.objective), fit.run.recipe): fit.run for fit in fits if fit.run}
-        ranks = [fit.run.recipe.lora_rank if fit.run else None for fit in fits if fit.kind is Vector]
-        rank = max(filter(None, ranks)) if ranks and all(ranks) else None
-        earlier = _vector_size(model, rank) * min(FITS_AT_HAND, most_fits - 1)
-        needs = [earlier + of_training(run.problem()) for run in runs.values()]
-        needs.append(of_scoring(model, rank, min(FITS_AT_HAND, most_fits) + 1, scoring.scoring_precision))
-        estimates[identity] = in_gigabytes(max(needs), model.name)
-    return estimates
+    return {
+        identity: max(_needs([job for job in jobs if job.model is model], most_fits), key=lambda need: need.total)
+        for identity, model in models.items()
+    }
 
 
-def of_training(problem: Problem) -> int:
-    """The bytes of the first step: the base, the trained weights, the optimiser's state and the step's own arrays."""
+def _needs(jobs: Sequence[Job], most_fits: int) -> Iterator[Need]:
+    """Those of one model's jobs, of which none has more than `most_fits` fits."""
+    base, curves = jobs[0].model, [curve for job in jobs for curve in job.curves]
+    fits = sorted((fit for job in jobs for fit in job.fits), key=lambda fit: fit.cost)
+    ranks = [fit.run.recipe.lora_rank if fit.run else None for fit in fits if fit.kind is Vector]
+    vector = vector_size(base, max(filter(None, ranks)) if ranks and all(ranks) else None)
+
+    scored = curves[0].model  # Under --onto it is a descendant, which stays on the devices while the base is trained.
+    earlier = vector * min(FITS_AT_HAND, most_fits - 1) + (0 if scored is base else _held(_placed(scored.params)))
+    of_baselines = {fit.key for curve in curves if "fit_batch_size" in curve.subjects[0].settings for fit in curve.fits}
+    for fit in {(type(fit.run.objective), fit.run.recipe): fit for fit in fits if fit.run}.values():
+        assert fit.run
+        prefix = "fit_" if fit.key in of_baselines else ""
+        yield of_training(fit.run.problem(), base.params, f"{prefix}accumulate").beside(earlier)
+
+    vectors = vector * (min(FITS_AT_HAND, most_fits) + 1)
+    metrics = list({key_of(metric): metric for curve in curves for metric in curve.metrics}.values())
+    for metric in {metric.task.name: metric for metric in metrics if isinstance(metric, Glue)}.values():
+        need = of_training(*metric.largest_problem(scored), "glue_accumulate")
+        yield need._replace(work=f"Fine-tuning on {metric.task.name}").beside(vectors + _held(_placed(scored.params)))
+    if own := [metric.name for metric in metrics if not extensions.is_built_in(metric)]:
+        log.warning("A dry run calls no metric of your own, so the memory estimate leaves out %s.", some(own))
+    built_in = [metric for metric in metrics if extensions.is_built_in(metric) and not metric.fine_tunes]
+    yield of_scoring(scored, built_in).beside(vectors)
+
+
+def training_program(problem: Problem, params: Params) -> tuple[jax.stages.Lowered, step.State]:
+    """The first dispatch of a run that starts from `params`, and the shapes of the state that it updates."""
     recipe, mesh = problem.recipe, devices.data_mesh()
-    base = trained = _abstract(problem.model.params, mesh)
+    forward, base = devices.place((problem.forward, params), mesh)
+    trained = base
     if recipe.lora_rank:
         trained = jax.eval_shape(functools.partial(low_rank.initial_factors, base, recipe.lora_rank, problem.seed))
-    state = _abstract(jax.eval_shape(functools.partial(step.fresh_state, problem.optimizer, mesh), trained), mesh)
+    state = devices.place(jax.eval_shape(functools.partial(step.fresh_state, problem.optimizer, mesh), trained), mesh)
     steps, _ = loop.prepare(Batches(problem, mesh.size), range(1), recipe, problem.steps, mesh)
     update = step.updater(problem.objective, mesh, problem.optimizer, bool(recipe.lora_rank))
-    return _held((base, state)) + _scratch(update.lower(state, steps, problem.forward, base))
+    return update.lower(state, steps, forward, base), state
 
 
-def of_scoring(model: Model, lora_rank: int | None, num_vectors: int = 2, precision: Precision = "float32") -> int:
-    """The bytes of the base, some vectors, the edited weights, and a full batch in which every token is scored."""
-    mesh = devices.local_mesh()
-    base = _abstract(model.params, mesh)
-    edited = _in_float32(base, mesh)
-
-    shape = (mesh.size * tuning.current().scoring_tokens // _SENTENCE, min(_SENTENCE, model.config.max_length))
-    sentences = Sequences.of(np.random.default_rng(0).integers(model.config.vocab_size, size=shape).tolist())
-    predict = Forward.label_log_probs if model.has_lm_head else Forward.hidden
-    packed = Packed(sentences, Reads.next_tokens(sentences), predict, Forward(model.config, precision))
-    held = _held((base, edited)) + num_vectors * _vector_size(model, lora_rank)
-    return held + _scratch(packed.program.lower(packed.forward, edited, packed.batches[0]))
+def of_training(problem: Problem, params: Params, accumulate_flag: str = "accumulate") -> Need:
+    """The base, the trained weights, the optimiser's state, the gradient and the step's own arrays."""
+    program, state = training_program(problem, params)
+    scratch = _scratch(program)
+    gradient = min(scratch, _held(state.params))
+    weights = _held((devices.place(params, devices.data_mesh()), state)) + gradient
+    return Need("Training", weights, scratch - gradient, accumulate_flag, problem.recipe.accumulate)
 
 
-def _vector_size(model: Model, lora_rank: int | None) -> int:
-    dense = _in_float32(model.params, devices.local_mesh())
+def scoring_programs(model: Model, metrics: Sequence[Metric]) -> list[jax.stages.Lowered]:
+    """The forward passes that these metrics make of an edited model."""
+    scorers = [scorer_of(metric, model) for metric in metrics]
+    with devices.dry_run(list(devices.local_mesh().devices.flat)) as programs:  # Not those of the base.
+        for scorer in scorers:
+            scorer.measure(_in_float32(model.params), None)
+    return programs
+
+
+def of_scoring(model: Model, metrics: Sequence[Metric]) -> Need:
+    """The base, the edited weights, and the largest forward pass of these metrics."""
+    scratch = max(map(_scratch, scoring_programs(model, metrics)), default=0)
+    return Need("Scoring", _held((_placed(model.params), _in_float32(model.params))), scratch)
+
+
+def vector_size(model: Model, lora_rank: int | None) -> int:
+    """The bytes of one of the model's vectors on each device."""
+    dense = _in_float32(model.params)
     if lora_rank:
         return low_rank.vector_size(dense, lora_rank) + _held(low_rank.not_adapted(dense))
     return _held(dense)
 
 
-def _in_float32(tree: Any, mesh: Mesh) -> Any:
-    return _abstract(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, np.float32), tree), mesh)
+def _placed(tree: Params) -> Params:
+    return devices.place(tensors.plain(tree), devices.local_mesh())
 
 
-def _abstract(tree: Any, mesh: Mesh) -> Any:
-    def of_leaf(leaf: Any, placed: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
-
-    return jax.tree.map(of_leaf, tree, sharding.shardings(tree, mesh))
+def _in_float32(tree: Params) -> Params:
+    return _placed(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, np.float32), tree))
 
 
 def _held(tree: Any) -> int:
@@ -120,3 +211,12 @@ def _scratch(lowered: jax.stages.Lowered) -> int:
     """What a program takes beside its arguments."""
     analysis: Any = lowered.compile().memory_analysis()
     return analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+
+
+def _gigabytes(size: float) -> float:
+    return float(f"{size / 1e9:.3g}")
+
+
+def _power_of_two_from(number: float) -> int:
+    """The least that is at least `number`, and at least 2."""
+    return 2 ** max(1, math.ceil(math.log2(number)))

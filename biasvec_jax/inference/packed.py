@@ -72,6 +72,10 @@ class Packed:
         """Returns the predictions in the order of the reads, on the first device."""
         forward = self.forward.replace(intervention=as_intervention(intervention))
         forward, weights = devices.place((forward, tensors.plain(params)), self._mesh)
+        if (programs := devices.dry_run_programs()) is not None:
+            programs.append(self.program.lower(forward, weights, self.batches[0]))
+            # The metric carries on with random numbers, and so asks for its other passes too.
+            return jax.random.normal(jax.random.key(0), (len(self._slot_of), *programs[-1].out_info.shape[1:]))
         results: list[jax.Array] = []
         with progress.bar("Scoring", len(self.batches), unit="batch") as bar:
             for batch in self.batches:

@@ -26,6 +26,7 @@ from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.settings import GLUE_RECIPE, Grid, Recipe
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import Resume, classification
+from biasvec_jax.training.problem import Problem
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,14 @@ class Glue(base.Metric):
 
     def scorer(self, model: Model) -> base.Scorer:
         return _GlueScorer(self, model)
+
+    def largest_problem(self, model: Model) -> tuple[Problem, Params]:
+        """Returns the fine-tuning run that takes the most memory, and the shapes of its weights, for a dry run."""
+        scorer, recipe = _GlueScorer(self, model), max(self.recipes, key=lambda recipe: recipe.batch_size)
+        weights = classification.with_new_head(model, model.params, len(self.task.classes) or 1, self.seed)
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, np.float32), weights)
+        labels = scorer._labels(scorer._train)
+        return classification.problem(model, scorer._sequences, labels, recipe, self.seed), shapes
 
 
 class _Trial(NamedTuple):

@@ -59,6 +59,17 @@ def fine_tune(
     resume: Resume | None = None,
 ) -> Params:
     """Trains a classifier's `weights`. The intervention stays fixed, and applies throughout."""
+    return loop.fit(problem(model, sequences, labels, recipe, seed, intervention), weights, resume)[0]
+
+
+def problem(
+    model: Model,
+    sequences: Sequences,
+    labels: np.ndarray,
+    recipe: Recipe,
+    seed: int,
+    intervention: InterventionLike = None,
+) -> Problem:
+    """What `fine_tune` gives the training loop."""
     forward = Forward(model.config, recipe.precision, as_intervention(intervention))
-    problem = Problem(model, forward, Classification(labels), token_keys.identify(sequences), recipe, seed)
-    return loop.fit(problem, weights, resume)[0]
+    return Problem(model, forward, Classification(labels), token_keys.identify(sequences), recipe, seed)
