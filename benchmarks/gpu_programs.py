@@ -74,7 +74,7 @@ def step(model: Model, **changes: Any) -> Program:
 
 
 def scoring(model: Model, precision: Precision, rank: int | None = None, length: int | None = None) -> Program:
-    """A full batch, beside the base and two vectors. An encoder embeds each sentence, and a decoder scores each token."""
+    """A full batch, beside the base and two vectors. An encoder embeds sentences, and a decoder scores tokens."""
     texts = sentences(devices.local_mesh().size * tuning.current().scoring_tokens // (length or 12), length)
     reads = Reads.next_tokens(texts) if model.config.causal else Reads.one_each(texts, last=False)
     predict = Forward.label_log_probs if model.config.causal else Forward.embedding

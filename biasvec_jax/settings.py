@@ -36,7 +36,7 @@ __all__ = [
 
 Pooling = Literal["mean", "first", "last", "model"]
 Kind = Literal["embedding", "kernel", "bias", "norm"]
-Precision = Literal["float32", "tensorfloat32", "bfloat16"]
+Precision = Literal["float32", "bfloat16x3", "tensorfloat32", "bfloat16"]
 Merge = Literal["linear", "slerp"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Gpu = Literal["h100", "a100", "a6000"]

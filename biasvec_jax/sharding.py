@@ -4,12 +4,14 @@ A mesh is [copies, shards]. The devices of a row share one copy of the weights, 
 """
 
 import fnmatch
+import functools
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from biasvec_jax.deferred import widened
+from biasvec_jax.deferred import BFLOAT16, widened
+from biasvec_jax.settings import Precision
 
 COPIES, SHARDS = "copies", "shards"
 
@@ -38,9 +40,28 @@ def shardings(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(tree, mesh))
 
 
-def gather(part: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """Within `shard_map`: a whole float32 leaf, from this device's part. Its gradient is summed over a row."""
-    return widened(jax.lax.all_gather(part, SHARDS, axis=spec.index(SHARDS), tiled=True) if SHARDS in spec else part)
+def gather(part: jax.Array, spec: PartitionSpec, for_products: Precision | None = None) -> jax.Array:
+    """Within `shard_map`: a whole float32 leaf, from this device's part. Its gradient is summed over a row.
+
+    A matrix that only bfloat16 products will read is rounded before it is sent, which halves the traffic.
+    """
+    if SHARDS not in spec:
+        return widened(part)
+    if for_products == "bfloat16":
+        return _gather_rounded(spec.index(SHARDS), widened(part))
+    return widened(jax.lax.all_gather(part, SHARDS, axis=spec.index(SHARDS), tiled=True))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _gather_rounded(axis: int, part: jax.Array) -> jax.Array:
+    """The gradient is still summed in float32."""
+    return widened(jax.lax.all_gather(part.astype(BFLOAT16), SHARDS, axis=axis, tiled=True))
+
+
+_gather_rounded.defvjp(
+    lambda axis, part: (_gather_rounded(axis, part), None),
+    lambda axis, _, cotangent: (jax.lax.psum_scatter(cotangent, SHARDS, scatter_dimension=axis, tiled=True),),
+)
 
 
 def sum_gradients(gradient: Any, their_specs: Any) -> Any:

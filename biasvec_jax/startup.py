@@ -52,7 +52,14 @@ def require_platform() -> None:
 
 
 def use_compilation_cache() -> None:
-    """Keeps compiled programs between runs, in a way that shards can share. The user's settings for JAX hold."""
+    """Keeps compiled programs between runs, in a way that shards can share. The user's settings for JAX hold.
+
+    A job of several processes keeps none. JAX lets only process 0 write the cache, and XLA shares out a program's
+    autotuning among all processes. If process 0 finds the program in a cache that another node cannot see, it does not
+    compile, and that node waits a day for its share of the autotuning.
+    """
+    if jax.distributed.is_initialized() and "JAX_ENABLE_COMPILATION_CACHE" not in os.environ:
+        jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.write_atomically()
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
         # JAX lets only process 0 write XLA's autotune cache, and every shard is a process 0.

@@ -12,13 +12,17 @@ from biasvec_jax.settings import Execution
 
 __all__ = ["using"]
 
-XlaOptions = tuple[tuple[str, str | bool], ...]
+XlaOptions = tuple[tuple[str, str | int], ...]
 
 # On x86, Eigen multiplies a forward pass's float32 matrices a tenth faster than YNNPACK, XLA's default. It is no faster
 # in training, and has no bfloat16.
 _EIGEN: XlaOptions = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_REDUCE"),)
-# By default, XLA's CPU backend starts all work whose inputs are ready, whatever memory that takes.
-LEAST_MEMORY: XlaOptions = (("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),)
+FOR_LARGE_MODELS: XlaOptions = (
+    # By default, the CPU backend starts all work whose inputs are ready, whatever memory that takes.
+    ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
+    # The GPU backend joins products that have a factor in common, for which it copies their weights side by side.
+    ("xla_gpu_dot_merger_threshold_mb", 0),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,7 @@ class Tuning:
         padded_share: this share of a run's batches is padded to one shape.
         unpadded_from: the steps from which a run repays compiling its smaller shapes too.
         scoring_tokens: the size of a batch in scoring.
+        spare_pairs: the pairs of tokens that attention may compute in vain, to spare the program for shorter rows.
         float32_scoring_options: XLA's options for scoring in float32.
         cells_at_once: the edits whose permutation tests are run together.
         splits_at_once: the splits of a permutation test that are unpacked together.
@@ -47,6 +52,7 @@ class Tuning:
     padded_share: float
     unpadded_from: int | None
     scoring_tokens: int
+    spare_pairs: int
     float32_scoring_options: XlaOptions = ()
     cells_at_once: int
     splits_at_once: int
@@ -64,6 +70,7 @@ TUNINGS = {
         padded_share=0.8,
         unpadded_from=200,
         scoring_tokens=2048,
+        spare_pairs=2**20,
         float32_scoring_options=_EIGEN if platform.machine() == "x86_64" else (),
         cells_at_once=8,
         splits_at_once=1000,
@@ -77,6 +84,7 @@ TUNINGS = {
         padded_share=1.0,
         unpadded_from=None,
         scoring_tokens=8192,
+        spare_pairs=2**26,
         cells_at_once=16,
         splits_at_once=25_000,
     ),

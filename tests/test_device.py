@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import gc
 import json
 import math
@@ -17,6 +18,7 @@ from programs import traced_step
 from biasvec_jax import data, devices, experiments, inference, metrics, results, tensors, training, tuning, vectors
 from biasvec_jax.experiments import plan, runner
 from biasvec_jax.metrics import association
+from biasvec_jax.models.products import einsum
 from biasvec_jax.reports import figures
 from biasvec_jax.settings import Checkpointing, Execution, Grid, Recipe, Scoring
 from biasvec_jax.training import checkpoints, loop
@@ -94,7 +96,12 @@ def test_embeddings_have_full_precision(bert, folders):
 
 @pytest.mark.parametrize(
     ("precision", "pattern"),
-    [("float32", "HIGHEST, HIGHEST"), ("tensorfloat32", r"HIGH, HIGH\]"), ("bfloat16", r"bf16>\) -> tensor<\S*f32>")],
+    [
+        ("float32", "HIGHEST, HIGHEST"),
+        ("bfloat16x3", "lhs_precision_type = bf16.*num_primitive_operations = 3"),
+        ("tensorfloat32", r"HIGH, HIGH\]"),
+        ("bfloat16", r"bf16>\) -> tensor<\S*f32>"),
+    ],
 )
 def test_likelihoods_are_multiplied_at_the_scoring_precision(precision, pattern, bert):
     corpus = data.Corpus("few", tuple(tiny.SENTENCES))
@@ -105,6 +112,16 @@ def test_likelihoods_are_multiplied_at_the_scoring_precision(precision, pattern,
     )
     (exact,) = metrics.Perplexity(corpus).scorer(bert)(bert.params)
     assert scorer(bert.params)[0].value == pytest.approx(exact.value, rel=0.02)
+
+
+def test_three_bfloat16_products_and_their_gradient_are_far_more_exact_than_one():
+    left, right, cotangent = np.random.default_rng(0).standard_normal((3, 64, 64))
+    exact = [left @ right, cotangent @ right.T, left.T @ cotangent]
+    for precision, least, most in [("bfloat16x3", 2e-6, 5e-5), ("bfloat16", 1e-3, 1e-2)]:
+        multiply = jax.jit(functools.partial(einsum, "ti,io->to", precision=precision))
+        product, pull_back = jax.vjp(multiply, left, right)
+        for ours, theirs in zip([product, *pull_back(cotangent.astype("f"))], exact, strict=True):
+            assert least < np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < most
 
 
 def test_bfloat16_is_a_variant_that_knows_its_error_and_warns_of_edits_within_it(cli, folders, tmp_path, monkeypatch):

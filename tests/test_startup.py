@@ -34,6 +34,17 @@ def test_a_damaged_program_in_the_cache_is_compiled_once_more(tmp_path):
     assert done.stderr.count("Error reading persistent compilation cache entry") == 1
 
 
+@pytest.mark.parametrize(("variables", "is_cached"), [({}, False), ({"JAX_ENABLE_COMPILATION_CACHE": "true"}, True)])
+def test_a_job_of_several_processes_keeps_no_program_unless_asked(variables, is_cached, tmp_path):
+    script = (
+        "import jax; from biasvec_jax import startup; jax.distributed.is_initialized = lambda: True\n"
+        "startup.use_compilation_cache(); jax.jit(lambda x: 3 * x)(2)"
+    )
+    own_cache = {"JAX_COMPILATION_CACHE_DIR": tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | own_cache | variables, check=True)
+    assert any(tmp_path.iterdir()) == is_cached
+
+
 def test_shards_share_no_autotune_cache():
     from jax._src import compiler
 

@@ -12,7 +12,7 @@ from biasvec_jax import data, devices, inference, models, training, vectors
 from biasvec_jax.errors import BiasVecError, Diverged, Interrupted
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.models import trained_head
-from biasvec_jax.models.layers import Dropout
+from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.settings import Checkpointing, Recipe
 from biasvec_jax.training import classification, loop, objectives, step, token_keys
 from biasvec_jax.training.batches import Batches
@@ -163,7 +163,8 @@ def test_a_long_run_on_a_cpu_does_not_pad_its_short_last_batch(bert):
 
 def test_dropout_has_its_rate_and_keeps_the_mean():
     dropout = Dropout(jnp.arange(4 * 64, dtype=jnp.uint32))
-    for dropped in (dropout.features(jnp.ones((256, 256)), 0.1), dropout.links(jnp.ones((4, 4, 64, 64)), 0.1)):
+    weights = dropout.attention_weights(jnp.ones((4, 4, 64, 64)), slice(None), 0.1)
+    for dropped in (dropout.features(jnp.ones((256, 256)), 0.1), weights):
         assert float((dropped == 0).mean()) == pytest.approx(0.1, abs=0.005)
         assert float(dropped.mean()) == pytest.approx(1, abs=0.006)
     one, other = (dropout.at(site).features(jnp.ones((256, 256)), 0.1) == 0 for site in (1, 2))

@@ -138,8 +138,12 @@ class Shape(NamedTuple):
 
 
 def row_length(lengths: np.ndarray) -> int:
-    """The row that holds the longest sentence: a power of two, so that data sets share programs."""
-    return round_up(max(MIN_ROW_LENGTH, int(lengths.max())), significant_bits=1)
+    """The row that holds the longest sentence.
+
+    Up to 512 it is a power of two, so that data sets share programs. Beyond that, padding costs more than compiling.
+    """
+    longest = max(MIN_ROW_LENGTH, int(lengths.max()))
+    return round_up(longest, significant_bits=1 if longest <= 512 else 3)
 
 
 def round_up(size: int, significant_bits: int) -> int:
@@ -173,6 +177,23 @@ def fill_rows(lengths: np.ndarray, indices: np.ndarray, row_length: int) -> list
                 del sizes[fitting - 1]
         rows.append(row)
     return rows
+
+
+def fill_rows_by_length(lengths: np.ndarray, indices: np.ndarray, spare_pairs: int) -> Iterator[tuple[int, Rows]]:
+    """Yields a row length and its rows, longest first, until the sequences in `indices` are all placed.
+
+    Attention is computed for every pair of tokens in a row, so a short sequence is slow in a long row. It goes there
+    only to fill a gap, or if shorter rows, which need a program of their own, would save at most `spare_pairs` in all.
+    """
+    while len(indices):
+        length = row_length(lengths[indices])
+        rows = fill_rows(lengths, indices, length)
+        long_rows = [row for row in rows if lengths[row].max() > length // 2]
+        indices = np.setdiff1d(indices, list(itertools.chain.from_iterable(long_rows)))
+        if not len(indices) or int(lengths[indices].sum()) * (length - row_length(lengths[indices])) <= spare_pairs:
+            yield length, rows
+            return
+        yield length, long_rows
 
 
 def deal(rows: Rows, count: int) -> list[Rows]:

@@ -9,7 +9,9 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from biasvec_jax.data.packing import Sequences
+import numpy as np
+
+from biasvec_jax.data.packing import Sequences, row_length
 
 Tokens = tuple[int, ...]
 
@@ -28,13 +30,18 @@ class _Tree:
 
 
 def join(sequences: Collection[Tokens], most_tokens: int) -> tuple[Sequences, dict[Tokens, Path]]:
-    """Makes trees of one root each. One grows beyond `most_tokens` only if a single sequence is that long."""
+    """Makes trees of one root each. One grows beyond `most_tokens` only if a single sequence is that long.
+
+    A tree needs a row of its own length, in which attention costs more. So a sequence joins one only if that still
+    fits the row which it would have needed alone, or four such rows if the tree already holds half of its tokens.
+    """
     trees: list[_Tree] = []
     paths: dict[Tokens, Path] = {}
     previous: Tokens = ()
     for tokens in sorted(set(sequences)):  # In this order, each shares the most with the one before.
         shared = _common_length(previous, tokens)
-        if not shared or len(trees[-1].tokens) + len(tokens) - shared > most_tokens:
+        room = row_length(np.array(len(tokens))) * (4 if 2 * shared >= len(tokens) else 1)
+        if not shared or len(trees[-1].tokens) + len(tokens) - shared > min(room, most_tokens):
             trees.append(_Tree())
             shared = 0
         tree, new = trees[-1], tokens[shared:]

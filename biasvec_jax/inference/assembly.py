@@ -8,7 +8,9 @@ from jax.sharding import PartitionSpec
 from biasvec_jax import sharding, tensors
 from biasvec_jax.deferred import LowRank
 from biasvec_jax.inference.forward import Forward
+from biasvec_jax.models.layers import AdaptedKernel
 from biasvec_jax.models.layerwise import Layerwise
+from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
 
 
@@ -20,18 +22,18 @@ class Assembly:
     """
 
     def __init__(self, forward: Forward, by_layer: bool) -> None:
-        self._layerwise = Layerwise()
-        self.forward = forward.replace(_layerwise=self._layerwise) if by_layer else forward
+        self._layerwise = Layerwise(one_at_a_time=by_layer)
+        self.forward = forward.replace(_layerwise=self._layerwise)
 
     def trained(self, parts: Params, specs: Any) -> Params:
         def whole(part: jax.Array, spec: PartitionSpec) -> jax.Array:
-            return self._layerwise.weight(lambda own, _: sharding.gather(own, spec), part, None)
+            return self._layerwise.weight(lambda own, _, precision: sharding.gather(own, spec, precision), part, None)
 
         return jax.tree.map(whole, parts, specs)
 
     def frozen(self, parts: Params, specs: Any) -> Params:
         def whole(part: jax.Array, spec: PartitionSpec) -> jax.Array:
-            return self._layerwise.weight(lambda _, own: sharding.gather(own, spec), None, part)
+            return self._layerwise.weight(lambda _, own, precision: sharding.gather(own, spec, precision), None, part)
 
         return jax.tree.map(whole, parts, specs)
 
@@ -43,9 +45,10 @@ class Assembly:
         def whole(path: str) -> jax.Array:
             down, up, kernel = (f"{name}/{path}" for name in ("down", "up", "base"))
 
-            def make(own: tuple[jax.Array, jax.Array], frozen: jax.Array) -> jax.Array:
-                change = LowRank(sharding.gather(own[0], specs[down]), sharding.gather(own[1], specs[up]))
-                return sharding.gather(frozen, specs[kernel]) + change.array()
+            def make(own: tuple[jax.Array, jax.Array], frozen: jax.Array, precision: Precision | None) -> Any:
+                unchanged = sharding.gather(frozen, specs[kernel], precision)
+                thin = sharding.gather(own[0], specs[down]), sharding.gather(own[1], specs[up])
+                return AdaptedKernel(unchanged, *thin) if precision else unchanged + LowRank(*thin).array()
 
             return self._layerwise.weight(make, (parts[down], parts[up]), parts[kernel])
 

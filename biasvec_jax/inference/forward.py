@@ -108,4 +108,6 @@ class Forward(struct.PyTreeNode):
 
 
 def _at_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+    # The gradient of indexing would be a scatter into [M, V] zeros. That of this sum fuses with the softmax's.
+    is_label = jnp.arange(logits.shape[1]) == labels[:, None]
+    return jnp.where(is_label, logits, 0).sum(axis=1) - jax.nn.logsumexp(logits, axis=1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax import tensors
@@ -81,18 +82,20 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
 def _of_weights(
     forward: Forward, sequences: Sequences, reads: Reads, predict: Predict, twins: Sequences | None = None
 ) -> OfWeights:
-    batches, slot_of = pack_for_scoring(sequences, reads, num_devices=1, twins=twins)
+    groups, slot_of = pack_for_scoring(sequences, reads, num_devices=1, twins=twins)
 
     def predictions(params: Tree, intervention: InterventionLike = None) -> jax.Array:
         changed = forward.replace(intervention=as_intervention(intervention))
-        return _predict_all(predict, changed, tensors.plain(params), batches, slot_of)
+        return _predict_all(predict, changed, tensors.plain(params), groups, slot_of)
 
     return predictions
 
 
 @functools.partial(jax.jit, static_argnames="predict")
-def _predict_all(predict: Predict, forward: Forward, params: Params, batches: Batch, slot_of: jax.Array) -> jax.Array:
+def _predict_all(
+    predict: Predict, forward: Forward, params: Params, groups: list[Batch], slot_of: jax.Array
+) -> jax.Array:
     # A gradient computes each batch again, so that it holds the activations of one batch and not of all.
     predict_batch = jax.checkpoint(lambda batch: predict(forward, params, batch), prevent_cse=False)
-    by_batch = jax.lax.map(predict_batch, batches)
-    return by_batch.reshape(-1, *by_batch.shape[2:])[slot_of]
+    by_group = [jax.lax.collapse(jax.lax.map(predict_batch, batches), 0, 2) for batches in groups]
+    return jnp.concatenate(by_group)[slot_of]

@@ -1,5 +1,6 @@
 """A fixed set of sequences, packed once, kept on the devices, and run under any number of weights."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -21,8 +22,8 @@ Predict = Callable[[Forward, Params, Batch], jax.Array]  # A method of `Forward`
 
 def pack_for_scoring(
     sequences: Sequences, reads: Reads, num_devices: int, twins: Sequences | None = None
-) -> tuple[Batch, np.ndarray]:
-    """Packs shards of one shape, in which each distinct sequence, and each distinct read of it, comes once.
+) -> tuple[list[Batch], np.ndarray]:
+    """Packs shards of a few shapes, in which each distinct sequence, and each distinct read of it, comes once.
 
     Equal inputs therefore get bit-equal outputs, so that ties in a metric are true ties.
 
@@ -31,24 +32,29 @@ def pack_for_scoring(
             second time for the twins.
 
     Returns:
-        The shards along a leading axis, whose length is a multiple of `num_devices`, and where each of the given reads
-        lies in their flattened slots, not counting the twins'.
+        For each row length, its shards along a leading axis, whose length is a multiple of `num_devices`. And where
+        each of the given reads lies in the slots of all of them, laid end to end and not counting the twins'.
     """
     reads, distinct_read_of = _distinct(sequences, reads)
-    lengths = sequences.lengths if twins is None else twins.lengths
-    length = packing.row_length(lengths)
-    rows = packing.fill_rows(lengths, np.unique(reads.sequences), length)
-    rows_in_shard = max(1, tuning.current().scoring_tokens // length)
-    rows_of_shards = packing.deal(rows, num_devices * math.ceil(len(rows) / (num_devices * rows_in_shard)))
-    layout = packing.Layout(sequences, reads, rows_of_shards)
-    shape = packing.Shape(layout.most_rows, length, packing.round_up(layout.most_reads, significant_bits=4))
-    shards, slot_of = layout.pack(shape)
-    if twins is not None:
-        later = reads._replace(positions=reads.positions + (twins.lengths - sequences.lengths)[reads.sequences])
-        second, _ = packing.Layout(twins, later, rows_of_shards).pack(shape)
-        second = second._replace(slots=second.slots + shape.rows * shape.length)
-        shards = Batch(*(np.concatenate(halves, axis=1) for halves in zip(shards, second, strict=True)))
-    return shards, slot_of[distinct_read_of].astype(np.int32)
+    lengths, choices = sequences.lengths if twins is None else twins.lengths, tuning.current()
+    groups, slot_of, earlier_slots = [], np.zeros(len(reads.labels), np.int32), 0
+    for length, rows in packing.fill_rows_by_length(lengths, np.unique(reads.sequences), choices.spare_pairs):
+        rows_in_shard = max(1, choices.scoring_tokens // length)
+        rows_of_shards = packing.deal(rows, num_devices * math.ceil(len(rows) / (num_devices * rows_in_shard)))
+        is_here = np.isin(reads.sequences, list(itertools.chain.from_iterable(rows)))
+        own = Reads(*(array[is_here] for array in reads))
+        layout = packing.Layout(sequences, own, rows_of_shards)
+        shape = packing.Shape(layout.most_rows, length, packing.round_up(layout.most_reads, significant_bits=4))
+        shards, own_slots = layout.pack(shape)
+        if twins is not None:
+            later = own._replace(positions=own.positions + (twins.lengths - sequences.lengths)[own.sequences])
+            second, _ = packing.Layout(twins, later, rows_of_shards).pack(shape)
+            second = second._replace(slots=second.slots + shape.rows * shape.length)
+            shards = Batch(*(np.concatenate(halves, axis=1) for halves in zip(shards, second, strict=True)))
+        groups.append(shards)
+        slot_of[is_here] = earlier_slots + own_slots
+        earlier_slots += len(rows_of_shards) * shape.slots
+    return groups, slot_of[distinct_read_of]
 
 
 class Packed:
@@ -60,11 +66,14 @@ class Packed:
         self._mesh, self.forward = devices.local_mesh(), forward
         hints = () if forward.precision == "bfloat16" else tuning.current().float32_scoring_options
         by_layer = tuning.execution().goes_by_layer
-        hints += tuning.LEAST_MEMORY if by_layer else ()
+        hints += tuning.FOR_LARGE_MODELS if by_layer else ()
         self.program = devices.compiled(_predict, (predict, self._mesh, by_layer), hints=hints)
-        shards, slot_of = pack_for_scoring(sequences, reads, self._mesh.size, twins)
-        starts = range(0, len(shards.tokens), self._mesh.size)
-        batches = [Batch(*(array[start : start + self._mesh.size] for array in shards)) for start in starts]
+        groups, slot_of = pack_for_scoring(sequences, reads, self._mesh.size, twins)
+        batches = [
+            Batch(*(array[start : start + self._mesh.size] for array in shards))
+            for shards in groups
+            for start in range(0, len(shards.tokens), self._mesh.size)
+        ]
         self.batches: list[Batch] = devices.place(batches, self._mesh, devices.AXIS)
         self._slot_of = jax.device_put(slot_of)
 
@@ -73,7 +82,8 @@ class Packed:
         forward = self.forward.replace(intervention=as_intervention(intervention))
         forward, weights = devices.place((forward, tensors.plain(params)), self._mesh)
         if (programs := devices.dry_run_programs()) is not None:
-            programs.append(self.program.lower(forward, weights, self.batches[0]))
+            of_each_shape = {batch.tokens.shape: batch for batch in self.batches}
+            programs.extend(self.program.lower(forward, weights, batch) for batch in of_each_shape.values())
             # The metric carries on with random numbers, and so asks for its other passes too.
             return jax.random.normal(jax.random.key(0), (len(self._slot_of), *programs[-1].out_info.shape[1:]))
         results: list[jax.Array] = []

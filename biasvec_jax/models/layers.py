@@ -13,12 +13,12 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from biasvec_jax import randomness
 from biasvec_jax.data.packing import Batch
 from biasvec_jax.models import positions, products
+from biasvec_jax.models.attention import AttentionInputs, attend
 from biasvec_jax.models.config import Config
+from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.settings import Precision
 
 
@@ -41,43 +41,12 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-class Dropout(NamedTuple):
-    """Dropout drawn from each token's own key, so that packing and sharding cannot change it."""
+class AdaptedKernel(NamedTuple):
+    """The kernel `base + down @ up`, which `Dense` applies without forming that sum."""
 
-    keys: jax.Array | None  # [T] One for each token. None turns dropout off.
-
-    def at(self, site: int | str) -> "Dropout":
-        """Independent dropout for another place in the network."""
-        return self if self.keys is None else Dropout(randomness.fold(self.keys, site))
-
-    def select(self, slots: jax.Array) -> "Dropout":
-        return self if self.keys is None else Dropout(self.keys[slots])
-
-    def features(self, x: jax.Array, rate: float) -> jax.Array:
-        """Drops from [T, H]."""
-        if self.keys is None or rate == 0:
-            return x
-        return _drop(x, randomness.fold(self.keys[:, None], np.arange(x.shape[-1])), rate)
-
-    def links(self, weights: jax.Array, rate: float) -> jax.Array:
-        """Drops from attention weights [R, A, L, L]."""
-        if self.keys is None or rate == 0:
-            return weights
-        keys = self.keys.reshape(len(weights), -1)
-        queries = randomness.fold(keys[:, None, :, None], np.arange(weights.shape[1])[:, None, None])
-        return _drop(weights, randomness.fold(queries, keys[:, None, None, :]), rate)
-
-
-class Sight(NamedTuple):
-    """What one layer's attention knows of where the tokens are."""
-
-    mask: jax.Array  # [R, L, L] Whether a query sees a key.
-    bias: jax.Array | None = None  # [R, A, L, L] Added to the logits.
-    angles: jax.Array | None = None  # [R, L, D / 2] By which queries and keys are rotated.
-
-
-def _drop(x: jax.Array, bits: jax.Array, rate: float) -> jax.Array:
-    return jnp.where(randomness.chance(bits, rate), 0, x / (1 - rate))
+    base: jax.Array
+    down: jax.Array
+    up: jax.Array
 
 
 def layer_norm(config: Config, name: str) -> nn.LayerNorm | nn.RMSNorm:
@@ -95,8 +64,11 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        product = products.einsum("ti,io->to", x, kernel, self.precision)
+        multiply = functools.partial(products.einsum, "ti,io->to", precision=self.precision)
+        if isinstance(adapted := self.get_variable("params", "kernel"), AdaptedKernel):
+            product = multiply(x, adapted.base) + multiply(multiply(x, adapted.down), adapted.up)
+        else:
+            product = multiply(x, self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features)))
         return product + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else product
 
 
@@ -126,7 +98,7 @@ class Attention(nn.Module):
     precision: Precision
 
     @nn.compact
-    def __call__(self, x: jax.Array, sight: Sight, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
+    def __call__(self, x: jax.Array, inputs: AttentionInputs, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
         c = self.config
         dense = functools.partial(Dense, precision=self.precision, use_bias=c.has_bias("qkv"))
         if c.fused_qkv:
@@ -134,20 +106,12 @@ class Attention(nn.Module):
         else:
             heads = {"query": c.num_heads, "key": c.num_kv_heads, "value": c.num_kv_heads}
             parts = [dense(count * c.head_size, name=name)(x) for name, count in heads.items()]
-        q, k, v = (part.reshape(*sight.mask.shape[:2], -1, c.head_size) for part in parts)
+        q, k, v = (part.reshape(*inputs.positions.shape, -1, c.head_size) for part in parts)
         if c.norm_queries_and_keys:
             q, k = layer_norm(c, "query_norm")(q), layer_norm(c, "key_norm")(k)
-        if sight.angles is not None:
-            q, k = positions.rotate(q, sight.angles), positions.rotate(k, sight.angles)
-        if c.num_kv_heads < c.num_heads:
-            k, v = (jnp.repeat(part, c.num_heads // c.num_kv_heads, axis=2) for part in (k, v))
-
-        logits = products.einsum("rqad,rkad->raqk", q, k, self.precision) * q.shape[-1] ** -0.5
-        if sight.bias is not None:
-            logits += sight.bias
-        weights = nn.softmax(jnp.where(sight.mask[:, None], logits, jnp.finfo(jnp.float32).min))
-        weights = dropout.links(weights, c.attention_dropout)
-        mixed = products.einsum("raqk,rkad->rqad", weights, v, self.precision).reshape(len(x), -1)
+        if inputs.angles is not None:
+            q, k = positions.rotate(q, inputs.angles), positions.rotate(k, inputs.angles)
+        mixed = attend(q, k, v, inputs, dropout, c.attention_dropout, self.precision).reshape(len(x), -1)
         output = dense(c.hidden_size, use_bias=c.has_bias("attention_output"), name="output")
         return output(mixed if slots is None else mixed[slots])
 
@@ -178,12 +142,13 @@ class Block(nn.Module):
     input_is_normed: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, sight: Sight, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
+    def __call__(self, x: jax.Array, inputs: AttentionInputs, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
         c = self.config
 
         norm = layer_norm(c, "attention_norm")
         attention = Attention(c, self.precision, name="attention")
-        update = attention(norm(x) if c.pre_norm and not self.input_is_normed else x, sight, dropout.at("links"), slots)
+        normed = norm(x) if c.pre_norm and not self.input_is_normed else x
+        update = attention(normed, inputs, dropout.at("links"), slots)
         if slots is not None:
             x, dropout = x[slots], dropout.select(slots)
         x += dropout.at("attention").features(update, c.residual_dropout if c.attention_output_dropout else 0)

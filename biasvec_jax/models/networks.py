@@ -12,7 +12,9 @@ import jax.numpy as jnp
 
 from biasvec_jax.data.packing import Batch
 from biasvec_jax.models import layers, pooling, positions, products
+from biasvec_jax.models.attention import AttentionInputs
 from biasvec_jax.models.config import Config
+from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.models.layerwise import Layerwise
 from biasvec_jax.settings import Precision
 from biasvec_jax.tensors import Params
@@ -35,18 +37,18 @@ class Encoder(nn.Module):
         self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False, everywhere: bool = False
     ) -> jax.Array:
         c = self.config
-        dropout = layers.Dropout(batch.keys.ravel() if train else None)
-        mask, places = positions.visibility(batch, c.causal)
-        batch = batch._replace(positions=places)
+        dropout = Dropout(batch.keys.ravel() if train else None)
+        shared = AttentionInputs.of(batch, c.causal)
+        batch = batch._replace(positions=shared.positions)
 
         x = layers.Embeddings(c, self.precision, name="embeddings")(batch, dropout.at("embeddings"))
         blocks = {
             i: layers.Block(c, self.precision, i == 0 and c.first_norm_on_embeddings, name=f"layer_{i}")
             for i in sorted(set(c.blocks))
         }
-        for depth, (i, sight) in enumerate(zip(c.blocks, self._sights(mask, places), strict=True), start=1):
+        for depth, (i, inputs) in enumerate(zip(c.blocks, self._for_each_layer(shared), strict=True), start=1):
             narrow = depth == len(c.blocks) and not everywhere
-            x = self._run(blocks[i], x, sight, dropout.at(depth), batch.slots if narrow else None)
+            x = self._run(blocks[i], x, inputs, dropout.at(depth), batch.slots if narrow else None)
         if c.pre_norm:
             x = layers.layer_norm(c, "norm")(x)
         return x if hidden_map is None else hidden_map(x)
@@ -59,25 +61,23 @@ class Encoder(nn.Module):
         def layer(weights: Params, *inputs: Any) -> jax.Array:
             return jnp.asarray(detached.apply({"params": weights}, *inputs))
 
-        return self.layerwise.run(layer, variables[str(block.name)], *inputs)
+        return self.layerwise.run(layer, variables[str(block.name)], self.precision, *inputs)
 
-    def _sights(self, mask: jax.Array, places: jax.Array) -> list[layers.Sight]:
-        """What each layer's attention knows of the positions."""
-        c, offsets, shared = self.config, positions.offsets(places), layers.Sight(mask)
+    def _for_each_layer(self, shared: AttentionInputs) -> list[AttentionInputs]:
+        """Adds what the config says of each layer: its window, its rotary angles and the relative positions."""
+        c = self.config
         if c.relative_buckets:
             table = nn.Embed(c.relative_buckets, c.num_heads, name="relative_position")
-            shared = shared._replace(bias=table(positions.buckets(offsets)).transpose(0, 3, 1, 2))
+            shared = shared._replace(relative_bias=jnp.asarray(table.embedding))
 
-        sights = []
+        by_layer = []
         for layer in range(len(c.blocks)):
-            sight, window = shared, c.windows[layer] if c.windows else None
-            if window is not None:
-                sight = sight._replace(mask=sight.mask & (jnp.abs(offsets) <= window))
+            own = shared._replace(window=c.windows[layer] if c.windows else None)
             if c.rope_bases:
-                angles = positions.rotary_angles(places, c.head_size, c.rope_bases[layer], c.rope_scaling)
-                sight = sight._replace(angles=angles)
-            sights.append(sight)
-        return sights
+                angles = positions.rotary_angles(shared.positions, c.head_size, c.rope_bases[layer], c.rope_scaling)
+                own = own._replace(angles=angles)
+            by_layer.append(own)
+        return by_layer
 
 
 class LanguageHead(nn.Module):
@@ -128,7 +128,7 @@ class Classifier(nn.Module):
         x = encoder(batch, hidden_map, train, everywhere=c.classify_mean)
         if c.classify_mean:
             x = pooling.pool(x, batch)
-        dropout = layers.Dropout(batch.keys.ravel() if train else None).select(batch.slots)
+        dropout = Dropout(batch.keys.ravel() if train else None).select(batch.slots)
         if c.pooler:
             x = dropout.at("pooler").features(x, c.pooler_dropout)
             x = layers.Dense(c.hidden_size, use_bias=c.has_bias("transform"), name="pooler")(x)

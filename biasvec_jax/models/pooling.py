@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 
 from biasvec_jax.data.packing import Batch
 from biasvec_jax.models import products
+from biasvec_jax.models.attention import AttentionInputs, Columns, in_blocks
 
 Mode = Literal["first", "last", "max", "mean", "mean_by_position", "sum_over_root"]
 
@@ -43,25 +44,28 @@ def pool(hidden: jax.Array, batch: Batch, mode: Mode = "mean", skip: int = 0) ->
         mode: `mean_by_position` weighs the n-th token by n, and `sum_over_root` divides by the root of their number.
         skip: how many tokens at the start of each sentence are left out.
     """
-    positions = batch.positions.ravel()
+    inputs, positions = AttentionInputs.of(batch, causal=False), batch.positions.ravel()
     starts = jnp.arange(len(positions)) - positions  # [T] Where each token's sentence begins.
     counts = positions >= skip
     if mode == "first":
         return hidden[starts[batch.slots] + skip]
+    if mode == "last":
+        lengths = (inputs.seen_until - inputs.seen_from).ravel()
+        return hidden[(starts + lengths - 1)[batch.slots]]
     if mode == "max":
         lowest = jnp.finfo(hidden.dtype).min
         highest = jax.ops.segment_max(jnp.where(counts[:, None], hidden, lowest), starts, len(starts))
         return jnp.where(batch.used[:, None], highest[starts[batch.slots]], 0)
 
-    same_sentence = batch.segments[:, :, None] == batch.segments[:, None, :]  # [R, L, L]
-    if mode == "last":
-        lengths = same_sentence.sum(axis=2).ravel()
-        return hidden[(starts + lengths - 1)[batch.slots]]
+    # Sums within a row are a small product, which unlike `segment_sum` gives the same bits each time on a GPU.
+    # Each token gets its sentence's sum, and a slot takes its token's.
+    token_weights = (counts * (positions + 1.0 if mode == "mean_by_position" else 1.0)).reshape(batch.positions.shape)
+    in_rows = hidden.reshape(*batch.positions.shape, -1)
 
-    # Sums within a row are a small product. Each token gets its sentence's sum, and a slot takes its token's.
-    token_weights = counts * (positions + 1.0 if mode == "mean_by_position" else 1.0)
-    weights = same_sentence * token_weights.reshape(batch.positions.shape)[:, None, :]
-    sums = products.einsum("rqk,rkh->rqh", weights, hidden.reshape(*batch.segments.shape, -1), "float32")
-    totals = jnp.maximum(weights.sum(axis=2, keepdims=True), 1)
-    pooled = sums / (jnp.sqrt(totals) if mode == "sum_over_root" else totals)
-    return pooled.reshape(hidden.shape)[batch.slots]
+    def of_block(columns: Columns, _: jax.Array) -> jax.Array:
+        weights = inputs.mask(columns) * token_weights[:, None, :]
+        totals = jnp.maximum(weights.sum(axis=2, keepdims=True), 1)
+        sums = products.einsum("rqk,rkh->rqh", weights, in_rows, "float32")
+        return sums / (jnp.sqrt(totals) if mode == "sum_over_root" else totals)
+
+    return in_blocks(of_block, in_rows).reshape(hidden.shape)[batch.slots]

@@ -7,32 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax.data.packing import Batch
 from biasvec_jax.models.config import RopeScaling
 
 # transformers uses 16 buckets in each direction, whatever the size of the table. The first 8 hold one distance each,
 # and from there on each is √2 times as far as the one before. These are the least distances of all but the first.
 _BUCKET_STARTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91])
 RELATIVE_BUCKETS = 2 * (len(_BUCKET_STARTS) + 1)
-
-
-def visibility(batch: Batch, causal: bool) -> tuple[jax.Array, jax.Array]:
-    """Which keys each query may see [R, L, L], and each token's position [R, L].
-
-    A causal model's sequence may be a tree (see `data.trees`). A token then sees its ancestors alone, and its position
-    is their number.
-    """
-    mask = batch.segments[:, :, None] == batch.segments[:, None, :]
-    if not causal:
-        return mask, batch.positions
-    behind, reach = -offsets(batch.positions), batch.types[:, None, :]
-    mask &= (behind >= 0) & ((reach == 0) | (behind < reach))
-    return mask, jnp.where(batch.segments >= 0, mask.sum(axis=2) - 1, 0)
-
-
-def offsets(positions: jax.Array) -> jax.Array:
-    """How far each key lies after each query [R, L, L], from positions [R, L]."""
-    return positions[:, None, :] - positions[:, :, None]
 
 
 def buckets(offsets: jax.Array) -> jax.Array:

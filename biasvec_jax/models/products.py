@@ -1,35 +1,54 @@
-"""Matrix products at a chosen precision. Their inputs and results are always float32."""
+"""Matrix products at a chosen precision. Their results are always float32."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from biasvec_jax.settings import Precision
+
+Factors = tuple[jax.Array, jax.Array]
 
 
 def einsum(formula: str, left: jax.Array, right: jax.Array, precision: Precision) -> jax.Array:
     """`jnp.einsum` of two arrays, in which each letter stands in two or three of the three terms.
 
-    `float32` is exact on every device. `tensorfloat32` lets a GPU round the factors to 10 bits, and is `float32` on a
-    CPU. `bfloat16` rounds them to 7 bits. Sums are float32 throughout.
+    `float32` is exact on every device, and leaves a GPU's tensor cores idle. `bfloat16x3` adds up three bfloat16
+    products, which keeps about 15 bits of each factor. `tensorfloat32` lets a GPU round the factors to 10 bits, and is
+    `float32` on a CPU. `bfloat16` rounds them to 7 bits. Sums are float32 throughout.
     """
-    if precision == "bfloat16":
-        return _bfloat16_einsum(formula, left, right)
+    if precision in ("bfloat16", "bfloat16x3"):
+        return _einsum_in_bfloat16(formula, precision, left, right)
     return jnp.einsum(formula, left, right, precision="highest" if precision == "float32" else precision)
 
 
 # Left to itself, JAX would multiply a float32 cotangent with a bfloat16 factor, at float32's speed.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _bfloat16_einsum(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    return _forward(formula, left, right)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _einsum_in_bfloat16(formula: str, precision: Precision, left: jax.Array, right: jax.Array) -> jax.Array:
+    return _forward(formula, precision, left, right)[0]
 
 
-def _forward(formula: str, left: jax.Array, right: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    factors = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
-    on_cpu = functools.partial(_multiply_on_cpu, formula)
-    return jax.lax.platform_dependent(*factors, cpu=on_cpu, default=functools.partial(_multiply, formula)), factors
+def _forward(formula: str, precision: Precision, left: jax.Array, right: jax.Array) -> tuple[jax.Array, Factors]:
+    if precision == "bfloat16":
+        factors = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+        on_cpu, elsewhere = functools.partial(_multiply_on_cpu, formula), functools.partial(_multiply, formula)
+    else:
+        factors, on_cpu = (left, right), functools.partial(_three_products, formula)
+        elsewhere = functools.partial(jnp.einsum, formula, precision=jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3)
+    return jax.lax.platform_dependent(*factors, cpu=on_cpu, default=elsewhere), factors
+
+
+def _backward(formula: str, precision: Precision, factors: Factors, cotangent: jax.Array) -> Factors:
+    left, right, result = formula.replace("->", ",").split(",")
+    return (
+        _einsum_in_bfloat16(f"{result},{right}->{left}", precision, cotangent, factors[1]),
+        _einsum_in_bfloat16(f"{left},{result}->{right}", precision, factors[0], cotangent),
+    )
+
+
+_einsum_in_bfloat16.defvjp(_forward, _backward)
 
 
 def _multiply(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -50,12 +69,16 @@ def _multiply_on_cpu(formula: str, left: jax.Array, right: jax.Array) -> jax.Arr
     return _multiply(f"{left_letters},{right_letters}->{result}", left, right)
 
 
-def _backward(formula: str, factors: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-    left, right, result = formula.replace("->", ",").split(",")
-    return (
-        _bfloat16_einsum(f"{result},{right}->{left}", cotangent, factors[1]),
-        _bfloat16_einsum(f"{left},{result}->{right}", factors[0], cotangent),
-    )
+def _three_products(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Emulates a GPU's `bfloat16x3`: each factor is a high and a low bfloat16 part, and low × low is left out.
 
+    The high part is cut off, as XLA does it for cuBLAS. Triton's kernels round it, and so err a little less.
+    """
 
-_bfloat16_einsum.defvjp(_forward, _backward)
+    def split(x: jax.Array) -> Factors:
+        high = (x.view(jnp.uint32) & np.uint32(0xFFFF0000)).view(jnp.float32)
+        return high.astype(jnp.bfloat16), (x - high).astype(jnp.bfloat16)
+
+    (left_high, left_low), (right_high, right_low) = split(left), split(right)
+    multiply = functools.partial(_multiply_on_cpu, formula)
+    return multiply(left_low, right_high) + multiply(left_high, right_low) + multiply(left_high, right_high)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,30 @@ from biasvec_jax.training.problem import Problem
 _PROBES = 32
 
 
-class Batches:
-    """Packs each step into [parts, devices, R, L], where R is a rung of a short ladder.
+class _Plan(NamedTuple):
+    """How steps are packed into rows of one length.
 
-    The ladder is found from trial batches that do not depend on the seed, so the runs of a grid share their programs.
+    Attributes:
+        tokens: those of a usual step's rows on each device.
+        least_rows: a part with fewer rows is padded to these.
+        usual_slots: those that a part gets if they are enough, where its rows could hold more.
+    """
+
+    length: int
+    slots_per_row: int
+    tokens: int = 0
+    parts: int = 1
+    least_rows: int = 1
+    usual_slots: int = 0
+
+    def rows_for(self, layout: packing.Layout) -> int:
+        return max(self.least_rows, layout.most_rows, math.ceil(layout.most_reads / self.slots_per_row))
+
+
+class Batches:
+    """Packs each step into [parts, devices, R, L], where R and L are rungs of short ladders.
+
+    The ladders are found from trial batches that do not depend on the seed, so the runs of a grid share their programs.
     All steps of a group are masked and laid out together, as NumPy's calls cost more than one step's data does.
 
     Attributes:
@@ -27,23 +48,15 @@ class Batches:
     """
 
     def __init__(self, problem: Problem, num_devices: int) -> None:
-        choices, recipe, sentences = tuning.current(), problem.recipe, problem.sentences
-        self._problem, self._seed, self._size = problem, problem.seed, recipe.batch_size
-        self._length = packing.row_length(sentences.lengths)
-        self._slots_per_row = max(1, problem.objective.slots_per_row(problem.model, sentences, self._length))
-        self._bits, self._num_devices = choices.shape_bits, num_devices
-
-        trials = [self._trial(number) for number in range(_PROBES)]
-
-        def usual_rows(parts: int) -> int:
-            needs = [self._rows(self._lay_out(*trial, parts)) for trial in trials]
-            return max(1, math.ceil(np.quantile(needs, choices.padded_share)))
-
-        step_tokens = usual_rows(parts=1) * self._length
-        self._parts = max(recipe.accumulate, math.ceil(step_tokens / (choices.part_tokens or step_tokens)))
-        is_long = choices.unpadded_from is not None and problem.steps >= choices.unpadded_from
-        self._least_rows = 1 if is_long else usual_rows(self._parts)
-        self.at_once = int(np.clip(choices.tokens_at_once // step_tokens, 1, choices.steps_at_once))
+        self._problem, self._seed, self._size = problem, problem.seed, problem.recipe.batch_size
+        self._choices, self._num_devices = tuning.current(), num_devices
+        # A group of short sentences gets shorter rows than the corpus's longest text needs.
+        lengths = problem.sentences.lengths
+        self._plans = [self._plan(packing.row_length(lengths))]
+        while len(short := lengths[lengths <= self._plans[-1].length // 4]) and self._plans[-1].length >= 256:
+            self._plans.append(self._plan(packing.row_length(short)))
+        most_steps = self._choices.tokens_at_once // self._plans[0].tokens
+        self.at_once = int(np.clip(most_steps, 1, self._choices.steps_at_once))
 
     def examples(self, step: int) -> tuple[Sequences, Reads]:
         """One step's inputs and targets, unpacked."""
@@ -54,11 +67,37 @@ class Batches:
         indices = [self._indices(step) for step in steps]
         indices += [indices[0][:0]] * (self.at_once - len(steps))
         keys = self._keys(range(steps.start, steps.start + self.at_once))
-        layout = self._lay_out(*self._draw(indices, keys), self._parts)
-        rows = packing.round_up(max(self._least_rows, self._rows(layout)), self._bits)
-        batch, _ = layout.pack(packing.Shape(rows, self._length, rows * self._slots_per_row))
-        leading = (self.at_once, self._parts, self._num_devices)
+        inputs, reads, ends = self._draw(indices, keys)
+        plan = next(plan for plan in reversed(self._plans) if plan.length >= inputs.lengths.max())
+        layout = self._lay_out(inputs, reads, ends, plan)
+        rows = packing.round_up(plan.rows_for(layout), self._choices.shape_bits)
+        slots = rows * plan.slots_per_row
+        if layout.most_reads <= plan.usual_slots <= 0.85 * slots:  # A smaller gain would not repay another program.
+            slots = plan.usual_slots
+        batch, _ = layout.pack(packing.Shape(rows, plan.length, slots))
+        leading = (self.at_once, plan.parts, self._num_devices)
         return Batch(*(array.reshape(*leading, *array.shape[1:]) for array in batch))
+
+    def _plan(self, length: int) -> _Plan:
+        """Fits the sizes to trial batches of the sentences that rows of this length can hold."""
+        problem, choices = self._problem, self._choices
+        plan = _Plan(length, max(1, problem.objective.slots_per_row(problem.model, problem.sentences, length)))
+        fitting = np.flatnonzero(problem.sentences.lengths <= length)
+        trials = [self._trial(number, fitting) for number in range(_PROBES)]
+
+        def usual_rows_and_most_reads(plan: _Plan) -> tuple[int, int]:
+            layouts = [self._lay_out(*trial, plan) for trial in trials]
+            rows = np.quantile(list(map(plan.rows_for, layouts)), choices.padded_share)
+            return math.ceil(rows), max(layout.most_reads for layout in layouts)
+
+        rows, _ = usual_rows_and_most_reads(plan)
+        small_parts = min(rows, math.ceil(rows * length / (choices.part_tokens or rows * length)))
+        plan = plan._replace(tokens=rows * length, parts=max(problem.recipe.accumulate, small_parts))
+        rows, reads = usual_rows_and_most_reads(plan)
+        is_long = choices.unpadded_from is not None and problem.steps >= choices.unpadded_from
+        # A run has many more batches than the trials, so its fullest one has more reads than theirs.
+        usual_slots = packing.round_up(reads + math.ceil(3 * math.sqrt(reads)), significant_bits=4)
+        return plan._replace(least_rows=1 if is_long else rows, usual_slots=usual_slots)
 
     def _indices(self, step: int) -> np.ndarray:
         count = len(self._problem.sentences)
@@ -68,10 +107,10 @@ class Batches:
     def _keys(self, steps: Sequence[int]) -> np.ndarray:
         return randomness.fold("step", self._seed, np.array(steps))
 
-    def _trial(self, number: int) -> tuple[Sequences, Reads, np.ndarray]:
-        count = len(self._problem.sentences)
+    def _trial(self, number: int, candidates: np.ndarray) -> tuple[Sequences, Reads, np.ndarray]:
+        count = len(candidates)
         indices = randomness.below(randomness.fold("probe", number, np.arange(min(self._size, count))), count)
-        return self._draw([indices], randomness.fold("probe", np.array([number])))
+        return self._draw([candidates[indices]], randomness.fold("probe", np.array([number])))
 
     def _draw(self, indices: Sequence[np.ndarray], keys: np.ndarray) -> tuple[Sequences, Reads, np.ndarray]:
         """The examples of several steps, end to end, from each step's sentences and key. Also where each step ends."""
@@ -84,17 +123,14 @@ class Batches:
             raise BiasVecError("An objective's `targets` must give one input for each sentence, no longer than that.")
         return inputs, reads, np.cumsum(sizes)
 
-    def _lay_out(self, sequences: Sequences, reads: Reads, ends: np.ndarray, parts: int) -> packing.Layout:
+    def _lay_out(self, sequences: Sequences, reads: Reads, ends: np.ndarray, plan: _Plan) -> packing.Layout:
         # A sentence with no masked token adds nothing to the loss, so it gets no room.
         needed = np.flatnonzero(np.bincount(reads.sequences))
         shards = []
         for members in np.split(needed, np.searchsorted(needed, ends[:-1])):
-            rows = packing.fill_rows(sequences.lengths, members, self._length)
-            shards += packing.deal(rows, parts * self._num_devices)
+            rows = packing.fill_rows(sequences.lengths, members, plan.length)
+            shards += packing.deal(rows, plan.parts * self._num_devices)
         return packing.Layout(sequences, reads, shards)
-
-    def _rows(self, layout: packing.Layout) -> int:
-        return max(layout.most_rows, math.ceil(layout.most_reads / self._slots_per_row))
 
 
 @functools.lru_cache(maxsize=1)

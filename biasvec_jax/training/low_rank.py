@@ -1,7 +1,8 @@
 """LoRA (Hu et al. 2022): training moves two thin factors of each kernel's change, and leaves the base alone.
 
 The factors are a tree `{"down": ..., "up": ...}`, in which each half has the paths of the kernels. A loss is given the
-base plus their products, so every objective works unchanged.
+base plus their products, so every objective works unchanged. The layers apply the factors themselves, so that sum and
+its gradient are formed only if the loss reads them.
 """
 
 from typing import Any

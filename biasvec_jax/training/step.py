@@ -87,7 +87,8 @@ def updater(objective: Objective, mesh: Mesh, optimizer: Optimizer = None, is_lo
     """
     remat = tuning.execution().goes_by_layer
     setup = _Setup(_Loss.of(objective), optimizer, mesh, is_low_rank, remat)
-    return devices.compiled(_update, (setup,), donate=(0,), hints=tuning.LEAST_MEMORY if remat else ())
+    hints = tuning.FOR_LARGE_MODELS if remat or is_low_rank else ()
+    return devices.compiled(_update, (setup,), donate=(0,), hints=hints)
 
 
 def fresh_state(optimizer: Optimizer, mesh: Mesh, params: Params) -> State:
