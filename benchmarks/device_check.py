@@ -6,12 +6,12 @@ The model is a random one of BERT-base's size, and the texts are generated. `--s
 import argparse
 import dataclasses
 import logging
-import math
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
 import jax
 import numpy as np
@@ -102,9 +102,17 @@ class Check:
         cosine = float(vectors.cosine(*changes))
         self.require(cosine > 0.999, f"the vector from one step at a time has a cosine of {cosine:.5f} with the usual")
 
-        seat = metrics.Seat(data.load_tests(self.tests), precision="bfloat16")
-        error = max(score.details["precision_error"] for score in seat.scorer(model)(model.params))
-        self.require(math.isfinite(error), f"bfloat16 moves an effect size of this random model by up to {error:.1e}")
+    def compare_precisions(self) -> None:
+        """Times one more λ at each `--scoring_precision`, and gives how far that moves an effect size."""
+        print("Scoring at each precision", flush=True)
+        tests, effects = data.load_tests(self.tests), {}
+        for precision in get_args(Precision):
+            scorer = metrics.Seat(tests, precision=precision).scorer(self.model)
+            effects[precision] = np.array([score.value for score in scorer(self.model.params)])
+            took = min(seconds(scorer, self.model.params) for _ in range(3))
+            errors = np.abs(effects[precision] - effects["float32"])
+            claim = f"{precision:14}{took:7.3f} s; error in d: mean {errors.mean():.1e}, largest {errors.max():.1e}"
+            self.require(errors.max() < (1e-3 if precision == "bfloat16x3" else np.inf), claim)
 
     def check_determinism(self) -> None:
         print("With --deterministic, in bfloat16", flush=True)
@@ -145,6 +153,7 @@ def main(small: bool) -> int:
         check.time_the_study("bfloat16")
         check.time_the_study("float32")
         check.check_results()
+        check.compare_precisions()
         check.check_determinism()
     if peak := (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         print(f"The device held at most {peak / 1e9:.1f} GB.")

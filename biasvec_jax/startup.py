@@ -1,5 +1,6 @@
 """What a process sets up before it computes: the job that it belongs to, its devices and the compilation cache."""
 
+import logging
 import os
 import socket
 from collections.abc import Sequence
@@ -49,6 +50,19 @@ def require_platform() -> None:
             f"({first_line(error) if str(error) else 'none was found'}). Check its driver, and that the `cuda` extra "
             "is installed. To run on the CPU, set JAX_PLATFORMS=cpu."
         ) from error
+
+
+def shorten_plugin_errors() -> None:
+    """JAX logs a traceback where a GPU plugin finds no driver or cuDNN, as that of the extra gpu-compiler need not."""
+
+    def in_one_line(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            cause = first_line(record.exc_info[1])
+            record.msg = f"Warning: JAX cannot use a GPU here ({cause}). JAX_PLATFORMS=cpu hides this message."
+            record.args, record.exc_info = (), None
+        return True
+
+    logging.getLogger("jax._src.xla_bridge").filters = [in_one_line]
 
 
 def use_compilation_cache() -> None:

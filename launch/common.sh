@@ -2,24 +2,25 @@
 # Shared by the scripts in this folder.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-PATH=$PATH:$ROOT/.venv/bin
+VENV=${BIASVEC_VENV:-$ROOT/.venv}
+PATH=$PATH:$VENV/bin
 
 die() {
   echo "Error: $*" >&2
   exit 2
 }
 
-# Makes .venv and installs the project with the extras in $1, unless that is already done.
+# Makes the virtual environment and installs the project with the extras in $1, unless that is already done.
 install_into_venv() {
-  local stamp=$ROOT/.venv/installed$1
-  if [[ ! -x $ROOT/.venv/bin/pip ]]; then
+  local stamp=$VENV/installed$1
+  if [[ ! -x $VENV/bin/pip ]]; then
     "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
       die "Python 3.11 or later is needed. Name one, as PYTHON=python3.12."
-    "${PYTHON:-python3}" -m venv "$ROOT/.venv"
+    "${PYTHON:-python3}" -m venv "$VENV"
   fi
   if ! cmp -s "$ROOT/setup.py" "$stamp"; then
-    echo "Installing into $ROOT/.venv" >&2
-    "$ROOT/.venv/bin/pip" install --quiet --editable "$ROOT$1" >&2
+    echo "Installing into $VENV" >&2
+    "$VENV/bin/pip" install --quiet --editable "$ROOT$1" >&2
     cp "$ROOT/setup.py" "$stamp"
   fi
 }

@@ -5,4 +5,4 @@ source "$(dirname "$0")/common.sh"
 
 install_into_venv "[test]"
 cd "$ROOT"
-exec .venv/bin/python -m pytest --numprocesses=2 --dist=loadfile "$@"
+exec "$VENV/bin/python" -m pytest --numprocesses=2 --dist=loadfile "$@"

@@ -100,9 +100,9 @@ def spawn():
     """Starts `biasvec` in a process of its own, and ends it with the test."""
     started = []
 
-    def start(command, devices=1, **flags):
+    def start(command, devices=1, python=sys.executable, **flags):
         environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-        arguments = [sys.executable, "-m", "biasvec_jax", *tiny.arguments(command, **flags)]
+        arguments = [python, "-m", "biasvec_jax", *tiny.arguments(command, **flags)]
         pipe = subprocess.PIPE
         started.append(subprocess.Popen(arguments, env=environment, stdout=pipe, stderr=pipe, text=True))
         return started[-1]

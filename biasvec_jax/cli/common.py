@@ -182,5 +182,6 @@ def require_dry_run_for(gpu: Gpu | None, dry_run: bool) -> None:
 def start_jax() -> None:
     from biasvec_jax import startup
 
+    startup.shorten_plugin_errors()
     startup.use_compilation_cache()
     startup.require_platform()
