@@ -63,9 +63,10 @@ def start_for(gpu: Gpu | None) -> None:
     """Sets JAX up to compile for `gpu`, or for as many devices as `--fsdp` needs. It must precede JAX's first use."""
     if gpu:
         jax.config.update("jax_platforms", "cpu")
-    if tuning.execution_as_given().fsdp > 1 and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
+    fsdp, is_chosen = tuning.execution_as_given().fsdp, jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
+    if fsdp > 1 and (gpu or not is_chosen):
         with contextlib.suppress(RuntimeError):  # JAX has started, and the mesh will say what it lacks.
-            jax.config.update("jax_num_cpu_devices", tuning.execution_as_given().fsdp)
+            jax.config.update("jax_num_cpu_devices", fsdp)
 
 
 @contextlib.contextmanager
