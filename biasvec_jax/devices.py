@@ -174,7 +174,7 @@ def compiled(
 def _are_known(options: tuning.XlaOptions) -> bool:
     """XLA's experimental options come and go between its releases."""
     try:
-        jax.jit(lambda: None).lower().compile(dict(options))
+        jax.jit(lambda: None).lower().compile(dict[str, Any](options))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         log.info("This XLA does not take %s (%s), which costs only speed.", options, first_line(error))
         return False

@@ -65,7 +65,8 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         multiply = functools.partial(products.einsum, "ti,io->to", precision=self.precision)
-        if isinstance(adapted := self.get_variable("params", "kernel"), AdaptedKernel):
+        adapted: AdaptedKernel | jax.Array | None = self.get_variable("params", "kernel")
+        if isinstance(adapted, AdaptedKernel):
             product = multiply(x, adapted.base) + multiply(multiply(x, adapted.down), adapted.up)
         else:
             product = multiply(x, self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features)))

@@ -55,8 +55,8 @@ class Layerwise:
             return layer(jax.tree.unflatten(structure, made), x, *others)
 
         def forward(trained: Any, frozen: Any, x: jax.Array, others: Any) -> tuple[jax.Array, Any]:
-            ready, late = _in_order(x, (trained, frozen))
-            return of_parts(*late, ready, others), (trained, frozen, x, others)
+            ready, (late_trained, late_frozen) = _in_order(x, (trained, frozen))
+            return of_parts(late_trained, late_frozen, ready, others), (trained, frozen, x, others)
 
         def backward(inputs: Any, cotangent: jax.Array) -> Any:
             cotangent, (trained, frozen, x) = _in_order(cotangent, inputs[:3])
