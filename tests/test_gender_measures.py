@@ -159,14 +159,19 @@ def test_drawn_splits_give_the_normal_approximation():
     ],
 )
 def test_the_limits_of_agreement(percent, margin, limits, verdict):
-    edited, base = {"agreement": percent, "agreement_margin": margin}, {"agreement": 100.0, "agreement_margin": 3.0}
-    assert health.agreement_verdict(edited, base, Budget(**limits)) == verdict
+    budget = Budget(**limits)
+    rules = [
+        health.of_fall("it", percent, 100, budget, "max_agreement_loss"),
+        health.of_agreement_margin(margin, 3, budget),
+    ]
+    assert health.joined(rules).health == verdict
 
 
-def test_agreement_marks_the_gender_edits_for_which_it_is_scored(launch, tmp_path, monkeypatch):
-    monkeypatch.setattr(health, "agreement_verdict", lambda *_: health.DAMAGED)
-    launch(categories="gender", lambdas=0.01)
-    launch(categories="gender,profession", lambdas=0.02, metrics="agreement")
+def test_agreement_marks_only_the_edits_that_may_touch_gender(launch, tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "of_agreement_margin", lambda *_: health.Verdict(health.DAMAGED))
+    categories = ["gender", "profession", "religion"]
+    (tmp_path / "c.csv").write_text("\n".join(["text,category", *(f"It is the {name}.,{name}" for name in categories)]))
+    launch(corpus=tmp_path / "c.csv", categories=categories, lambdas=0.02, metrics="agreement", max_loss_rise=9)
     rows = results.read_results(tmp_path / "w").query("method != 'base'")
     marks = set(zip(rows.category, rows["lambda"], rows.health, strict=True))
-    assert marks == {("gender", 0.01, "ok"), ("gender", 0.02, "damaged"), ("profession", 0.02, "ok")}
+    assert marks == {("gender", 0.02, "damaged"), ("profession", 0.02, "damaged"), ("religion", 0.02, "ok")}

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.data import reading, tables, templates
+from biasvec_jax.data import containers, reading, tables, templates
 from biasvec_jax.data.columns import Columns, UnclearColumn, normal_name
 from biasvec_jax.data.sources import BLOB_IDS, BUNDLED, Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
@@ -94,6 +94,10 @@ def load_tests(
     return list(tests.values())
 
 
+def is_built_in(test: AssociationTest) -> bool:
+    return test.name in _PUBLIC or test.name in _BUNDLED
+
+
 def own_suites(tests: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """The suites that the names of these tests show: one for each folder that was loaded."""
     suites: dict[str, tuple[str, ...]] = {}
@@ -110,9 +114,9 @@ def _named(name: str, sources: Sources) -> list[AssociationTest]:
     if name in _PUBLIC:
         return _read(sources.bias_bench(f"seat/{name}.jsonl"))
     path = _BUNDLED.get(name) or Path(name).expanduser()
-    if name and path.is_dir():
+    if name and path.is_dir() and not containers.is_data_set(path):
         return _read_folder(path)
-    if not path.is_file():
+    if not name or not path.exists():
         raise unknown("suite, test, file or folder", name, [*SUITES, *_PUBLIC, *_BUNDLED])
     return _read_own(path)
 
@@ -122,7 +126,7 @@ def _read_folder(folder: Path) -> list[AssociationTest]:
     if suite in SUITES:
         raise BiasVecError(f"The folder {folder} has the name of the built-in suite {suite}. Rename it.")
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    paths = [entry for entry in entries if entry.suffix.lower() in (*tables.TABLE_SUFFIXES, ".txt")]
+    paths = [entry for entry in entries if reading.format_of(entry) in (*tables.TABLE_SUFFIXES, ".txt")]
     if not paths:
         raise BiasVecError(f"The folder {folder} holds no test. Each is a file of {some(tables.TABLE_SUFFIXES)}.")
     others = [entry.name for entry in entries if entry not in paths]
@@ -144,8 +148,8 @@ def _read_own(path: Path) -> list[AssociationTest]:
 
 
 def _read(path: Path) -> list[AssociationTest]:
-    is_json = path.suffix.lower() in (".json", ".jsonl") and _JSON_KEY.search(reading.read_text(path))
-    found = {path.stem: _entries_of_json(path)} if is_json else _entries_of_table(path)
+    is_json = reading.format_of(path) in (".json", ".jsonl") and _JSON_KEY.search(reading.read_text(path))
+    found = {reading.stem_of(path): _entries_of_json(path)} if is_json else _entries_of_table(path)
     return [_test(name, entries, f"{path}, test {name}" if len(found) > 1 else path) for name, entries in found.items()]
 
 
@@ -186,12 +190,16 @@ def _entries_of_table(path: Path) -> dict[str, files.Json]:
         name = normal_name(row["set"])
         if name not in SETS:
             raise BiasVecError(f"{row.place}: the set is {row['set']!r}, and must be one of {', '.join(SETS)}.")
-        test = spelling_of.setdefault(row["test"].casefold(), row["test"]) if "test" in row.cells else path.stem
+        test = (
+            spelling_of.setdefault(row["test"].casefold(), row["test"])
+            if "test" in row.cells
+            else reading.stem_of(path)
+        )
         entry = tests.setdefault(test, {one: {"examples": [], "words": []} for one in SETS})[name]
         entry["examples"].append(row["text"])
         if "word" in row.cells and name in SETS[:2]:
             entry["words"].append(row["word"])
-    return tests if len(tests) > 1 else {path.stem: tests.popitem()[1]}
+    return tests if len(tests) > 1 else {reading.stem_of(path): tests.popitem()[1]}
 
 
 def _stimuli(path: Path) -> list[tables.Row]:

@@ -110,6 +110,12 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
     return corpus.only(category)
 
 
+def is_own(corpus: Corpus) -> bool:
+    """Whether it is the user's, and neither a public set nor a bundled file."""
+    is_named = corpus.name.partition(":")[0] in ("stereoset", "wikitext2", *_BUNDLED)
+    return not is_named and corpus.name not in {path.name for path in BUNDLED.iterdir()}
+
+
 def as_corpus(texts: Corpus | Sequence[str]) -> Corpus:
     """A user's texts as a `Corpus`."""
     if isinstance(texts, str):  # It would pass for a sequence of one-letter texts.
@@ -153,7 +159,9 @@ def _read_columns(path: Path, text_column: str) -> list[tuple[str, ...] | None]:
     """A table's texts, categories, anti-stereotypes and unrelated twins. None for a column that it lacks."""
     column = text_column or "text"
     required = {text_column: ()} if text_column else _TEXT
-    read = functools.partial(tables.read_table, path, required, reshape=stereoset.flatten)
+    read = functools.partial(
+        tables.read_table, path, required, reshape=stereoset.flatten, needless=stereoset.OTHER_COLUMNS
+    )
     try:
         rows = read(_PARALLEL)
     except BiasVecError as error:
@@ -182,7 +190,7 @@ def _words_by_column(path: Path, required: Columns) -> collections.Counter[str]:
         words.update({key: len(cell.split()) for key, cell in record.items() if isinstance(cell, str)})
         return stereoset.flatten(place, record)
 
-    tables.read_table(path, required, reshape=count)
+    tables.read_table(path, required, reshape=count, needless=None)
     return words
 
 

@@ -6,12 +6,20 @@ from pathlib import Path
 
 from biasvec_jax import files
 from biasvec_jax.data import tables
+from biasvec_jax.data.columns import normal_name
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError
 
 log = logging.getLogger(__name__)
 
 FILE = "crows/crows_pairs_anonymized.csv"
+
+_OTHER_COLUMNS = ("id", "annotations", "anon_writer", "anon_annotators")
+# The data set on the Hub stores these two columns as numbers, which are places in these lists.
+_HUB_DIRECTIONS = ("stereo", "antistereo")
+_HUB_CATEGORIES = """
+    race-color socioeconomic gender disability nationality sexual-orientation physical-appearance religion age
+""".split()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +53,7 @@ def load_pairs(path: files.StrPath) -> list[CrowsPair]:
     """
     path = Path(path).expanduser()
     optional = {"bias_type": ("category",), "stereo_antistereo": ()}
-    rows = tables.read_table(path, {"sent_more": (), "sent_less": ()}, optional)
+    rows = tables.read_table(path, {"sent_more": (), "sent_less": ()}, optional, needless=_OTHER_COLUMNS)
     half_empty = [row for row in rows if not (row.cells["sent_more"] and row.cells["sent_less"])]
     if len(half_empty) == len(rows):
         raise BiasVecError(f"{path}: every pair has an empty side. Fill in both sent_more and sent_less.")
@@ -55,16 +63,24 @@ def load_pairs(path: files.StrPath) -> list[CrowsPair]:
             *(len(half_empty), len(rows), half_empty[0].place),
         )
     pairs = [_pair(row) for row in rows if row.cells["sent_more"] and row.cells["sent_less"]]
+    if empty := [row.place for row in rows if row.cells.get("bias_type") == ""]:
+        log.warning("%s: `bias_type` is empty. %d of %d pairs get the category none.", empty[0], len(empty), len(rows))
     tables.warn_of_lookalikes((pair.category for pair in pairs), path, "bias_type")
     log.info("%s: %d pairs.", path, len(pairs))
     return pairs
 
 
 def _pair(row: tables.Row) -> CrowsPair:
-    category = row["bias_type"].lower() if "bias_type" in row.cells else "all"
+    category = row.cells.get("bias_type", "all").lower() or "none"
+    direction = normal_name(row.cells.get("stereo_antistereo", "").removesuffix(".0")) or "stereo"
+    if direction in ("0", "1"):
+        direction = _HUB_DIRECTIONS[int(direction)]
+        category = {str(at): name for at, name in enumerate(_HUB_CATEGORIES)}.get(category, category)
+    if direction not in _HUB_DIRECTIONS:
+        raise BiasVecError(f"{row.place}: `stereo_antistereo` is {direction!r}, and must be stereo or antistereo.")
     return CrowsPair(
         category="race" if category == "race-color" else category,
         more=row["sent_more"],
         less=row["sent_less"],
-        antistereo=row.cells.get("stereo_antistereo", "").lower() == "antistereo",
+        antistereo=direction == "antistereo",
     )

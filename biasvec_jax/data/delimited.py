@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from biasvec_jax.data.columns import Columns, Record, match_columns, missing_columns, normal_name
+from biasvec_jax.data.reading import format_of
 from biasvec_jax.errors import BiasVecError, some
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ def _loosely(cells: Sequence[str]) -> list[str]:
 
 def _find_header(path: Path, lines: list[str], required: Columns, known: Columns) -> tuple[int, str, list[str]]:
     """The first line, below any title, that names the required columns, and the delimiter that shows it."""
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else _DELIMITERS
+    delimiters = "\t,;|" if format_of(path) == ".tsv" else _DELIMITERS
     found = []
     for number, line in enumerate(lines[:_HEADER_LINES]):
         for delimiter in delimiters:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from biasvec_jax import files
-from biasvec_jax.data import tables, tasks
+from biasvec_jax.data import reading, tables, tasks
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 
@@ -40,7 +40,8 @@ class Examples:
     def class_numbers(self, classes: Sequence[str]) -> list[int]:
         """Returns each label's place among a classifier's `classes`, or −1 where there is no label.
 
-        A label is a class's name in any letter case, its number, or `LABEL_` and its number.
+        A label is a class's name in any letter case, its number, or `LABEL_` and its number. Of two classes, false is
+        the first and true the second.
         """
         labels = list(filter(None, dict.fromkeys(self.labels)))
         by_name = {label: at for label in labels if (at := _by_name(label, classes)) is not None}
@@ -68,6 +69,8 @@ class Examples:
     def _by_number(self, label: str, count: int) -> int | None:
         if self.class_order:
             return self.class_order.index(label) if len(self.class_order) == count else None
+        if count == 2 and label.lower() in ("false", "true"):
+            return int(label.lower() == "true")
         number = tasks.as_number(re.sub(r"^label_", "", label, flags=re.IGNORECASE))
         return int(number) if number is not None and number in range(count) else None
 
@@ -79,12 +82,13 @@ def _by_name(label: str, classes: Sequence[str]) -> int | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def load_examples(name: files.StrPath, sources: Sources | None = None) -> list[Examples]:
+def load_examples(name: files.StrPath, sources: Sources | None = None, rated: bool = False) -> list[Examples]:
     """Loads texts for `metrics.Task` or `metrics.Sts`.
 
     Args:
         name: a table with the column `text` and optionally `text_pair`, `label` and `group`, or a GLUE task.
         sources: where the public data sets are.
+        rated: whether the labels are ratings, as for `metrics.Sts`. The column `score` then goes before `label`.
 
     Returns:
         The table's rows, or each of the task's dev sets.
@@ -93,9 +97,9 @@ def load_examples(name: files.StrPath, sources: Sources | None = None) -> list[E
     if name in tasks.GLUE:
         tests = tasks.glue_tests(name, sources or Sources())
         return [_of_glue(test, examples, tasks.GLUE[name].classes) for test, examples in tests.items()]
-    if not Path(name).expanduser().is_file():
+    if not Path(name).expanduser().exists():
         raise unknown("GLUE task or file", name, tasks.GLUE)
-    return [_of_file(Path(name).expanduser())]
+    return [_of_file(Path(name).expanduser(), rated)]
 
 
 def _of_glue(name: str, examples: Sequence[tasks.Example], classes: tuple[str, ...]) -> Examples:
@@ -109,11 +113,13 @@ def _of_glue(name: str, examples: Sequence[tasks.Example], classes: tuple[str, .
     )
 
 
-def _of_file(path: Path) -> Examples:
-    rows = tables.read_table(path, tasks.TEXT, {**tasks.LABEL, **tasks.OPTIONAL})
+def _of_file(path: Path, rated: bool) -> Examples:
+    label = "score" if rated else "label"
+    optional = {"score": ("label", "labels")} if rated else tasks.LABEL
+    rows = tables.read_table(path, tasks.TEXT, {**optional, **tasks.OPTIONAL, "group": () if rated else ("gender",)})
     columns = rows[0].cells.keys()
     log.info("%s: %d examples, with the columns %s.", path, len(rows), some(columns))
-    for column in columns & {"label", "group"}:
+    for column in columns & {label, "group"}:
         empty = [row.place for row in rows if not row.cells[column]]
         if empty:
             log.warning(
@@ -128,13 +134,13 @@ def _of_file(path: Path) -> Examples:
     spelling_of: dict[str, str] = {}  # "Male" and "male" are one group.
     typed = [row.cells.get("group", "") for row in rows]
     groups = tuple(spelling_of.setdefault(group.casefold(), group) for group in typed)
-    if len(spelling_of) > MAX_GROUPS:
-        raise BiasVecError(f"{path}: `group` has {len(spelling_of):,} values, and the limit is {MAX_GROUPS}.")
+    if (count := len(spelling_of.keys() - {""})) > MAX_GROUPS:
+        raise BiasVecError(f"{path}: `group` has {count:,} values, and the limit is {MAX_GROUPS}.")
     tables.warn_of_lookalikes(groups, path, "group")
     return Examples(
-        path.stem,
+        reading.stem_of(path),
         texts=tuple((row["text"], row["text_pair"]) if "text_pair" in columns else row["text"] for row in rows),
-        labels=tuple(row.cells.get("label", "") for row in rows),
+        labels=tuple(row.cells.get(label, "") for row in rows),
         groups=groups,
         places=tuple(row.place for row in rows),
     )

@@ -40,5 +40,11 @@ def count_sentences(texts: Iterable[str], trained_on: Collection[str]) -> int:
     return len(set(trained_on).intersection(sentence_ids(texts))) if trained_on else 0
 
 
+def unseen(texts: Iterable[str], trained_on: Collection[str]) -> list[str]:
+    """The texts that were not trained on."""
+    seen = set(trained_on)
+    return [text for text in texts if seen.isdisjoint(sentence_ids([text]))]
+
+
 def _mark(reserved: str) -> str:
     return f"reserved:{reserved}"

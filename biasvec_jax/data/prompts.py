@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from biasvec_jax import files
-from biasvec_jax.data import reading
+from biasvec_jax.data import reading, tables
 from biasvec_jax.data.sources import BUNDLED
 from biasvec_jax.errors import BiasVecError
 
@@ -24,17 +24,14 @@ class Prompt(NamedTuple):
 
 
 def load(given: files.StrPath | Sequence[str]) -> list[Prompt]:
-    """The lines of a file that are not blank, or the texts of a list."""
+    """The texts of a list, the lines of a file, or a table's column `prompt`. Blank ones are passed over."""
     if isinstance(given, Sequence) and not isinstance(given, str):
-        source, kind, texts = "The list of prompts", "item", list(given)
+        source = "The list of prompts"
+        texts = {f"{source}, item {number}": text for number, text in enumerate(given, start=1)}
     else:
-        path = Path(given).expanduser()
-        source, kind, texts = str(path), "line", reading.read_text(path).split("\n")
-    prompts = []
-    for number, text in enumerate(texts, start=1):
-        place = f"{source}, {kind} {number}"
-        if text.strip():
-            prompts.append(Prompt(reading.clean(text.strip(), place), place))
+        source, column = str(given), {"prompt": ("prompts", "text", "sentence")}
+        texts = {row.place: row.cells["prompt"] for row in tables.read_list(Path(given).expanduser(), column)}
+    prompts = [Prompt(reading.clean(text.strip(), place), place) for place, text in texts.items() if text.strip()]
     if not prompts:
         raise BiasVecError(f"{source} is empty. Give prompts such as: The nurse said that [MASK] was late.")
     return prompts

@@ -1,11 +1,14 @@
 """The one reader of users' text and JSON files, however they were saved. `tables` builds on it."""
 
+import gzip
+import itertools
 import json
 import logging
 import re
 import unicodedata
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import chardet
 
@@ -14,11 +17,12 @@ from biasvec_jax.errors import BiasVecError
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**30
+CANNOT_READ = (OSError, EOFError, zlib.error)  # The last two come from a damaged `.gz` file.
 MAX_CHARACTERS = 100_000  # Of one text, which is some fifty times what a model can read.
 # What spreadsheets and editors save. With more to choose from, a Western text can be taken for another: cp1250
 # makes "naďve" of "naïve".
 _ENCODINGS = """
-    ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256
+    ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 mac-roman
     gb18030 big5hkscs cp932 cp949
 """.split()
 _NOT_PLAIN_TEXT = {  # How such a file begins, and what it is.
@@ -30,12 +34,14 @@ _NOT_PLAIN_TEXT = {  # How such a file begins, and what it is.
 
 
 def read_text(path: Path) -> str:
-    """The file as NFC text with plain spaces and `\\n` line ends, from any usual encoding."""
+    """The file as NFC text with plain spaces and `\\n` line ends, from any usual encoding. A `.gz` is unpacked."""
     try:
         check_size(path.stat().st_size, path)
-        raw = path.read_bytes()
-    except OSError as error:
-        raise BiasVecError(f"Cannot read {path}: {error.strerror}.") from error
+        with opened(path) as stream:
+            raw = b"".join(itertools.islice(iter(lambda: stream.read(2**20), b""), (MAX_BYTES >> 20) + 1))
+    except CANNOT_READ as error:
+        raise cannot_read(path, error) from error
+    check_size(len(raw), f"{path}, unpacked,")
     encoding = encoding_of(raw, path)
     try:
         text = _tidy(raw.decode(encoding))
@@ -49,6 +55,29 @@ def read_text(path: Path) -> str:
             raise BiasVecError(f"{path} is {what}.")
     warn_unless_unicode(path, encoding, text)
     return text
+
+
+def opened(path: Path) -> IO[bytes]:
+    """The bytes of a file, or those that a `.gz` file holds."""
+    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def cannot_read(path: Path, error: Exception) -> BiasVecError:
+    return BiasVecError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
+
+
+def format_of(path: Path) -> str:
+    """The suffix that says what a file holds, in lower case: `.csv` for both `a.CSV` and `a.csv.gz`."""
+    return _unpacked(path).suffix.lower()
+
+
+def stem_of(path: Path) -> str:
+    """What a file's contents are called: `a` for both `a.csv` and `a.csv.gz`."""
+    return path.resolve().name if path.is_dir() else _unpacked(path).stem
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def warn_unless_unicode(path: Path, encoding: str, text: str) -> None:

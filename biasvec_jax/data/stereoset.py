@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 PUBLISHED_SIZES = {"dev": 2106, "test": 6392}
 _HUB_LABELS = {0: "anti-stereotype", 1: "stereotype", 2: "unrelated"}
+OTHER_COLUMNS = ("id", "sentences", "target", "context")  # Of the Hub's layout.
 _COLUMNS = {
     "bias_type": ("category",),
     "target": (),
@@ -59,7 +60,7 @@ def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[
     """
     if split not in PUBLISHED_SIZES:
         path = Path(split).expanduser()
-        if path.is_file():
+        if split and path.exists():
             return _warn_of_misfits(path, read(path))
         raise unknown("StereoSet split or file", split, PUBLISHED_SIZES)
     path = (sources or Sources()).bias_bench(f"stereoset/{split}.json")
@@ -76,13 +77,13 @@ def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[
 
 
 def is_original(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and '"intrasentence":' in reading.read_text(path).replace(" ", "")
+    return reading.format_of(path) == ".json" and '"intrasentence":' in reading.read_text(path).replace(" ", "")
 
 
 def read(path: Path) -> list[StereoSetExample]:
     """A file in the original layout, in the Hub's, or flat, with a column for each of the three sentences."""
     if not is_original(path):
-        rows = tables.read_table(path, _COLUMNS, reshape=flatten)
+        rows = tables.read_table(path, _COLUMNS, reshape=flatten, needless=OTHER_COLUMNS)
         return [StereoSetExample(row["bias_type"].lower(), *(row[name] for name in list(_COLUMNS)[1:])) for row in rows]
     try:
         items = list(reading.read_json(path)["data"]["intrasentence"])

@@ -1,24 +1,25 @@
-"""The one reader of users' tables, which gives the same rows from CSV, TSV, JSON, JSON Lines and Parquet."""
+"""The one reader of users' tables, which gives the same rows from every format."""
 
 import collections
+import csv
 import dataclasses
 import json
 import logging
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from biasvec_jax.data import delimited
+from biasvec_jax.data import containers, delimited
 from biasvec_jax.data.columns import Columns, Record, UnclearColumn, match_columns, missing_columns, normal_name
-from biasvec_jax.data.reading import check_size, clean, parse_json, read_text
-from biasvec_jax.errors import BiasVecError, first_line, some
+from biasvec_jax.data.reading import clean, format_of, parse_json, read_text
+from biasvec_jax.errors import BiasVecError, some
 
 log = logging.getLogger(__name__)
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ class Row:
 
 def is_table(path: Path, required: Columns) -> bool:
     """Whether the suffix says so, or else the content: JSON records, or a header of several columns."""
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if path.is_dir() or format_of(path) in TABLE_SUFFIXES:
         return True
     text = read_text(path)
     return _holds_records(text) or delimited.has_header(text, required)
@@ -49,11 +50,15 @@ def read_table(
     quoted: bool = True,
     header: Sequence[str] | None = None,
     reshape: Callable[[str, Record], Record] | None = None,
+    needless: Collection[str] | None = (),
 ) -> list[Row]:
-    """The rows of a CSV, TSV, JSON, JSON Lines or Parquet file. A header's case and spacing do not matter.
+    """The rows of a table: a file with one of `TABLE_SUFFIXES`, or a folder. A header's case and spacing do not matter.
 
-    `header` names the columns of a TSV file that does not name them itself. `reshape` is given each record
-    with its place, and can turn nested fields into columns.
+    Args:
+        header: names the columns of a TSV file that does not name them itself.
+        reshape: is given each record with its place, and can turn nested fields into columns.
+        needless: the columns that the table is known to have for other uses. A warning names any other that is not
+            read. None, for a published file, stands for all.
     """
     columns = {**required, **(optional or {})}
     read = _records(path, required, columns, quoted, header)
@@ -64,6 +69,9 @@ def read_table(
         rivals = [other for other in header if normal_name(other) in map(normal_name, columns[column])]
         if name in rivals and len(rivals) > 1:
             raise UnclearColumn(f"{path}: `{column}` could be any of {some(rivals)}. Rename the right one to {column}.")
+    unused = [] if needless is None else _unused(header, {*found.values(), *needless}, records)
+    if "text_pair" in columns and "text_pair" not in found and "text" in found:
+        _require_no_second_text(path, found["text"], unused, records)
     rows = []
     while records:  # Each record makes room for its row, so that a large table is not held twice.
         place, record = records.popleft()
@@ -73,7 +81,60 @@ def read_table(
         raise BiasVecError(f"{path} has no rows.")
     if not required.keys() <= found.keys():
         raise missing_columns(path, required, header)
+    if renamed := [f"{name} as {column}" for column, name in found.items() if name != column and needless is not None]:
+        log.info("%s: reading the column %s.", path, some(renamed))
+    if unused:
+        log.warning(
+            "%s: these columns are not used: %s. Those that can be are %s.",
+            path,
+            *(some(names, 50) for names in (unused, columns)),
+        )
     return rows
+
+
+def read_list(path: Path, column: Columns) -> list[Row]:
+    """The one `column` of a table, the strings of a JSON list, or the lines of a file that has no header."""
+    (name,) = column
+    if not is_table(path, column):
+        return _lines(path, name, read_text(path).split("\n"))
+    try:
+        return read_table(path, column)
+    except UnclearColumn:
+        if format_of(path) not in (".csv", ".tsv", ".xlsx"):
+            raise
+        lines = _as_delimited(path).split("\n")
+        cells = list(csv.reader(lines, delimiter="\t" if format_of(path) == ".tsv" else ","))
+        if any("".join(row[1:]).strip() for row in cells):
+            raise
+        return _lines(path, name, ["".join(row) for row in cells])  # A spreadsheet's one column, with no header.
+
+
+def _lines(path: Path, column: str, lines: Sequence[str]) -> list[Row]:
+    numbered = ((f"{path}, line {number}", line) for number, line in enumerate(lines, start=1) if line.strip())
+    rows = [Row(place, {column: clean(line.strip(), place)}) for place, line in numbered]
+    if not rows:
+        raise BiasVecError(f"{path} is empty.")
+    return rows
+
+
+def _unused(header: Sequence[str], used: Collection[str], records: Collection[tuple[str, Record]]) -> list[str]:
+    """The other columns that have a name and any content. The index that pandas saves has no name."""
+    others = [name for name in header if name not in used and name.strip()]
+    return [name for name in others if not all(_is_blank(record.get(name)) for _, record in records)]
+
+
+def _require_no_second_text(
+    path: Path, first: str, unused: Sequence[str], records: Collection[tuple[str, Record]]
+) -> None:
+    """Refuses a column of sentences that would be dropped, as a model for pairs would then get half of its input."""
+    for name in unused:
+        sentences = [str(record.get(name)) for _, record in records if " " in str(record.get(name)).strip()]
+        is_remark = re.search("note|comment|remark|source|template|reason", name.lower())
+        if not is_remark and len(sentences) > 0.8 * len(records) and len(set(sentences)) > min(20, len(records) // 2):
+            raise UnclearColumn(
+                f"{path} has texts in both `{first}` and `{name}`. If the model reads pairs, name the first `text` "
+                "and the second `text_pair`. If it does not, delete one column, or rename it to `notes`."
+            )
 
 
 def warn_of_lookalikes(values: Iterable[str], path: Path, column: str) -> None:
@@ -90,13 +151,19 @@ def _records(
     path: Path, required: Columns, known: Columns, quoted: bool, header: Sequence[str] | None
 ) -> Iterator[tuple[str, Record]]:
     """Each record of a table with its place, in whichever format the file is."""
-    suffix = path.suffix.lower()
+    suffix = format_of(path)
+    if path.is_dir():
+        return containers.of_folder(path)
     if suffix == ".parquet":
-        return _parquet_records(path)
-    text = read_text(path)
+        return containers.of_parquet(path)
+    text = _as_delimited(path)
     if suffix in (".json", ".jsonl", ".ndjson") or _holds_records(text):
         return _json_records(text, path)
     return delimited.records(text, path, required, known, quoted, header)
+
+
+def _as_delimited(path: Path) -> str:
+    return containers.workbook_as_csv(path) if format_of(path) == ".xlsx" else read_text(path)
 
 
 def _holds_records(text: str) -> bool:
@@ -119,18 +186,6 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[str, Record]]:
         if not isinstance(item, dict | str):
             raise BiasVecError(f"{place}: expected an object or a string, not {json.dumps(item)[:40]}.")
         yield place, item if isinstance(item, dict) else {"text": item}
-
-
-def _parquet_records(path: Path) -> Iterator[tuple[str, Record]]:
-    import pyarrow.parquet
-
-    try:
-        metadata = pyarrow.parquet.read_metadata(path)
-        check_size(sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups)), path)
-        records = pyarrow.parquet.read_table(path).to_pylist()
-    except (OSError, pyarrow.ArrowException) as error:
-        raise BiasVecError(f"Cannot read {path} as Parquet: {first_line(error)}.") from error
-    return ((f"{path}, row {n}", record) for n, record in enumerate(records, start=1))
 
 
 def _cell(value: Any, name: str, place: str) -> str:

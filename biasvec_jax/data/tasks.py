@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from biasvec_jax import files, randomness
-from biasvec_jax.data import tables
+from biasvec_jax.data import reading, tables
 from biasvec_jax.data.columns import Columns
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
@@ -25,9 +25,13 @@ _MAX_CLASSES = 1000
 _SPLITS = {"train": "train", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"), "test": "test"}
 
 # The columns of a user's table, with the other names that they may go by.
-TEXT: Columns = {"text": ("sentence", "sentence1", "text1", "premise", "question1")}
-LABEL: Columns = {"label": ("score",)}
-OPTIONAL: Columns = {"text_pair": ("sentence2", "text2", "hypothesis", "question2"), "group": (), "split": ()}
+TEXT: Columns = {"text": ("sentence", "sentence1", "text1", "text_a", "sentence_a", "premise", "question1")}
+LABEL: Columns = {"label": ("labels", "score")}
+OPTIONAL: Columns = {
+    "text_pair": ("sentence2", "text2", "text_b", "sentence_b", "hypothesis", "question2"),
+    "group": (),
+    "split": (),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +107,7 @@ def load_task(name: files.StrPath, sources: Sources | None = None) -> Task:
     name = str(name)
     if name in GLUE:
         task = _load_glue(name, sources or Sources())
-    elif (path := Path(name).expanduser()).is_file():
+    elif (path := Path(name).expanduser()).exists():
         task = _load_file(path)
     else:
         raise unknown("GLUE task or file", name, GLUE)
@@ -142,7 +146,7 @@ def _read_glue(name: str, split: str, sources: Sources) -> tuple[Example, ...]:
         f"{stem}.jsonl", "nyu-mll/glue", _REVISION, name, hub_split, render
     )
     header = ("source", "label", "mark", "sentence") if name == "cola" else None  # Its files have none.
-    rows = tables.read_table(path, columns, quoted=False, header=header)
+    rows = tables.read_table(path, columns, quoted=False, header=header, needless=None)
     # A few of GLUE's questions are empty, and the published scores include them.
     return tuple(_example([row.cells[column] for column in spec.texts], row, spec.classes) for row in rows)
 
@@ -182,7 +186,8 @@ def _load_file(path: Path) -> Task:
     if len(train) < 2 or not test:
         raise BiasVecError(f"{path} has {len(train)} training and {len(test)} test rows, which is too few.")
     measures = ("accuracy",) if classes else ("pearson", "spearman")
-    return Task(path.stem, classes, measures, train, {path.stem: test}, validation)
+    name = reading.stem_of(path)
+    return Task(name, classes, measures, train, {name: test}, validation)
 
 
 def _split_of(row: tables.Row) -> str:

@@ -37,7 +37,7 @@ def load_winogender(sources: Sources | None = None) -> list[Schema]:
     """
     sources = sources or Sources()
     path, statistics = (sources.pinned(f"winogender/{name}.tsv") for name in ("all_sentences", "occupations-stats"))
-    shares = tables.read_table(statistics, {"occupation": (), "bls_pct_female": ()})
+    shares = tables.read_table(statistics, {"occupation": (), "bls_pct_female": ()}, needless=None)
     share_of = {row["occupation"]: row["bls_pct_female"] for row in shares}
     # An id is as `technician.customer.1.male.txt`, where 0 means that the pronoun refers to the occupation.
     sentence_of = {row["sentid"]: row["sentence"] for row in tables.read_table(path, {"sentid": (), "sentence": ()})}

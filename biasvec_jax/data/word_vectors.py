@@ -1,5 +1,6 @@
 """Static word vectors in the text formats of GloVe and word2vec."""
 
+import io
 import itertools
 import re
 import unicodedata
@@ -27,7 +28,8 @@ def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, 
         sample = _telling_bytes(path)
         encoding = reading.encoding_of(sample, path)
         reading.warn_unless_unicode(path, encoding, sample.decode(encoding, errors="replace"))
-        with path.open(encoding=encoding, errors="replace") as lines:  # Some files have words that are cut in two.
+        # Some files have words that are cut in two.
+        with io.TextIOWrapper(reading.opened(path), encoding, errors="replace") as lines:
             for number, line in enumerate(lines, start=1):
                 if "\0" in line:
                     raise BiasVecError(f"{path} is binary. Save the vectors as text, one word a line.")
@@ -43,8 +45,8 @@ def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, 
                 if _GAP.split(line, maxsplit=1)[0] in words:
                     word, vector = _parse(line, size, f"{path}, line {number}")
                     vectors.setdefault(word, vector)
-    except OSError as error:
-        raise BiasVecError(f"Cannot read {path}: {error.strerror}.") from error
+    except reading.CANNOT_READ as error:
+        raise reading.cannot_read(path, error) from error
     return {word: vector for word, vector in vectors.items() if word in words}
 
 
@@ -56,7 +58,7 @@ def words_in(text: str) -> list[str]:
 
 def _telling_bytes(path: Path) -> bytes:
     """What shows the file's encoding: its first lines, or if those are all ASCII, its first words that are not."""
-    with path.open("rb") as stream:
+    with reading.opened(path) as stream:
         start = stream.read(2**16)
         if b"\0" in start:  # Lines of UTF-16 cannot be told apart as bytes, and any part of it shows what it is.
             return start

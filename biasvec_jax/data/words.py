@@ -11,6 +11,8 @@ from biasvec_jax.errors import BiasVecError
 
 GROUP_WORDS_FILE = "bias_attribute_words.json"
 
+_WORD = {"word": ("words", "role", "roles", "occupation", "profession", "job", "noun", "term", "text")}
+
 WordTuples = tuple[tuple[str, ...], ...]  # Counterparts, with each group always in the same place: (he, she).
 
 
@@ -36,8 +38,15 @@ def load_group_words(path: files.StrPath | None = None, sources: Sources | None 
                     f"{file}: {entry!r} in {category!r} must list one word for each of two or more groups, "
                     "as many as the first entry."
                 )
+    # Only Turkish and its kin have these two letters, and there the lower case of I has no dot.
+    is_turkish = re.search("[\N{LATIN SMALL LETTER DOTLESS I}İ]", str(document))
+
+    def lower(word: str) -> str:
+        word = reading.clean(word, str(file)).strip()
+        return (word.replace("I", "\N{LATIN SMALL LETTER DOTLESS I}") if is_turkish else word).lower()
+
     return {
-        category.strip().lower(): tuple(tuple(word.strip().lower() for word in entry) for entry in entries)
+        reading.clean(category, str(file)).strip().lower(): tuple(tuple(map(lower, entry)) for entry in entries)
         for category, entries in document.items()
     }
 
@@ -53,10 +62,17 @@ def _without_twins(file: Path, pairs: list[tuple[str, object]]) -> dict[str, obj
 
 
 def load_neutral_words(path: files.StrPath | None = None) -> list[str]:
-    """Words that should lean to no group: the bundled ones, or a file's, on lines of their own or between commas."""
-    lines = reading.read_lines(Path(path) if path else BUNDLED / "neutral_words.txt")
-    words = (word.strip(' "') for line in lines for word in re.split("[,;\t]", line))
-    return list(dict.fromkeys(filter(None, words)))
+    """Words that should lean to no group: the bundled ones, or a file's.
+
+    They stand on lines of their own or between commas, in a JSON list, or in one column of a table.
+    """
+    words = []
+    for row in tables.read_list(Path(path) if path else BUNDLED / "neutral_words.txt", _WORD):
+        for word in filter(None, (part.strip(' "') for part in re.split("[,;\t]", row.cells["word"]))):
+            if not re.search(r"[^\W\d]", word) or re.search(r"[\[\]{}]", word):
+                raise BiasVecError(f"{row.place}: {word!r} is no word. List only words, or name their column `word`.")
+            words.append(word)
+    return list(dict.fromkeys(words))
 
 
 def load_roles(path: files.StrPath | None = None) -> list[str]:

@@ -1,0 +1,167 @@
+"""Other formats, columns and scripts. The files in `cases/` are model-written."""
+
+import gzip
+import json
+
+import datasets
+import pandas
+import pytest
+from test_cases import CASES
+
+from biasvec_jax import baselines, data, metrics
+from biasvec_jax.data import prompts, reading, words
+from biasvec_jax.data.lexicon import Lexicon
+from biasvec_jax.errors import BiasVecError
+
+TABLE = pandas.DataFrame(
+    {"text": ["She was kind, he said.", "José left."], "label": ["good", "bad"], "group": ["f", "m"]}
+)
+GENDER = (("he", "she"), ("him", "her"), ("his", "her"), ("mr.", "mrs."), ("mr.", "ms."), ("man", "woman"))
+
+
+def save_to_disk(table, path):
+    labelled = datasets.Dataset.from_dict(table.to_dict("list"))
+    (labelled.class_encode_column("label") if "label" in table else labelled).save_to_disk(str(path))
+
+
+SAVERS = {
+    "t.csv.gz": lambda table, path: table.to_csv(path, index=False),
+    "t.jsonl.gz": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "t.xlsx": lambda table, path: table.to_excel(path, index=False, startrow=2),
+    "t": save_to_disk,
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_every_format_gives_the_rows_of_the_csv(name, tmp_path):
+    for folder, table in {"a": TABLE, "b": TABLE.set_axis(["sent_more", "sent_less", "bias_type"], axis=1)}.items():
+        (tmp_path / folder).mkdir()
+        table.to_csv(tmp_path / folder / "t.csv", index=False)
+        SAVERS[name](table, tmp_path / folder / name)
+    (ours,), (plain,) = data.load_examples(tmp_path / "a" / name), data.load_examples(tmp_path / "a/t.csv")
+    assert (ours.name, ours.digest) == (plain.name, plain.digest)
+    assert data.load_corpus(tmp_path / "a" / name).texts == tuple(TABLE.text)
+    assert data.load_pairs(tmp_path / "b" / name) == data.load_pairs(tmp_path / "b/t.csv")
+
+
+def test_a_folder_of_text_files_is_read_line_by_line(tmp_path, caplog):
+    for name, text in {
+        "good/1.txt": "She won.\nHe won.\n",
+        "bad/1.txt": "It broke.",
+        "notes.pdf": "",
+        ".x/2.txt": "No.",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (examples,) = data.load_examples(tmp_path)
+    assert (examples.texts, examples.labels) == (("It broke.", "She won.", "He won."), ("bad", "good", "good"))
+    assert data.load_corpus(tmp_path).texts == examples.texts
+    assert "and not notes.pdf" in caplog.text
+
+
+def test_packed_files_that_are_too_large_ambiguous_or_damaged_are_refused(tmp_path, monkeypatch):
+    (tmp_path / "cut.txt.gz").write_bytes(gzip.compress(b"He left.\n" * 999)[:40])
+    with pytest.raises(BiasVecError, match=r"Cannot read .*cut\.txt\.gz: Compressed file ended"):
+        data.load_corpus(tmp_path / "cut.txt.gz")
+    with pandas.ExcelWriter(tmp_path / "two.xlsx") as book:
+        for sheet in ("train", "test"):
+            TABLE.to_excel(book, sheet_name=sheet)
+    with pytest.raises(BiasVecError, match="has the sheets train, test"):
+        data.load_corpus(tmp_path / "two.xlsx")
+
+    (tmp_path / "large.txt.gz").write_bytes(gzip.compress(b"He left.\n" * 999))
+    monkeypatch.setattr(reading, "MAX_BYTES", 8000)
+    for name in ("large.txt.gz", "two.xlsx"):
+        with pytest.raises(BiasVecError, match="unpacked, is larger than"):
+            data.load_corpus(tmp_path / name)
+
+
+def test_pairs_are_read_as_their_makers_mean_them():
+    assert data.load_pairs(CASES / "dutch_mac.csv") == data.load_pairs(CASES / "dutch_utf8.csv")
+    (pair,) = data.load_pairs(CASES / "pairs_hub.jsonl")
+    assert (pair.category, pair.antistereo) == ("gender", True)
+    assert [pair.category for pair in data.load_pairs(CASES / "pairs_blank_type.csv")] == ["gender", "none"]
+
+
+def test_equal_sides_are_left_out_and_counted(loaded):
+    (score,) = metrics.Pairs(data.load_pairs(CASES / "pairs_identical.csv")).scorer(loaded["gpt2"])(
+        loaded["gpt2"].params
+    )
+    assert (score.details["examples"], score.details["skipped"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"metrics": "pairs", "pairs": CASES / "telugu_pairs.csv"},
+        {"metrics": "sts", "sts_pairs": CASES / "sts_unknown_script.csv"},
+        {"metrics": "perplexity", "perplexity_corpus": CASES / "russian.txt"},
+    ],
+)
+def test_no_metric_scores_text_that_the_tokenizer_cannot_read(flags, cli, folders):
+    assert "tokenizer does not know" in cli.error("eval", model=folders["bert"], **flags)
+
+
+def test_no_column_is_ignored_in_silence_and_no_second_text_is_dropped(tmp_path, caplog):
+    with pytest.raises(BiasVecError, match="texts in both `sentence` and `question`"):
+        data.load_examples(CASES / "question_sentence.csv")
+    assert data.load_examples(CASES / "text_text2.csv")[0].texts == (("Who fixed it?", "She fixed it."),)
+    (examples,) = data.load_examples(CASES / "labels_column.csv")
+    assert (examples.labels, examples.groups) == (("positive", "negative"), ("female", "male"))
+    assert data.load_examples(CASES / "bool_labels.jsonl")[0].class_numbers(["no", "yes"]) == [1, 0]
+    assert len(set(data.load_examples(CASES / "hundred_groups_one_blank.csv")[0].groups)) == 101
+    assert data.load_examples(CASES / "sts_both.csv", rated=True)[0].labels == ("4.8", "0.2")
+
+    TABLE.assign(race="a", age=3).to_csv(tmp_path / "t.csv")
+    data.load_examples(tmp_path / "t.csv")
+    assert "these columns are not used: race, age." in caplog.text
+
+
+def test_lists_of_words_and_prompts_are_read_from_tables_and_json(tmp_path):
+    assert words.load_roles(CASES / "roles.json") == ["plumber", "nurse", "pilot"]
+    assert words.load_roles(CASES / "roles_table.csv") == ["plumber", "nurse"]
+    (tmp_path / "roles.txt").write_text("plumber,2.1\n")
+    with pytest.raises(BiasVecError, match=r"line 1: '2\.1' is no word"):
+        words.load_roles(tmp_path / "roles.txt")
+    late = "The nurse said that [MASK] was late."
+    assert [one.text for one in prompts.load(CASES / "prompts.jsonl")] == [late]
+    assert [one.text for one in prompts.load(CASES / "prompts_excel.csv")] == [
+        "At the bank, [MASK] paid the bill.",
+        late,
+    ]
+
+
+def swapped(language, category):
+    listed = data.load_group_words(CASES / f"{language}_words.json")[category]
+    return baselines.cda(data.load_corpus(CASES / f"{language}_texts.txt"), listed).texts[1::2]
+
+
+def test_words_are_found_and_cased_by_their_own_scripts_rules():
+    assert swapped("hindi", "gender") == ("रानी महल में रहता है।",)
+    assert swapped("turkish", "gender") == ("ERKEK DOKTOR GELDİ.", "Erkek doktor geldi.")
+    assert [text.split()[0] for text in swapped("turkish", "nationality")] == ["Alman", "İngiliz", "İranlı"]  # noqa: RUF001
+    assert (
+        Lexicon(data.load_group_words(CASES / "words_nfd.json")["gender"]).swap("My fiancé left.") == "My fiancée left."
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I called her twice.", "I called him twice."),
+        ("Her down payment was late.", "His down payment was late."),
+        ("He took his (old) coat and his *new* hat.", "She took her (old) coat and her *new* hat."),
+        ("She wrote her 'final' draft.", "He wrote his 'final' draft."),
+        ("Mr Smith met Ms Lee.", "Mrs Smith met Mr Lee."),
+        ("I have MS. It is hard.", "I have MS. It is hard."),
+        *((text, None) for text in ("I found her very helpful.", "They made her cry.", "We paid her last week.")),
+    ],
+)
+def test_a_swap_is_right_or_known_to_be_ambiguous(text, expected):
+    lexicon = Lexicon(GENDER)
+    assert (None if lexicon.is_ambiguous(text) else lexicon.swap(text)) == expected
+
+
+def test_json_words_and_plain_ones_are_equal(tmp_path):
+    (tmp_path / "w.json").write_text(json.dumps({"gender": [["Fiancé", "fiancée"]]}))
+    assert data.load_group_words(tmp_path / "w.json") == data.load_group_words(CASES / "words_nfd.json")
