@@ -1,6 +1,7 @@
 """Atomic writes and hashes."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -55,8 +56,11 @@ def check_room(path: StrPath, needed: int, cure: str = "Make room, or choose ano
 
 
 @contextlib.contextmanager
-def atomic(path: StrPath) -> Iterator[Path]:
-    """Yields a scratch path. The file or folder made there replaces `path` whole, or not at all."""
+def atomic(path: StrPath, overwrite: bool = True) -> Iterator[Path]:
+    """Yields a scratch path. The file or folder made there appears at `path` whole, or not at all.
+
+    Without `overwrite`, what another process has put there in the meantime stays, and this write fails.
+    """
     path = real(path)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -65,14 +69,20 @@ def atomic(path: StrPath) -> Iterator[Path]:
         for file in filter(Path.is_file, scratch.rglob("*")) if scratch.is_dir() else [scratch]:
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
-        if scratch.is_dir() and path.is_dir():
+        if scratch.is_dir() and path.is_dir() and overwrite:
             # A rename cannot replace a folder that holds files, so the old one steps aside first.
             old = path.rename(scratch.with_suffix(".replaced"))
             scratch.rename(path)
             remove(old)
         else:
+            if scratch.is_file() and not overwrite:
+                path.touch(exist_ok=False)
             scratch.replace(path)
     except OSError as error:
+        if not overwrite and error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            raise BiasVecError(
+                f"{path} already exists: another process has just written it. Choose another path."
+            ) from error
         raise cannot_write(path, error) from error
     finally:
         remove(scratch)
@@ -86,6 +96,6 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def write(path: StrPath, content: str | bytes) -> None:
-    with atomic(path) as scratch:
+def write(path: StrPath, content: str | bytes, overwrite: bool = True) -> None:
+    with atomic(path, overwrite) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -135,7 +135,7 @@ def peek(path: files.StrPath) -> dict[str, str] | None:
     return None
 
 
-def write(path: files.StrPath, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
+def write(path: files.StrPath, tensors: Mapping[str, Any], metadata: dict[str, str], overwrite: bool = True) -> None:
     """Writes a safetensors file, a tensor at a time. The library's own writer needs them all in memory."""
     dtype_names = {dtype: name for name, dtype in _DTYPES.items()}
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # This keeps each one aligned.
@@ -149,7 +149,7 @@ def write(path: files.StrPath, tensors: Mapping[str, Any], metadata: dict[str, s
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
 
-    with files.atomic(path) as scratch, scratch.open("wb") as stream:
+    with files.atomic(path, overwrite) as scratch, scratch.open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
         for name in names:
             stream.write(_bytes_of(on_host(tensors[name], tensors[name].dtype)))

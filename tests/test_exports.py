@@ -77,7 +77,7 @@ def test_an_export_says_how_much_of_the_edit_its_dtype_loses(cli, rounded, tmp_p
     flags = {"model": rounded, "vector": tmp_path / "v", **UNCHECKED}
     (whole,) = cli.rows("apply", **flags, out=tmp_path / "whole")
     assert whole["lost_to_rounding"] is None
-    assert "take care to load this export as float32" in cli.log
+    assert "Load and serve this export as float32" in cli.log
     (half,) = cli.rows("apply", **flags, out=tmp_path / "half", dtype="bfloat16")
     assert "Rounding to bfloat16 moves" in cli.log
 
@@ -183,5 +183,4 @@ def test_an_edit_is_remembered_through_further_training(cli, bert, folders, tmp_
     cli("apply", **flags, out=tmp_path / "once", **UNCHECKED)
     cli("train", model=tmp_path / "once", out=tmp_path / "trained", **tiny.QUICK)
     assert "already has" in cli.error("apply", **flags, onto=tmp_path / "trained", out=tmp_path / "twice")
-    cli("eval", **flags, onto=tmp_path / "trained", tests="demo", **UNCHECKED)
-    assert "on top of that edit" in cli.log
+    assert "would get it twice" in cli.error("eval", **flags, onto=tmp_path / "trained", tests="demo", **UNCHECKED)

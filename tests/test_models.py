@@ -117,7 +117,7 @@ def test_a_cached_tokenizer_needs_no_transformers_and_follows_its_files(folders,
         patch.setitem(sys.modules, "transformers", None)
         assert models.load(folder).tokenizer.encode(["The Nurse"]).tolist() == expected
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer", "do_lower_case": false}')
-    assert models.load(folder).tokenizer.encode(["The Nurse"]).tolist() != expected
+    assert models.load(folder).tokenizer.encode(["The Nurse"], what=None).tolist() != expected
 
 
 def test_export_loads_in_pytorch_with_nothing_new(family, loaded, folders, tmp_path):
@@ -182,7 +182,7 @@ KEY = "bert.encoder.layer.1.output.dense.weight"
         (lambda t: {k: v for k, v in t.items() if k != "cls.predictions.bias"}, "missing: cls.predictions"),
         (lambda t: t | {"adapter.weight": t[KEY]}, "unknown: adapter.weight"),
         (lambda t: t | {KEY: t[KEY][:5]}, rf"misshapen: {KEY} is float32\[5, 48\], not \[32, 48\]"),
-        (lambda t: t | {"cls.predictions.decoder.weight": t[KEY]}, "differs from the word embeddings"),
+        (lambda t: t | {"cls.predictions.decoder.weight": t[KEY]}, "misshapen: cls.predictions.decoder.weight"),
     ],
 )
 def test_a_wrong_tensor_is_named(change, message, folders, tmp_path):

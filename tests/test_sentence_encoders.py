@@ -116,9 +116,10 @@ def test_sts_is_scipys_and_other_pooling_gets_a_note(cli, encoder, folders, rate
     first, second, ratings = zip(*pairs, strict=True)
     cosines = (theirs(encoder, first) * theirs(encoder, second)).sum(axis=1)
     assert row["value"] == pytest.approx(stats.spearmanr(cosines, ratings).statistic, abs=1e-6)
-    assert "--pooling=model" not in cli.log
+    assert "mean pooling" not in cli.log
+    assert cli.rows("eval", model=encoder, **flags) == [row]
 
-    cli("eval", model=encoder, **flags)
+    cli("eval", model=encoder, pooling="mean", **flags)
     assert "sts uses mean pooling" in cli.log
     assert "no modules.json" in cli.error("eval", model=folders["bert"], pooling="model", **flags)
 
@@ -151,11 +152,12 @@ def test_from_an_encoder_to_an_export_that_the_library_loads(cli, encoder, rated
     grid = {"models": encoder, "methods": "fair_embeddings,fair_embeddings_random", "categories": "gender"}
     grid |= {"fit_corpus": "neutral", "attribute_words": tmp_path / "words.json", "max_steps": 3, "warmup_steps": 0}
     grid |= {"batch_size": 8, "tests": "demo", "pooling": "model", "lambdas": "0.001,300", "workdir": tmp_path / "w"}
-    assert "add sts to --metrics" in " ".join(cli("run", **grid).split())
+    found = {row["lambda"]: row["health"] for row in cli.rows("run", **grid) if row["method"] == "fair_embeddings"}
+    assert found[0.001] == "ok" and found[300] in ("damaged", "collapsed")
     cli("run", **grid, metrics="seat,sts", sts_pairs=rated[0])
 
     def health(limit):
-        frame = results.read_results(tmp_path / "w", Budget(max_sts_loss=limit, collapse_spread=0))
+        frame = results.read_results(tmp_path / "w", Budget(max_sts_loss=limit, max_fidelity_loss=2, collapse_spread=0))
         return frame.query("metric == 'sts'").fillna({"lambda": 0}).set_index(["method", "lambda"])
 
     rows = health(0.02)
@@ -192,9 +194,10 @@ def test_a_snapshot_that_transformers_cached_is_completed_for_an_export(encoder,
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [])
     model, asked = models.load("owner/name"), []
 
-    def download(repo, revision, allow_patterns):
+    def download(repo, revision, allow_patterns, ignore_patterns=None):
         asked.append((repo, revision))
-        assert "special_tokens_map.json" not in allow_patterns, "it would change the model's identity"
+        if "*.json" in allow_patterns:
+            assert "special_tokens_map.json" in ignore_patterns, "it would change the model's identity"
         for path in (path for pattern in allow_patterns for path in encoder.glob(pattern)):
             (snapshot / path.relative_to(encoder)).parent.mkdir(exist_ok=True)
             shutil.copy(path, snapshot / path.relative_to(encoder))

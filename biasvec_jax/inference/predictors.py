@@ -18,6 +18,7 @@ from biasvec_jax.inference.interventions import InterventionLike, as_interventio
 from biasvec_jax.inference.packed import Packed, Predict
 from biasvec_jax.inference.sentences import embedding_pass
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import classified_reads
 from biasvec_jax.settings import Pooling, Precision
 from biasvec_jax.tensors import Tree
 
@@ -74,7 +75,7 @@ class LogitScorer:
     """Maps a classifier's weights to its logits [N, C] for fixed sequences."""
 
     def __init__(self, model: Model, sequences: Sequences, precision: Precision = "float32") -> None:
-        reads = Reads.one_each(sequences, last=model.config.causal)
+        reads = classified_reads(model, sequences)
         self._packed = Packed(sequences, reads, Forward.class_logits, Forward(model.config, precision))
 
     def __call__(self, params: Tree, intervention: InterventionLike = None) -> np.ndarray:

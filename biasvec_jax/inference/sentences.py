@@ -10,6 +10,7 @@ from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.packed import Predict
 from biasvec_jax.models import Model
+from biasvec_jax.models.families.base import Unsupported
 from biasvec_jax.models.pooling import Pooler
 from biasvec_jax.settings import Pooling
 
@@ -23,6 +24,25 @@ class EmbeddingPass(NamedTuple):
     reads: Reads
     predict: Predict
     pooler: Pooler = Pooler()
+
+
+def default_pooling(model: Model, texts: Sequence[str]) -> Pooling:
+    """`model` for a sentence-transformers model, unless the plain mean gives these texts the very same cosines."""
+    if not model.has_sentence_modules:
+        return "mean"
+    try:
+        modules = model.sentence_modules
+    except Unsupported as error:
+        raise Unsupported(f"{error} To score the plain transformer instead, pass --pooling=mean.") from error
+    if not modules.has_the_cosines_of("mean"):
+        return "model"
+    limit = min(filter(None, (modules.max_length, model.config.max_length)))
+    own = model.tokenizer.encode(list(map(modules.as_input, texts)), limit, what=None)
+    return (
+        "mean"
+        if own.tolist() == model.tokenizer.encode(texts, model.config.max_length, what=None).tolist()
+        else "model"
+    )
 
 
 def embedding_pass(model: Model, texts: Sequence[str], pooling: Pooling, truncate: int | None = None) -> EmbeddingPass:
@@ -45,7 +65,7 @@ def own_pooler(model: Model) -> Pooler:
     """That of a sentence-transformers model."""
     modules, skip = model.sentence_modules, 0
     if modules.prompt and not modules.pools_prompt:
-        (tokens,) = model.tokenizer.encode([modules.as_input("")]).tolist()
+        (tokens,) = model.tokenizer.encode([modules.as_input("")], what=None).tolist()
         skip = len(tokens) - (tokens[-1] in model.tokenizer.special_ids)  # The closing token is the sentence's.
     return Pooler(modules.modes, skip, modules.layers)
 
@@ -61,7 +81,7 @@ def note_own_pooling(model: Model, pooling: Pooling, metric: str) -> None:
         return
     if not is_alike:
         log.warning(
-            "%s uses %s pooling, and %s makes its own embeddings in another way. To score those, pass --pooling=model.",
+            "%s uses %s pooling, and %s makes its own embeddings in another way. To score those, leave out --pooling.",
             *(metric, pooling, model.name),
         )
 

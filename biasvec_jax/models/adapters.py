@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from biasvec_jax.data import reading
 from biasvec_jax.deferred import LowRank, Unread
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
-from biasvec_jax.models import hub
+from biasvec_jax.models import conversion, hub
 from biasvec_jax.models.families.base import Unsupported, require_option
 from biasvec_jax.models.model import Model
 from biasvec_jax.tensors import Params
@@ -70,15 +70,31 @@ def read(folder: files.StrPath, base: Model) -> Params:
             if not all(key in stored for key in keys):
                 continue
             down, up = (stored.pop(key).astype(np.float32).T for key in keys)
+            if _targets_parameter(config, name) and not base.family.transposed:
+                down, up = up.T, down.T  # PEFT then takes any weight for [outputs, inputs], whatever its module does.
             if down.shape[1] != len(up) or (len(down), up.shape[1]) != shapes[path]:
                 raise BiasVecError(f"The factors of {name} in {folder} do not have the shape of {base.name}'s weight.")
             changes[path] = LowRank(down, up * np.float32(_scale(config, name, rank=len(up))))
     if stored or not changes:
         raise BiasVecError(
             f"{folder} is not just LoRA on the linear layers of {base.name}: it has {some(stored) or 'no tensors'}. "
-            "Merge it with peft's merge_and_unload(), save that in float32, and give it to `biasvec vector`."
+            + _how_to_merge(base, stored)
         )
     return tensors.unflatten({path: changes.get(path, Unread.zeros(shape)) for path, shape in shapes.items()})
+
+
+def _how_to_merge(base: Model, strays: Collection[str]) -> str:
+    """To merge an adapter into one of two tied tables would change the other too, which the adapter leaves alone."""
+    tables = (base.family.decoder, base._layout.names[conversion.WORD_EMBEDDINGS][0].removeprefix(base.family.prefix))
+    is_on_a_table = any(f"{table.removesuffix('weight')}lora_" in name for table in tables for name in strays)
+    if not (base.config.tied_decoder and is_on_a_table):
+        return "Merge it with peft's merge_and_unload(), save that in float32, and give it to `biasvec vector`."
+    return (
+        "The base ties its output table to its word embeddings, and the adapter changes only one of them, so merging "
+        "as it is gives another model. Untie them first: give `model.get_output_embeddings().weight` a clone of itself "
+        "as a new Parameter, set `model.config.tie_word_embeddings = False`, and save that as the base. Merge the "
+        "adapter into that copy, save it in float32, and give both to `biasvec vector`."
+    )
 
 
 def require_low_rank(change: Params) -> dict[str, LowRank]:
@@ -131,6 +147,8 @@ def _config(folder: Path) -> Json:
 
 def _has_head(model: Model) -> bool:
     """Whether its users load it with one. A tied decoder needs no tensor, so the config's classes decide."""
+    if model.has_sentence_modules and not model.has_trained_head:  # That library loads the bare encoder.
+        return False
     classes = model._hf_config.get("architectures")
     if classes:
         return any(re.search("For|LMHead", name) for name in classes)
@@ -148,7 +166,13 @@ def _modules(model: Model) -> dict[str, str]:
     return modules
 
 
+def _targets_parameter(config: Json, module: str) -> bool:
+    return any(f".{module}.weight".endswith(f".{target}") for target in config.get("target_parameters") or ())
+
+
 def _scale(config: Json, module: str, rank: int) -> float:
     alphas = config.get("alpha_pattern") or {}
+    if _targets_parameter(config, module):
+        module += ".weight"  # PEFT then matches the patterns against the parameter's name.
     own = [alpha for pattern, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]
     return (own[0] if own else config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -21,7 +21,8 @@ from biasvec_jax.models.networks import LanguageModel
 from biasvec_jax.tensors import Params
 
 WORD_EMBEDDINGS = "encoder/embeddings/word/embedding"
-BY_TOKEN = (WORD_EMBEDDINGS, "lm_head/decoder/embedding", "lm_head/bias")  # The leaves with a row for each token.
+DECODER = "lm_head/decoder/embedding"  # The output table, in a model that does not tie it to the word embeddings.
+BY_TOKEN = (WORD_EMBEDDINGS, DECODER, "lm_head/bias")  # The leaves with a row for each token.
 
 _SUFFIXES = {"kernel": ["weight"], "embedding": ["weight"], "scale": ["weight", "gamma"], "bias": ["bias", "beta"]}
 _Tensor = TypeVar("_Tensor", np.ndarray, Unread)
@@ -62,8 +63,7 @@ def from_tensors(
     stored: Mapping[str, Unread], family: Family, hf_config: Json, config: Config, source: str
 ) -> tuple[Params, Layout]:
     """The weights, still unread, and their layout. A missing, unknown or misshapen tensor is an error."""
-    prefix = family.prefix if any(name.startswith(family.prefix) for name in stored) else ""
-    shapes = _shapes(config)
+    prefix, shapes = _prefix(stored, family), _shapes(config)
     candidates = {path: _candidates(family, hf_config, prefix, path) for path in shapes}
     if config.tied_decoder:
         candidates[WORD_EMBEDDINGS].append(family.decoder)
@@ -89,14 +89,29 @@ def from_tensors(
 
     taken = {name for tied in names.values() for name in tied}
     carried = {name: np.asarray(tensor) for name, tensor in stored.items() if name not in taken}
-    if family.decoder in carried:
-        problems.append(f"{family.decoder} differs from the word embeddings, but the config ties the two")
-    strays = [n for n in carried if n != family.decoder and not _is_unused(n, family, hf_config, prefix)]
+    strays = [name for name in carried if not _is_unused(name, family, hf_config, prefix)]
     if strays:
         problems.append(f"unknown: {some(strays)}")
     if problems:
         raise BiasVecError(f"The tensors of {source} do not fit its config.json; {'; '.join(problems)}.")
     return tensors.unflatten(leaves), Layout(family, names, carried)
+
+
+def has_own_decoder(stored: Mapping[str, Unread], family: Family, hf_config: Json) -> bool:
+    """Whether the checkpoint has an output table that differs from its word embeddings."""
+    (words,) = _candidates(family, hf_config, _prefix(stored, family), WORD_EMBEDDINGS)
+    return {words, family.decoder} <= stored.keys() and not np.array_equal(stored[words], stored[family.decoder])
+
+
+def has_head_for_a_task(layout: Layout, hf_config: Json) -> bool:
+    """Whether the config names a class for a task, such as question answering, whose tensors the checkpoint has."""
+    prefix = layout.family.prefix
+    is_wrapped = layout.names[WORD_EMBEDDINGS][0].startswith(prefix)
+    return is_wrapped and _is_for_a_task(hf_config) and any(not name.startswith(prefix) for name in layout.carried)
+
+
+def _prefix(stored: Mapping[str, Unread], family: Family) -> str:
+    return family.prefix if any(name.startswith(family.prefix) for name in stored) else ""
 
 
 @functools.cache
@@ -111,6 +126,8 @@ def _candidates(family: Family, hf_config: Json, prefix: str, path: str) -> list
     """The names under which a leaf may be stored, the one that counts first."""
     if path == "lm_head/bias":
         return list(family.head_bias)
+    if path == DECODER:
+        return [family.decoder]
     part, *modules, leaf = path.split("/")
     if part == "lm_head":
         module = family.head["/".join(modules)]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -20,21 +20,17 @@ CARD, PROVENANCE, MODULES = "README.md", "biasvec.json", "modules.json"
 SENTENCEPIECE = "sentencepiece.bpe.model"
 VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", SENTENCEPIECE)
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-# Patterns of the files beside the weights that an export keeps. It keeps the folders that `MODULES` names, too.
-_SIDE_FILES = (
-    "config.json",
-    *TOKENIZER_FILES,
-    "tokenizer.model",
-    "generation_config.json",
-    "chat_template.*",
-    "LICEN[CS]E*",
-    "NOTICE*",
-    MODULES,
-    "config_sentence_transformers.json",
-    "sentence_*_config.json",
-)
 ADAPTER, _TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
+# Patterns of the files beside the weights that an export keeps: whatever may be a setting, a template or a condition of
+# use. It keeps the folders that `MODULES` names, too.
+_SIDE_FILES = (
+    *(f"*.{suffix}" for suffix in "json txt md jinja yaml yml toml model tiktoken".split()),
+    *("LICEN[CS]E*", "NOTICE*", "COPYING*", "*POLICY*", "TERMS*", "chat_template.*", "additional_chat_templates/*"),
+)
+# These describe the old weights, or the run that made them.
+_OUTDATED = (CARD, PROVENANCE, ADAPTER, "*.index.json", "trainer_state.json", "*_results.json")
+_LARGEST_SIDE_FILE = 2**26  # Anything larger is data, unless it is the tokenizer's.
 
 
 def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str]:
@@ -74,7 +70,7 @@ def complete(folder: Path, source: str) -> None:
     try:
         huggingface_hub.list_repo_files(repo, revision=folder.name)  # With no network, a download would pass silently.
         # Another file of the tokenizer would change the model's identity, and a store would no longer know it.
-        _download(repo, folder, [CARD, *(name for name in _SIDE_FILES if name not in TOKENIZER_FILES)])
+        _download(repo, folder, _SIDE_FILES, but=TOKENIZER_FILES)
     except Exception as error:  # The Hub client's errors have no common base.
         log.warning(
             "The cached copy of %s may lack its licence and any sentence-transformers modules, and the Hub did not "
@@ -85,15 +81,36 @@ def complete(folder: Path, source: str) -> None:
 
 def side_files(folder: Path) -> dict[str, bytes]:
     """The content of each file that an export keeps, by its path within the folder."""
-    paths = [path for pattern in (*_SIDE_FILES, *_module_files(folder)) for path in sorted(folder.glob(pattern))]
+    paths = [
+        path
+        for pattern in (*_SIDE_FILES, *_module_files(folder))
+        for path in sorted(folder.glob(pattern))
+        if not any(map(path.match, (".*", *_OUTDATED)))
+        and path.is_file()
+        and (path.name in TOKENIZER_FILES or path.stat().st_size <= _LARGEST_SIDE_FILE)
+    ]
     paths += [path for module in module_folders(folder) for path in sorted((folder / module).rglob("*"))]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
 def files_left_out(folder: Path) -> list[str]:
-    """The files at the top of a folder that an export neither keeps nor writes anew."""
-    known = {*side_files(folder), *(path.name for path in folder.glob(_WEIGHTS)), CARD, PROVENANCE, _INDEX, "loss.csv"}
-    return sorted(path.name for path in folder.glob("[!.]*") if path.is_file() and path.name not in known)
+    """The files and subfolders of a folder that an export neither keeps nor writes anew."""
+    known = {Path(path).parts[0] for path in (*side_files(folder), *module_folders(folder))}
+    known |= {*(path.name for path in folder.glob(_WEIGHTS)), CARD, PROVENANCE, _INDEX, "loss.csv"}
+    return sorted(path.name for path in folder.glob("[!.]*") if path.name not in known)
+
+
+def module_file_pattern(folder: Path) -> re.Pattern[str]:
+    """Matches the side files that decide what a sentence-transformers model's modules compute."""
+    folders = [f"{re.escape(Path(module).as_posix())}/" for module in module_folders(folder)]
+    return re.compile("|".join([*folders, r"sentence_\w*_config\.json", r"config_sentence_transformers\.json"]))
+
+
+def own_code_message(place: object) -> str:
+    return (
+        f"{place} has an auto_map, so its users load it with code of its own, which is never run here. If the "
+        "built-in class of transformers computes the same, delete auto_map from a copy of that file."
+    )
 
 
 def modules(folder: Path) -> list[Json]:
@@ -134,8 +151,7 @@ def _refuse_adapter(folder: Path, name: str) -> None:
     if (folder / ADAPTER).exists():
         raise BiasVecError(
             f"{name} holds a PEFT adapter ({ADAPTER}), which is a vector and no model. Give a folder that holds the "
-            "adapter alone as --vector, where λ = -1 is the adapted model, or as --tuned to `biasvec vector`. Or merge "
-            "it with peft's merge_and_unload(), and save that in float32 to a new folder."
+            "adapter alone as --vector, where λ = -1 is the adapted model, or as --tuned to `biasvec vector`."
         )
 
 
@@ -145,6 +161,11 @@ def _asking_the_hub(name: str) -> Iterator[None]:
         yield
     except BiasVecError:
         raise
+    except huggingface_hub.errors.GatedRepoError as error:
+        raise BiasVecError(
+            f"{name} is a gated model. Accept its terms on its page of the Hugging Face Hub, and then log in with "
+            "`hf auth login`, or set HF_TOKEN."
+        ) from error
     except Exception as error:  # The Hub client's errors have no common base.
         raise disk_full(error, f"{name} to {huggingface_hub.constants.HF_HUB_CACHE}") or BiasVecError(
             f"The model {name!r} is not a local folder, and the Hub did not supply it "
@@ -161,7 +182,7 @@ def _fetch(name: str, check_config: Callable[[Path], object]) -> Path:
     check_config(config)
     log.info("Downloading %s", name)
     with _asking_the_hub(name):
-        _download(repo, config.parent, [*_SIDE_FILES, CARD, PROVENANCE, ADAPTER, _WEIGHTS, _INDEX])
+        _download(repo, config.parent, [*_SIDE_FILES, _WEIGHTS])
     if _may_lack_tokenizer_config(repo, config.parent):  # With no network, a download passes silently.
         raise BiasVecError(
             f"The cached copy of {name} has no {_TOKENIZER_CONFIG}, and the Hub cannot be asked whether the model has "
@@ -171,9 +192,11 @@ def _fetch(name: str, check_config: Callable[[Path], object]) -> Path:
     return config.parent
 
 
-def _download(repo: str, snapshot: Path, patterns: list[str]) -> None:
+def _download(repo: str, snapshot: Path, wanted: Sequence[str], but: Sequence[str] = ()) -> None:
     """Fills a snapshot of the cache from its own commit. Which modules there are is known only after the first part."""
-    huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
+    # The Hub client's * also matches a slash, and other formats' subfolders have many such files.
+    others = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*/*", *but]
+    huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=list(wanted), ignore_patterns=others)
     patterns = [*(f"{module}/*" for module in module_folders(snapshot)), *_module_files(snapshot)]
     if patterns:
         huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)

@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 
 from biasvec_jax import devices, files, tensors, tuning, versions
 from biasvec_jax.data import reading
+from biasvec_jax.data.packing import Reads, Sequences
 from biasvec_jax.deferred import BFLOAT16
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.files import Json
@@ -28,6 +28,8 @@ from biasvec_jax.results import health
 from biasvec_jax.tensors import Params
 
 log = logging.getLogger(__name__)
+
+WRITTEN = "files"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,17 +66,9 @@ class Model:
     @functools.cached_property
     def identity(self) -> str:
         """A hash of the weights, the pooler, the config and the tokenizer. Stores know the model by it."""
-        tokenizer = {
-            name: hashlib.sha256(content).hexdigest()
-            for name, content in self._side_files.items()
-            if name in hub.TOKENIZER_FILES
-        }
-        # Beside a tokenizer.json that file is never read, and version 1 left it out.
-        if "tokenizer.json" in tokenizer:
-            tokenizer.pop(hub.SENTENCEPIECE, None)
         pooler = tensors.fingerprint(self.pooler or {})
         config = versions.counted_fields(self.config, versions.CONFIG_FIELDS)
-        return files.digest([self.fingerprint, pooler, config, tokenizer])
+        return files.digest([self.fingerprint, pooler, config, tokenizer_hashes(self)])
 
     @property
     def family(self) -> Family:
@@ -104,7 +98,7 @@ class Model:
     @property
     def has_trained_head(self) -> bool:
         """Whether it was fine-tuned for a task, of whatever kind."""
-        return trained_head.is_stored(self._layout)
+        return trained_head.is_stored(self._layout) or conversion.has_head_for_a_task(self._layout, self._hf_config)
 
     @functools.cached_property
     def trained_head(self) -> TrainedHead:
@@ -134,17 +128,39 @@ class Model:
         return hub.side_files(self._folder)
 
 
+def tokenizer_hashes(model: Model) -> dict[str, str]:
+    """A hash of each of its tokenizer's files."""
+    contents = {name: content for name, content in model._side_files.items() if name in hub.TOKENIZER_FILES}
+    if "tokenizer.json" in contents:  # Beside that, the other file is never read, and version 1 left it out.
+        contents.pop(hub.SENTENCEPIECE, None)
+    return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+
+
+def classified_reads(model: Model, sequences: Sequences, labels: np.ndarray | None = None) -> Reads:
+    """The token of each text that a classifier reads: the first, or in a causal model the last that is not padding."""
+    reads = Reads.one_each(sequences, last=False, labels=labels)
+    if not model.config.causal:
+        return reads
+    is_text = sequences.tokens != model._hf_config.get("pad_token_id")
+    return reads._replace(positions=np.maximum.reduceat(sequences.positions * is_text, sequences.starts))
+
+
 def digest_of_heads(model: Model) -> str | None:
     """A hash of what `Model.identity` leaves out: any trained head, and any sentence-transformers modules."""
     parts: list[object] = []
-    if model.has_trained_head:
+    if trained_head.is_stored(model._layout):
         parts += [tensors.fingerprint(dict(model._layout.carried)), model._hf_config.get("id2label")]
     if model.has_sentence_modules:
         contents = model._all_side_files
-        of_modules = sorted(name for name in contents if re.search("/|sentence_", name))
+        of_modules = sorted(filter(hub.module_file_pattern(model._folder).match, contents))
         parts += [(name, hashlib.sha256(contents[name]).hexdigest()) for name in of_modules]
         parts.append(contents[hub.MODULES].decode())
     return files.digest(parts) if parts else None
+
+
+def digests_of_heads(models: Iterable[Model]) -> dict[str, str]:
+    """`digest_of_heads` by the identity of each model that has one."""
+    return {model.identity: digest for model in models if (digest := digest_of_heads(model))}
 
 
 def load(name: files.StrPath) -> Model:
@@ -184,6 +200,8 @@ def read(name: files.StrPath) -> Model:
     folder, source = hub.locate(name, check_config=lambda path: _read_config(path, name))
     family, hf_config, config = _read_config(folder / "config.json", name)
     stored = {key: value for file in hub.weight_files(folder) for key, value in tensors.open_file(file)[0].items()}
+    if config.tied_decoder and conversion.has_own_decoder(stored, family, hf_config):
+        config = dataclasses.replace(config, tied_decoder=False)  # transformers too unties two tables that differ.
     params, layout = conversion.from_tensors(stored, family, hf_config, config, name)
     provenance = provenance_in(folder)
     verdict = provenance.get("health")
@@ -204,14 +222,19 @@ def read(name: files.StrPath) -> Model:
 
 def provenance_in(folder: Path) -> Json:
     """How this package made the model or adapter in a folder. Empty for any other."""
-    record = folder / hub.PROVENANCE
-    return versions.unstamp("model", record.read_bytes(), record) if record.exists() else {}
+    return {name: value for name, value in record_in(folder).items() if name != WRITTEN}
+
+
+def record_in(folder: Path) -> Json:
+    """The provenance, and under `WRITTEN` the files that this package wrote there."""
+    path = folder / hub.PROVENANCE
+    return versions.unstamp("model", path.read_bytes(), path) if path.exists() else {}
 
 
 def edits_of(model: Model) -> list[Json]:
     """The edits that a model has had, the earliest first. Further training adds none, and loses none."""
     made = model.provenance
-    facts = ("method", "category", "seed", "lambda", "base", "norm", "vector_fingerprint", "health")
+    facts = ("method", "category", "seed", "lambda", "base", "norm", "vector_fingerprint", "health", "health_reason")
     own = [{name: made.get(name) for name in facts}] if "lambda" in made else []
     return [*made.get("history", ()), *own]
 
@@ -230,6 +253,8 @@ def _read_config(path: Path, name: str) -> tuple[Family, Json, Config]:
     model_type = str(given.get("model_type")) if isinstance(given, dict) else "None"
     if model_type not in FAMILIES:
         raise BiasVecError(f"{place}: the model_type is {model_type!r}. Supported: {', '.join(FAMILIES)}.")
+    if given.get("auto_map"):
+        raise Unsupported(hub.own_code_message(place))
     family = FAMILIES[model_type]
     hf_config = family.defaults | given
     try:

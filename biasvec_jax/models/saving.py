@@ -1,5 +1,6 @@
 """Writing other weights in a model's place, as a Hugging Face folder or a PEFT adapter."""
 
+import fnmatch
 import json
 import logging
 import os
@@ -11,16 +12,20 @@ import numpy as np
 
 from biasvec_jax import files, tensors, versions
 from biasvec_jax.checks import require_choice
-from biasvec_jax.deferred import HALF_PRECISION
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.files import Json
 from biasvec_jax.models import adapters, hub
-from biasvec_jax.models.model import Model
+from biasvec_jax.models.model import WRITTEN, Model, record_in
 from biasvec_jax.settings import Dtype
 
 log = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors"
+# Their exports do not list their files.
+_OF_EARLIER_RELEASES = (
+    *(_WEIGHTS, adapters.WEIGHTS, adapters.CONFIG, hub.CARD, hub.PROVENANCE, hub.MODULES, *hub.TOKENIZER_FILES),
+    *"config.json generation_config.json tokenizer.model chat_template.* LICEN[CS]E* NOTICE* loss.csv".split(),
+)
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # Of config.json, in transformers 5 and before it.
 
 
@@ -50,12 +55,19 @@ def save(
     check_destination(path, overwrite, model)
     if not hub.hub_id(model.source) and model._folder.is_dir() and (left_out := hub.files_left_out(model._folder)):
         log.warning("%s gets no copy of these files of %s: %s.", path, model.name, some(left_out, 20))
-    contents = dict(model._all_side_files) | _notes(provenance, extra_files)
+    contents: dict[str, bytes | str] = {**model._all_side_files, **(extra_files or {})}
     config = json.loads(contents["config.json"])
     named = {key: dtype for key in _DTYPE_KEYS if config.get(key) not in (None, dtype)}
     if named:
         contents["config.json"] = json.dumps(config | named, indent=2).encode() + b"\n"
-    _write(path, _WEIGHTS, model._layout.to_tensors(tensors.plain(params), np.dtype(dtype)), contents)
+    _write(
+        path,
+        _WEIGHTS,
+        model._layout.to_tensors(tensors.plain(params), np.dtype(dtype)),
+        contents,
+        provenance,
+        overwrite,
+    )
 
 
 def save_adapter(
@@ -70,33 +82,36 @@ def save_adapter(
     """Writes a PEFT LoRA adapter that adds a low-rank `change` to the model. The other arguments are as for `save`."""
     check_destination(path, overwrite, model)
     stored, config = adapters.contents(model, tensors.plain(change))
-    _write(path, adapters.WEIGHTS, stored, {adapters.CONFIG: config.encode()} | _notes(provenance, extra_files))
+    contents: dict[str, bytes | str] = {adapters.CONFIG: config, **(extra_files or {})}
+    if (
+        model.has_sentence_modules
+    ):  # sentence-transformers takes the modules and the tokenizer from the adapter's folder.
+        contents |= {name: content for name, content in model._all_side_files.items() if name != "config.json"}
+    _write(path, adapters.WEIGHTS, stored, contents, provenance, overwrite)
 
 
-def usual_half_precision(model: Model) -> np.dtype | None:
-    """The half precision that a model's config names, and that its users therefore load it in."""
-    named = [model._hf_config.get(key) for key in _DTYPE_KEYS]
-    return next((dtype for dtype in HALF_PRECISION if dtype.name in named), None)
-
-
-def _notes(provenance: Json | None, extra_files: Mapping[str, str] | None) -> dict[str, bytes]:
-    texts = dict(extra_files or {}) | ({hub.PROVENANCE: versions.stamp("model", provenance)} if provenance else {})
-    return {name: text.encode() for name, text in texts.items()}
-
-
-def _write(path: files.StrPath, weights_file: str, stored: Mapping[str, Any], contents: Mapping[str, bytes]) -> None:
-    with files.atomic(path) as folder:
+def _write(
+    path: files.StrPath,
+    weights_file: str,
+    stored: Mapping[str, Any],
+    contents: Mapping[str, bytes | str],
+    provenance: Json | None,
+    overwrite: bool,
+) -> None:
+    """The record lists the files, so that a later export knows what it may replace."""
+    record = (provenance or {}) | {WRITTEN: sorted([weights_file, hub.PROVENANCE, *contents])}
+    with files.atomic(path, overwrite) as folder:
         folder.mkdir()
         tensors.write(folder / weights_file, stored, {"format": "pt"})
-        for name, content in contents.items():
+        for name, content in {**contents, hub.PROVENANCE: versions.stamp("model", record)}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         for module in hub.module_folders(folder):  # Some releases of the library want even an empty one.
             (folder / module).mkdir(parents=True, exist_ok=True)
 
 
 def check_destination(path: files.StrPath, overwrite: bool, *inputs: Model) -> None:
-    """Refuses a path that `save` would refuse. Even on request, it replaces nothing but another model's files."""
+    """Refuses a path that `save` would refuse. Even on request, it replaces nothing but an earlier export."""
     files.check_output(path, overwrite)
     path = files.real(path)
     if not path.exists():
@@ -107,18 +122,23 @@ def check_destination(path: files.StrPath, overwrite: bool, *inputs: Model) -> N
         )
     if any(path.samefile(model._folder) for model in inputs):
         raise BiasVecError(f"{path} is the model that is being read. Choose another path.")
-    others = _others_in(path) if path.is_dir() else [path.name]
-    if others or (any(path.iterdir()) and not (path / _WEIGHTS).exists() and not (path / adapters.WEIGHTS).exists()):
+    if others := _not_ours(path) if path.is_dir() else [path.name]:
         raise BiasVecError(
-            f"{path} is not an exported model and nothing else ({some(others) or 'it has no weights'}), "
-            "so it will not be replaced. Choose another path."
+            f"{path} is not an exported model and nothing else: biasvec did not write {some(others)}. So it will not "
+            "be replaced. Choose another path."
         )
 
 
-def _others_in(folder: Path) -> list[str]:
-    """The entries that no export would have written."""
-    kept = [*hub.side_files(folder), *hub.module_folders(folder)]
-    ours = {_WEIGHTS, "loss.csv", hub.CARD, hub.PROVENANCE, *(Path(path).parts[0] for path in kept)}
-    if adapters.is_adapter(folder):
-        ours |= {adapters.CONFIG, adapters.WEIGHTS}
-    return [entry.name for entry in folder.iterdir() if entry.name not in ours]
+def _not_ours(folder: Path) -> list[str]:
+    """The files of a folder that no export wrote."""
+    present = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    if hub.PROVENANCE not in present:
+        return present
+    if written := record_in(folder).get(WRITTEN):
+        return [name for name in present if name not in written]
+    of_modules = hub.module_file_pattern(folder)
+    return [
+        name
+        for name in present
+        if not of_modules.match(name) and not any(fnmatch.fnmatch(name, known) for known in _OF_EARLIER_RELEASES)
+    ]

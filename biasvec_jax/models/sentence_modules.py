@@ -86,6 +86,8 @@ def _read(folder: Path, paths: list[Path], kinds: list[str], hidden_size: int) -
         "transformer_task", transformer.get("transformer_task", "feature-extraction"), ["feature-extraction"]
     )
     require_option("processing_kwargs", transformer.get("processing_kwargs") or None, [None])
+    if "message" in (transformer.get("modality_config") or {}):
+        raise Unsupported("each text goes through the tokenizer's chat template, which is not supported.")
     prompts, prompt_name = whole.get("prompts") or {}, whole.get("default_prompt_name")
     require_option("default_prompt_name", prompt_name, [None, *prompts])
     limit = transformer.get("max_seq_length") or _settings(folder / "tokenizer_config.json").get("model_max_length")

@@ -1,6 +1,7 @@
 """A model's tokenizer, giving unpadded sequences."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib.metadata
@@ -12,6 +13,7 @@ import numpy as np
 import tokenizers
 
 from biasvec_jax import files, versions
+from biasvec_jax.data import reading
 from biasvec_jax.data.packing import PIECE, Sequences
 from biasvec_jax.errors import BiasVecError, first_line, some
 from biasvec_jax.files import Json
@@ -51,16 +53,25 @@ class Tokenizer:
         self.mask_id: int = built["mask_id"]
         self.end_id: int = built["end_id"]
         self.start_id: int = self.end_id if built["begin_id"] is None else built["begin_id"]
-        self._unknown_id: int | None = built["unknown_id"]
+        # A tokenizer of bytes knows everything, and names its end token as the unknown one.
+        self.unknown_id: int | None = None if built["unknown_id"] == self.end_id else built["unknown_id"]
+        self.max_length: int = min(built["max_length"], config.max_length)  # At which its users cut a text.
+        self.truncation_side: str = built["truncation_side"]
+        self._gives_types: bool = built["gives_types"]
+        self._warned_of: set[Text] = set()
         self.special_ids = np.array(built["special_ids"])
 
-    def encode(self, texts: Sequence[Text], truncate: int | None = None) -> Sequences:
-        """Sentences or pairs, with their special tokens.
+    def encode(self, texts: Sequence[Text], truncate: int | None = None, what: str | None = "the texts") -> Sequences:
+        """Sentences or pairs, with their special tokens. Every text that is scored or trained on passes through here.
 
-        Texts are cut to `truncate` tokens, and counted. Without it, a text too long for the model is an error.
+        Args:
+            truncate: texts are cut to this many tokens, on the tokenizer's own side, and counted. Without it, a text
+                that is too long for the model is an error.
+            what: names the texts in messages. They are refused if they are mostly the unknown token. None is for
+                texts that have been checked as a whole, and turns the check and the count off.
         """
         limit = min(truncate or self._config.max_length, self._config.max_length)
-        self._backend.enable_truncation(limit, strategy="longest_first")
+        self._backend.enable_truncation(limit, strategy="longest_first", direction=self.truncation_side)
         pieces, cut = [], []
         for first in range(0, len(texts) or 1, PIECE):
             piece = list(texts[first : first + PIECE])
@@ -68,39 +79,68 @@ class Tokenizer:
             cut += [text for text, encoding in zip(piece, encodings, strict=True) if encoding.overflowing]
             types = [encoding.type_ids for encoding in encodings] if self._config.num_types > 1 else None
             pieces.append(Sequences.of([encoding.ids for encoding in encodings], types))
-        if cut:
-            if truncate is None:
-                raise BiasVecError(f"{str(cut[0])[:60]!r}… is longer than the model's {limit} tokens. Shorten it.")
-            log.warning("%d of %d texts are longer than %d tokens, and are cut there.", len(cut), len(texts), limit)
+        if cut and truncate is None:
+            raise BiasVecError(f"{str(cut[0])[:60]!r}… is longer than the model's {limit} tokens. Shorten it.")
+        if cut and what:
+            self._warn_once(f"{len(cut)} of {len(texts)} texts are longer than {limit} tokens, and are cut there.")
         sequences = Sequences.joined(pieces)
         if not sequences.lengths.all():
             raise BiasVecError(f"The text {texts[int(sequences.lengths.argmin())]!r} has no tokens.")
+        if what:
+            self._check_known(texts, sequences, what)
         return sequences
 
-    def check_known(self, texts: Sequence[Text], what: str, encoded: Sequences | None = None) -> None:
-        """Refuses texts that are mostly the unknown token, and warns of any that hold it. `what` names them.
+    def encode_as_deployed(self, texts: Sequence[Text], what: str | None) -> Sequences:
+        """What `tokenizer(texts, truncation=True)` of transformers gives, which is what a classifier gets in use."""
+        sequences = self.encode(texts, self.max_length, what)
+        if self._gives_types or not sequences.types.any():
+            return sequences
+        if what:
+            self._warn_once(
+                "The model has segment embeddings, but its tokenizer gives no token_type_ids, so both texts of a pair "
+                "count as the first, as they do in transformers. If the model was trained with them, add "
+                "token_type_ids to model_input_names in tokenizer_config.json."
+            )
+        return dataclasses.replace(sequences, types=np.zeros_like(sequences.types))
 
-        `encoded` spares encoding them again.
-        """
-        if self._unknown_id in (None, self.end_id):  # A tokenizer of bytes knows everything, and lends that token.
+    def can_read(self, texts: Sequence[Text]) -> bool:
+        """Whether `encode` accepts these texts."""
+        return self._unknown_share(self.encode(texts, self._config.max_length, what=None)) <= _MOST_UNKNOWN
+
+    def _unknown_share(self, encoded: Sequences) -> float:
+        unknown = np.count_nonzero(encoded.tokens == self.unknown_id)
+        if not unknown:
+            return 0
+        special = sum(np.count_nonzero(encoded.tokens == one) for one in {*self.special_ids} - {self.unknown_id})
+        return unknown / (len(encoded.tokens) - special)
+
+    def _check_known(self, texts: Sequence[Text], encoded: Sequences, what: str) -> None:
+        """Refuses texts that are mostly the unknown token, and warns once of any that hold it."""
+        if not (share := self._unknown_share(encoded)):
             return
-        encoded = encoded or self.encode(texts, truncate=self._config.max_length)
-        is_unknown = encoded.tokens == self._unknown_id
-        if not is_unknown.any():
-            return
-        other_special = sum(np.count_nonzero(encoded.tokens == one) for one in {*self.special_ids} - {self._unknown_id})
-        share = is_unknown.sum() / (len(encoded.tokens) - other_special)
-        holders = np.flatnonzero(np.logical_or.reduceat(is_unknown, encoded.starts))
+        holders = np.flatnonzero(np.logical_or.reduceat(encoded.tokens == self.unknown_id, encoded.starts))
         examples = some((f"{texts[at]!r:.40}" for at in holders[:3]), 3)
         if share > _MOST_UNKNOWN:
             raise BiasVecError(
                 f"The model's tokenizer does not know {share:.0%} of the tokens in {what}, as in {examples}. Use a "
                 "model for that language, or check the file's encoding."
             )
-        log.warning(
-            "%d of the %d texts in %s hold a token that the model does not know, as %s.",
-            *(len(holders), len(texts), what, examples),
+        self._warn_once(
+            f"{len(holders)} of the {len(texts)} texts in {what} hold a token that the model does not know, as "
+            f"{examples}.",
+            about=[texts[at] for at in holders.tolist()],
         )
+
+    def _warn_once(self, message: str, about: Sequence[Text] = ()) -> None:
+        """A metric encodes its texts when it is planned and again when it is scored."""
+        if not self._warned_of.issuperset(about or [message]):
+            self._warned_of.update(about or [message])
+            log.warning("%s", message)
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id."""
+        return self._backend.get_vocab()
 
     @functools.cached_property
     def added(self) -> tuple[int, int]:
@@ -136,6 +176,9 @@ def _build(folder: Path) -> Json:
     """The tokenizer as transformers builds it, which need not be what a `tokenizer.json` says."""
     import transformers
 
+    settings = folder / "tokenizer_config.json"
+    if settings.exists() and '"auto_map"' in reading.read_text(settings):
+        raise BiasVecError(hub.own_code_message(settings))
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The Rust tokenizers raise plain `Exception`.
@@ -155,4 +198,7 @@ def _build(folder: Path) -> Json:
         "unknown_id": loaded.unk_token_id,
         "end_id": loaded.eos_token_id,
         "special_ids": loaded.all_special_ids,
+        "max_length": int(min(loaded.model_max_length, 2**31)),
+        "truncation_side": loaded.truncation_side,
+        "gives_types": "token_type_ids" in loaded.model_input_names,
     }

@@ -11,12 +11,20 @@ from biasvec_jax.models.config import Config
 from biasvec_jax.models.conversion import Layout
 from biasvec_jax.tensors import Params
 
+SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+
 
 class TrainedHead(NamedTuple):
-    """What `Forward.class_logits` needs beside the encoder's weights, and the name of each class."""
+    """What `Forward.class_logits` needs beside the encoder's weights, and what its logits mean.
+
+    Attributes:
+        classes: the name of each logit.
+        problem: `problem_type` in transformers' terms: one of `SINGLE_LABEL`, `MULTI_LABEL` and `REGRESSION`.
+    """
 
     params: Params
     classes: tuple[str, ...]
+    problem: str = SINGLE_LABEL
 
 
 def is_stored(layout: Layout) -> bool:
@@ -25,7 +33,7 @@ def is_stored(layout: Layout) -> bool:
 
 
 def read(layout: Layout, hf_config: Json, config: Config, name: str) -> TrainedHead:
-    """Refuses a model that does not put each text into exactly one class. `name` is for the messages."""
+    """Refuses a model that has no head for whole texts. `name` is for the messages."""
     if not is_stored(layout):
         raise BiasVecError(
             f"{name} has no trained classifier head. Name a fine-tuned classifier, or its base with --onto=CLASSIFIER. "
@@ -35,10 +43,8 @@ def read(layout: Layout, hf_config: Json, config: Config, name: str) -> TrainedH
     if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
         raise BiasVecError(f"{name} is a {some(kinds)}, and only a classifier of whole texts can be scored.")
     num_classes = len(layout.carried[f"{layout.family.classifier['classifier']}.weight"])
-    problem = hf_config.get("problem_type") or ("regression" if num_classes == 1 else "single_label_classification")
-    if problem != "single_label_classification":
-        raise BiasVecError(f"{name} is made for {problem}, and only single_label_classification can be scored.")
-    return TrainedHead(_weights(layout, config, num_classes, name), _class_names(hf_config, num_classes, name))
+    problem = hf_config.get("problem_type") or (REGRESSION if num_classes == 1 else SINGLE_LABEL)
+    return TrainedHead(_weights(layout, config, num_classes, name), _class_names(hf_config, num_classes, name), problem)
 
 
 def _weights(layout: Layout, config: Config, num_classes: int, name: str) -> Params:

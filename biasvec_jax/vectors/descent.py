@@ -13,6 +13,7 @@ from biasvec_jax import tensors
 from biasvec_jax.deferred import Unread, widened
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.models import Model, conversion
+from biasvec_jax.models.model import tokenizer_hashes
 from biasvec_jax.tensors import Params, Tree
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,15 @@ _LEAST_COSINE = 0.5
 
 
 def fitted_onto(tree: Tree, model: Model) -> Params:
-    """The tree with the model's structure: without the leaves and tokens that it lacks, and with zeros for its own."""
-    ours = tensors.flatten(tree)
+    """The tree with the model's structure: without the leaves and tokens that it lacks, and with zeros for its own.
+
+    Where the model's output table is an untied copy of its word embeddings, the change to those goes to both.
+    """
+    ours, its_own = tensors.flatten(tree), tensors.flatten(model.params)
+    if conversion.DECODER in its_own.keys() - ours.keys() and _have_like_rows(
+        its_own[conversion.DECODER], its_own[conversion.WORD_EMBEDDINGS]
+    ):
+        ours[conversion.DECODER] = ours[conversion.WORD_EMBEDDINGS]
 
     def fitted(path: str, theirs: Any) -> Any:
         if path in ours and ours[path].shape == theirs.shape:
@@ -33,7 +41,7 @@ def fitted_onto(tree: Tree, model: Model) -> Params:
             made = dataclasses.replace(made, read=functools.partial(_with_rows, ours[path], theirs.shape[0]))
         return made if isinstance(theirs, Unread) else jnp.asarray(made.array())
 
-    leaves = {path: fitted(path, theirs) for path, theirs in tensors.flatten(model.params).items()}
+    leaves = {path: fitted(path, theirs) for path, theirs in its_own.items()}
     return tensors.unflatten(leaves)
 
 
@@ -65,20 +73,38 @@ def require_same_encoder(tree: Tree, base: str, descendant: Model) -> None:
 
 
 def require_same_tokens(base: Model, descendant: Model) -> None:
-    """Counts the rows that only one table of words has. Refuses two that do not begin with the same words."""
-    added = added_tokens(base.params, descendant.params)
-    if not added:
-        return
-    tables = [
-        widened(np.asarray(tensors.flatten(one.params)[conversion.WORD_EMBEDDINGS])) for one in (base, descendant)
-    ]
-    shared = [table[: min(map(len, tables))] for table in tables]
-    if not _cosine(*(rows - rows.mean(axis=0) for rows in shared)) >= _LEAST_COSINE:
-        raise BiasVecError(f"{descendant.name} has another vocabulary than {base.name}, and not just added tokens.")
-    log.warning(
-        "%s has %d %s tokens than %s. Only the rows that both have count, and no other is changed.",
-        *(descendant.name, abs(added), "more" if added > 0 else "fewer", base.name),
-    )
+    """Refuses two models whose rows stand for different tokens, and counts the rows that only one of them has."""
+    if moved := _moved_tokens(base, descendant):
+        raise BiasVecError(
+            f"{descendant.name} has another vocabulary than {base.name}, and not just added tokens: {moved}. A vector "
+            "would edit the wrong words. Make it on a base that has this vocabulary, in this order."
+        )
+    if added := added_tokens(base.params, descendant.params):
+        log.warning(
+            "%s has %d %s tokens than %s. Only the rows that both have count, and no other is changed.",
+            *(descendant.name, abs(added), "more" if added > 0 else "fewer", base.name),
+        )
+
+
+def _moved_tokens(base: Model, descendant: Model) -> str | None:
+    """The evidence that the two number their tokens differently, if there is any."""
+    both = (base, descendant)
+    if all(model.has_tokenizer for model in both) and tokenizer_hashes(base) != tokenizer_hashes(descendant):
+        ours, theirs = (model.tokenizer.vocabulary for model in both)
+        if moved := sorted(token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]):
+            return f"{len(moved):,} tokens have another id, such as {some(map(repr, moved), 3)}"
+        if 2 * len(ours.keys() & theirs.keys()) < min(len(ours), len(theirs)):
+            return "they have few tokens in common"
+    if all(model.has_tokenizer for model in both) and not added_tokens(base.params, descendant.params):
+        return None
+    tables = [tensors.flatten(model.params)[conversion.WORD_EMBEDDINGS] for model in both]
+    return None if _have_like_rows(*tables) else "the rows of their word embeddings do not match"
+
+
+def _have_like_rows(first: Any, second: Any) -> bool:
+    """Whether two tables of tokens began as one, judging by the rows that both have."""
+    shared = [widened(np.asarray(table))[: min(first.shape[0], second.shape[0])] for table in (first, second)]
+    return _cosine(*(rows - rows.mean(axis=0) for rows in shared)) >= _LEAST_COSINE
 
 
 def check(base: Model, descendant: Model) -> None:

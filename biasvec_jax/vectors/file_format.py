@@ -26,7 +26,7 @@ _PROVENANCE = ":provenance"
 _LONGEST_IN_HEADER = 2**22  # safetensors refuses a header of 100 MB, and a large corpus leaves millions of traces.
 
 
-def write(path: files.StrPath, kind: str, tree: Params, record: Json) -> None:
+def write(path: files.StrPath, kind: str, tree: Params, record: Json, overwrite: bool) -> None:
     """`record` has the `provenance`, and whatever else `read` is to give back."""
     stored: dict[str, Any] = {}
     zeros = {}
@@ -41,7 +41,7 @@ def write(path: files.StrPath, kind: str, tree: Params, record: Json) -> None:
     if len(provenance) > _LONGEST_IN_HEADER:
         stored[_PROVENANCE] = np.frombuffer(provenance, np.uint8)
         record = record | {"provenance": None}
-    tensors.write(path, stored, {METADATA: versions.stamp(kind, record | {"zeros": zeros})})
+    tensors.write(path, stored, {METADATA: versions.stamp(kind, record | {"zeros": zeros})}, overwrite)
 
 
 def read(path: files.StrPath, kind: str) -> tuple[Params, Json]:

@@ -99,7 +99,7 @@ class Stored:
             "fingerprint": self.fingerprint,
             "provenance": self.provenance,
         }
-        file_format.write(path, self.KIND, self.tree, record)
+        file_format.write(path, self.KIND, self.tree, record, overwrite)
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
@@ -138,7 +138,7 @@ class Vector(Stored):
     def load(cls, path: files.StrPath) -> "Vector":
         """Reads a vector file, or the folder of a PEFT LoRA adapter, whose base must then be at hand.
 
-        A file from a grid, which holds every leaf, comes without LayerNorm as usual.
+        A file from a grid, which holds every leaf, comes without LayerNorm as usual, unless it is a baseline's.
         """
         return open_vector(path)._held()
 
@@ -211,7 +211,8 @@ def open_vector(path: files.StrPath, base: Model | None = None, keep_norms: bool
     if adapters.is_adapter(path):
         return of_adapter(base or model_lib.read(adapters.base_name(path)), path)
     vector = Vector._open(path)
-    if not keep_norms and vector.provenance.pop("unfiltered", False):
+    # A baseline's vector is the whole change that it made, and was scored with its LayerNorm leaves.
+    if not keep_norms and vector.provenance.pop("unfiltered", False) and not vector.provenance.get("is_added"):
         return dataclasses.replace(vector, tree=algebra.select(vector.tree, NOT_NORM))
     return vector
 

@@ -90,7 +90,6 @@ LLAMA = Family(
         "mlp_norm": "post_attention_layernorm",
     },
     block_path=lambda _, block: f"layers.{block}",
-    head={"decoder": "lm_head"},
     decoder="lm_head.weight",
     classifier={"classifier": "score"},
     unused=("*rotary_emb.inv_freq", "score.*", "qa_outputs.*"),
