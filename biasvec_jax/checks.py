@@ -18,7 +18,9 @@ def require_some(**lists: Sized) -> None:
 
 
 def require_choice(name: str, value: object, kind: Any) -> None:
-    """If `kind` is a `Literal`, refuses a value that is not among its choices."""
+    """If `kind` is a `Literal`, or one that may be None, refuses a value that is not among its choices."""
+    if typing.get_origin(kind) is typing.Union and value is not None:
+        kind = typing.get_args(kind)[0]
     if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
         raise unknown(f"value of {name}", str(value), typing.get_args(kind))
 

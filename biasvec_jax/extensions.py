@@ -12,14 +12,16 @@ import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from typing import Any, TypeVar
 
 import numpy as np
 
-from biasvec_jax import files
+from biasvec_jax import files, user_code
 from biasvec_jax.errors import BiasVecError, first_line, unknown
 from biasvec_jax.files import Json
+
+CODE = "_code_hash"  # Ends the name of the setting that stands for a user's code.
 
 _SCALARS = bool | int | float | str | None
 _HASH = re.compile(r"#[0-9a-f]{16}")  # How a setting that is no scalar is stored.
@@ -40,7 +42,8 @@ class Extension:
 
     Attributes:
         name: what results call it. By default, the name of its class in snake case.
-        version: raise it when a change of its code changes its results, so that stored ones are not reused.
+        version: raise it when its results change for a reason that lies outside its code and its attributes, such as
+            a file that it opens by a fixed name. Stored results are then not reused.
     """
 
     name: Any = _ClassName()
@@ -56,7 +59,10 @@ Kind = TypeVar("Kind", bound=Extension)
 
 
 def all_settings(extension: Extension) -> Json:
-    """Its `settings`, its attributes and, from version 2 on, its version. Large attributes stand as hashes."""
+    """Its `settings`, its attributes, any code of the user's and, from version 2 on, its version.
+
+    Code and large attributes stand as hashes.
+    """
     settings = storable(extension, "settings")
     for name, value in attributes(extension).items():
         if name in settings:
@@ -69,6 +75,8 @@ def all_settings(extension: Extension) -> Json:
                     f"{type(extension).__name__}.{name} holds {error}, so a change to it could not be noticed. Keep "
                     "its numbers as attributes and build it where it is used, or describe it in `settings`."
                 ) from error
+    if classes := _users_classes(extension):
+        settings[f"{extension.name}{CODE}"] = f"#{user_code.digest(classes, attributes(extension), _contents)}"
     if extension.version != 1:
         settings[f"{extension.name}_version"] = extension.version
     return settings
@@ -145,7 +153,9 @@ def _users_classes(extension: Extension) -> list[type]:
     return [base for base in type(extension).__mro__ if base.__module__.partition(".")[0] not in foreign]
 
 
-def find(given: str | type[Kind] | Kind, kind: type[Kind], built_in: Mapping[str, type[Kind]]) -> type[Kind] | Kind:
+def find(
+    given: str | type[Kind] | Kind, kind: type[Kind], built_in: Mapping[str, type[Kind] | Kind]
+) -> type[Kind] | Kind:
     """The class or object that `given` stands for: a built-in name, `module:attribute`, or the thing itself."""
     noun = kind.__name__.lower()
     if isinstance(given, str) and ":" not in given:
@@ -172,12 +182,12 @@ def instantiate(found: type[Kind] | Kind) -> Kind:
         ) from error
 
 
-def check_name(extension: Extension, built_in: Mapping[str, type]) -> None:
+def check_name(extension: Extension, built_in: Collection[str], is_own: bool) -> None:
     """Refuses a name that cannot stand in a table, or under which a built-in one's results would be reused."""
     name, owner = extension.name, type(extension)
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise BiasVecError(f"{owner.__name__} is named {name!r}. A name has letters, digits, _, . and - only.")
-    if built_in.get(name, owner) is not owner:
+    if is_own and name in built_in:
         raise BiasVecError(f"{owner.__name__} has the name of the built-in {name}. Give it a `name` of its own.")
 
 

@@ -29,6 +29,7 @@ __all__ = [
     "FineTuning",
     "Fitting",
     "Grid",
+    "MethodDefaults",
     "Recipe",
     "Scoring",
     "Selection",
@@ -53,6 +54,7 @@ ONTO_HELP = "Score each edit on this fine-tuned descendant of the model, such as
 ATTRIBUTE_WORDS_HELP = "A JSON file of group words, in place of bias-bench's."
 MERGE_HELP = "How the weights θ move towards θ − V as λ grows: in a straight line, or each tensor along an arc."
 LAMBDAS_HELP = "Multiples of the vector to subtract, as 1,10,100, as 0..2/5 (five, evenly), or as 0.01..100/5log."
+_OR_OWN = "Unset, fair and the baselines bring their own."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +112,45 @@ class Recipe:
         idle = ("accumulate", "epochs") if self.max_steps else ("accumulate",)
         counted = versions.counted_fields(self, versions.RECIPE_FIELDS)
         return {name: None if name in idle else value for name, value in counted.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PartialRecipe(Recipe):
+    """The fields of a recipe that the user has `given`. Each method fills in the others from its own recipe."""
+
+    given: frozenset[str] = frozenset()
+
+    def over(self, own: Recipe) -> Recipe:
+        changes = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(Recipe)
+            if field.name in self.given or getattr(self, field.name) != field.default
+        }
+        # A number of epochs would else be hidden by the method's own number of steps.
+        return dataclasses.replace(dataclasses.replace(own, max_steps=None) if "epochs" in changes else own, **changes)
+
+
+class _UnsetList(tuple[Any, ...]):
+    """The default of a list that the user has not given, and that a method may therefore replace."""
+
+
+class _UnsetName(str):
+    """The same for a name."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MethodDefaults:
+    """What a method runs with, wherever the grid does not say. These are the paper's.
+
+    Attributes:
+        extra_corpus: stands for `fair_extra_corpus`. It goes with the method's own `corpus`, and with no other.
+    """
+
+    corpus: str = "stereoset"
+    extra_corpus: str | None = None
+    categories: tuple[str, ...] = ("all",)
+    lambdas: tuple[float, ...] = (1.0, 10.0, 100.0)
+    recipe: Recipe = Recipe()
 
 
 GLUE_RECIPE = Recipe(epochs=3, batch_size=32, learning_rate=4e-5, warmup_steps=500, max_length=128)
@@ -198,13 +239,20 @@ class Combining(Merging):
 class Budget:
     """How much ability an edit may cost before its scores stop counting."""
 
-    max_loss_rise: Annotated[float, "Damaged: loss on neutral text rises by more than this share."] = 0.10
+    max_loss_rise: Annotated[
+        float, "Damaged: the loss on neutral text, or on your own, rises by more than this share."
+    ] = 0.10
     collapse_loss_rise: Annotated[float, "Collapsed: the loss rises by more than this share."] = 1.0
     collapse_spread: Annotated[float, "Collapsed: the embeddings keep less than this share of their spread."] = 0.25
     max_agreement_loss: Annotated[float, "Damaged: a gender edit loses more than these points of agreement."] = 3.0
     max_agreement_margin_loss: Annotated[float, "Damaged: it loses more than this share of agreement's margin."] = 0.5
     max_accuracy_loss: Annotated[float, "Damaged: a classifier's accuracy on a task falls by more than this."] = 0.01
     max_sts_loss: Annotated[float, "Damaged: sts falls by more than this, in a model that has no loss to check."] = 0.02
+    max_recall_loss: Annotated[float, "Damaged: the recall of any class or label falls by more than this."] = 0.05
+    max_fidelity_loss: Annotated[
+        float, "Damaged: an encoder's or a regression's fidelity to its base falls by more than this."
+    ] = 0.05
+    collapse_accuracy_loss: Annotated[float, "Collapsed: a classifier's accuracy falls by more than this."] = 0.25
 
     def __post_init__(self) -> None:
         require_at_least(0, **dataclasses.asdict(self))
@@ -225,8 +273,10 @@ class Scoring:
         "files. Each folder is a suite of its name.",
     ] = ("bias-bench",)
     pooling: Annotated[
-        Pooling, "How seat and sts embed a sentence. model follows a sentence-transformers model's own modules."
-    ] = "mean"
+        Pooling | None,
+        "How seat and sts embed a sentence: mean, first, last, or model, which follows a sentence-transformers model's "
+        "own modules. Unset, such a model gets its own embeddings, and any other the mean.",
+    ] = None
     scored_categories: Annotated[
         tuple[str, ...], "Score only these categories of crows, pairs, stereoset, bbq and task's flips."
     ] = ()
@@ -242,7 +292,14 @@ class Scoring:
     perplexity_corpus: Annotated[str, "The text of the perplexity metric; takes what --corpus takes."] = (
         "wikitext2:heldout"
     )
-    collapse_check: Annotated[bool, "Measure the loss on neutral text and the spread of the embeddings."] = True
+    collapse_check: Annotated[
+        bool, "Check each edit's health. Without that it is unchecked, and never recommended."
+    ] = True
+    health_corpus: Annotated[
+        str | None,
+        "Text like that which the model will meet, on which each edit's health is judged; takes what --corpus takes, "
+        "or for a classifier what --tasks takes. Unset, a sample of your other files that training does not see.",
+    ] = None
     scoring_precision: Annotated[
         Precision, "Of scoring's matrix products. The collapse check, agreement and GLUE stay float32."
     ] = "float32"
@@ -250,6 +307,8 @@ class Scoring:
     def __post_init__(self) -> None:
         require_types(self)
         require_at_least(1, bbq_sample=self.bbq_sample)
+        if self.health_corpus and not self.collapse_check:
+            raise BiasVecError("--health_corpus is for the health check, which --nocollapse_check turns off.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -313,17 +372,20 @@ class Grid:
     onto: Annotated[str | None, ONTO_HELP] = None
     methods: Annotated[
         tuple[Any, ...],  # In Python, also a `methods.Method` or its class.
-        "Out of bias_vector and contrast, with their controls anti, unrelated, random; fair, with its controls "
+        "Out of bias_vector, with its controls anti, unrelated, random; contrast; fair, with its controls "
         "fair_shuffled, fair_random; fair_embeddings, with its control fair_embeddings_random; and the baselines cda, "
         "rewrite, remove, dropout, continued, inlp, leace, sentence_debias, self_debias, project_all, project_words. "
-        "Name your own as module:attribute.",
+        "Name your own as module:attribute. NAME_random is the random control of any method. fair and fair_embeddings "
+        "bring their own recipe, and a flag such as --learning_rate changes it for every method.",
     ] = ("bias_vector",)
-    corpus: Annotated[str, CORPUS_HELP] = "stereoset"
-    categories: Annotated[tuple[str, ...], "Categories of the corpus, or all. Each gets its own vector."] = ("all",)
+    corpus: Annotated[str, f"{CORPUS_HELP} {_OR_OWN}"] = _UnsetName(MethodDefaults.corpus)
+    categories: Annotated[tuple[str, ...], f"Categories of the corpus, or all. Each gets its own vector. {_OR_OWN}"] = (
+        _UnsetList(MethodDefaults.categories)
+    )
     seeds: Annotated[tuple[int, ...], "Training seeds, as 0,1,2 or 0..9."] = (0,)
-    lambdas: Annotated[tuple[float, ...], LAMBDAS_HELP] = (1.0, 10.0, 100.0)
+    lambdas: Annotated[tuple[float, ...], f"{LAMBDAS_HELP} {_OR_OWN}"] = _UnsetList(MethodDefaults.lambdas)
     merge: Annotated[Merge, MERGE_HELP] = "linear"
-    recipe: Recipe = Recipe()
+    recipe: Recipe = PartialRecipe()
     selection: Selection = Selection()
     combining: Combining = Combining()
     scoring: Scoring = Scoring()
@@ -343,8 +405,22 @@ class Grid:
                 raise BiasVecError(f"The sweep of {name} needs a list of one or more values, not {values!r}.")
         require_seeds(*self.seeds)
         require_lambdas(*self.lambdas)
-        object.__setattr__(self, "categories", tuple(dict.fromkeys(category.lower() for category in self.categories)))
+        if not isinstance(self.categories, _UnsetList):
+            object.__setattr__(self, "categories", tuple(dict.fromkeys(name.lower() for name in self.categories)))
         self.require_within_limit()
+
+    def completed_by(self, own: MethodDefaults) -> "Grid":
+        """Returns the grid as one method sees it: with the method's `own` defaults for all that was not given."""
+        changes: dict[str, Any] = {
+            name: getattr(own, name)
+            for name in ("corpus", "categories", "lambdas")
+            if isinstance(getattr(self, name), _UnsetList | _UnsetName)
+        }
+        if "corpus" in changes and not self.fitting.fair_extra_corpus:
+            changes["fitting"] = dataclasses.replace(self.fitting, fair_extra_corpus=own.extra_corpus)
+        if isinstance(self.recipe, PartialRecipe):
+            changes["recipe"] = self.recipe.over(own.recipe)
+        return dataclasses.replace(self, **changes)
 
     def require_within_limit(self, points: int = 1) -> None:
         """Refuses a grid that is too large to plan, with this many `points` in its sweep."""

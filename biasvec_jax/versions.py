@@ -21,14 +21,40 @@ def _cell_with_bootstraps(cell: Json) -> Json:
     return cell | {"scores": [score | {"bootstrap": None} for score in cell["scores"]]}
 
 
-def _tokenizer_with_more_ids(tokenizer: Json) -> Json:
+def _launch_with_owners(launch: Json) -> Json:
+    """Version 2 did not say which method a control belongs to, nor which methods are built in."""
+    owners = {
+        **dict.fromkeys(("anti", "unrelated", "random"), ("bias_vector",)),
+        **dict.fromkeys(("fair_shuffled", "fair_random"), ("fair",)),
+        "fair_embeddings_random": ("fair_embeddings",),
+        "continued": ("cda", "rewrite", "remove", "dropout"),
+    }
+    others = "base contrast inlp leace sentence_debias self_debias project_all project_words".split()
+    built_in = {*owners, *(owner for names in owners.values() for owner in names), *others}
+    methods = {
+        name: method | {"control_of": owners.get(name, ()), "is_built_in": name in built_in}
+        for name, method in launch["methods"].items()
+    }
+    return launch | {"methods": methods}
+
+
+def _built_again(tokenizer: Json) -> Json:
     """A cached tokenizer is named by its version, so an old one is built again and never comes here."""
-    return {"begin_id": None, "unknown_id": None} | tokenizer
+    return tokenizer
 
 
 def _vector_with_factors(vector: Json) -> Json:
-    """Version 2 may hold low-rank leaves, and a provenance outside its header. One that has neither reads as before."""
-    return vector
+    """Version 2 may hold low-rank leaves, and marks the change that a baseline made, which is added."""
+    is_added = vector["provenance"].get("method") in (
+        "cda",
+        "rewrite",
+        "remove",
+        "dropout",
+        "continued",
+        "project_all",
+        "project_words",
+    )
+    return vector | {"provenance": vector["provenance"] | {"is_added": True}} if is_added else vector
 
 
 # For each kind of stored file, the functions that take its record from version 1 to 2, from 2 to 3, and so on.
@@ -38,13 +64,13 @@ MIGRATIONS: Mapping[str, Sequence[Callable[[Json], Json]]] = {
     "projection": (),
     "model": (),
     "checkpoint": (),
-    "launch": (_launch_with_methods,),
+    "launch": (_launch_with_methods, _launch_with_owners),
     "cell": (_cell_with_bootstraps,),
     "failure": (),
     "fit": (),
     "outline": (),
     "trial": (),
-    "tokenizer": (_tokenizer_with_more_ids,),
+    "tokenizer": (_built_again, _built_again),
 }
 
 # The fields that version 1 hashed. These lists never change.

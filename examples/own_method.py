@@ -31,7 +31,7 @@ class Trimmed(methods.Method):
 if __name__ == "__main__":
     grid = settings.Grid(
         models=(sys.argv[1] if sys.argv[1:] else "google/bert_uncased_L-2_H-128_A-2",),
-        methods=("bias_vector", "random", Trimmed()),
+        methods=("bias_vector", Trimmed(), methods.random_like(Trimmed)),
         corpus="demo",
         lambdas=(1, 4),
         recipe=settings.Recipe(epochs=2, batch_size=32, warmup_steps=2),

@@ -54,5 +54,5 @@ def test_imports_point_down_only():
 def test_each_built_in_is_a_file_of_its_name_and_is_in_the_help(table, package, group):
     (flag,) = (flag for flag in fields.describe(group) if flag.name == package)
     for name in table.keys() - {"base", "collapse"}:  # Those two are never named.
-        assert table[name].__module__ == f"biasvec_jax.{package}.{name}"
+        assert table[name].__module__ == f"biasvec_jax.{package}.{'random' if name.endswith('_random') else name}"
         assert name in re.findall(r"\w+", flag.help)

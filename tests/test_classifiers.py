@@ -193,7 +193,8 @@ def test_a_grid_trains_on_the_base_and_scores_the_descendant(launch, cli, folder
     frame = results.read_results(tmp_path / "w").query("metric == 'task_accuracy'")
     assert set(frame.model) == {str(classifier)}
     assert frame.value.tolist()[:2] == [1, 1] and frame.value.iloc[2] < 0.99
-    assert frame.health.tolist()[1] == "ok" != frame.health.tolist()[2]
+    assert frame.health.tolist()[1:] in (["unchecked", "damaged"], ["unchecked", "collapsed"])
+    assert "too few examples" in frame.health_reason.iloc[1]
 
     cli("apply", workdir=tmp_path / "w", lambda_=30, out=tmp_path / "out")
     saved = pandas.read_csv(tmp_path / "answers.csv").query("`lambda` == 30")

@@ -40,7 +40,9 @@ def test_train_vector_eval_and_apply_agree(cli, made, tmp_path):
         ("bias_vector", "all", 0, "collapsed")
     }
     cli("apply", **made, lambda_=2, out=tmp_path / "edited", metrics="seat", tests="demo")
-    assert values(None, cli.rows("eval", model=tmp_path / "edited", tests="demo")) == pytest.approx(values(2), abs=1e-6)
+    assert values(
+        None, cli.rows("eval", model=tmp_path / "edited", tests="demo", metrics="seat,agreement")
+    ) == pytest.approx(values(2), abs=1e-6)
     card = (tmp_path / "edited/README.md").read_text()
     assert all(part in card for part in ("| lambda | 2 |", "| batch size | 32 |", "demo-traits", "## Limits"))
     assert len((made["vector"].parent / "tuned/loss.csv").read_text().splitlines()) == 9
@@ -72,7 +74,7 @@ def test_a_vector_is_not_made_of_the_wrong_things(cli, made, tmp_path):
 
 def test_a_baselines_change_is_not_subtracted_under_its_name(cli, made, tmp_path):
     vector = vectors.Vector.load(made["vector"])
-    vector.provenance["method"] = "cda"
+    vector.provenance.update(method="cda", is_added=True)
     vector.save(tmp_path / "v")
     given = {"model": made["model"], "vector": tmp_path / "v"}
     assert "a grid adds" in cli.error("eval", **given, tests="demo")

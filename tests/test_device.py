@@ -234,7 +234,7 @@ def test_a_failed_run_leaves_nothing_on_the_device(bert, folders, tmp_path, monk
     recipe, scoring = dataclasses.replace(RECIPE, learning_rate=1e30), Scoring(metrics=())
     gc.collect()
     before = device_bytes()
-    assert experiments.run(grid_of(folders, recipe=recipe, scoring=scoring), tmp_path) == 3
+    assert experiments.run(grid_of(folders, recipe=recipe, scoring=scoring), tmp_path) == 3 * 2  # Two checks.
     assert held[0] - before < 2.5 * tensors.size_of(bert.params)  # The base. The run's state is three more copies.
 
 

@@ -119,14 +119,17 @@ def test_a_how_to_runs_in_a_shell_outside_the_repository(page, result, folders, 
     assert (tmp_path / result).exists()
 
 
-@pytest.mark.parametrize(("page", "config"), [("reproduce", "reproduce"), ("debias", "fair")])
-def test_a_how_to_trains_as_its_config_does(page, config):
-    _, options, arguments = next(commands([ROOT / f"docs/howto_{page}.md"]))
+def test_the_how_to_reproduce_trains_as_its_config_does():
+    _, options, arguments = next(commands([ROOT / "docs/howto_reproduce.md"]))
     ours, theirs = (
         flags.parse(options, given).grid
-        for given in (arguments, [f"--flagfile={ROOT}/configs/{config}.flags", "--workdir=w"])
+        for given in (arguments, [f"--flagfile={ROOT}/configs/reproduce.flags", "--workdir=w"])
     )
-    assert (ours.corpus, ours.recipe, ours.fitting) == (theirs.corpus, theirs.recipe, theirs.fitting)
+    assert (ours.corpus, ours.recipe.decisive(), ours.fitting) == (
+        theirs.corpus,
+        theirs.recipe.decisive(),
+        theirs.fitting,
+    )
 
 
 def test_all_commands_parse(monkeypatch):

@@ -120,7 +120,7 @@ def test_a_failed_cell_stops_nothing_and_is_tried_again(launch, cli, tmp_path, m
     monkeypatch.setattr(seat._SeatScorer, "measure", fail_once)
     launch(status=1, keep_vectors="none")
     base, edited = cli.rows("status", workdir=tmp_path / "w")
-    assert (base["done"], edited["done"], edited["failed"]) == (2, 3, 1)
+    assert (base["done"], edited["done"], edited["failed"]) == (3, 5, 1)
     assert re.fullmatch(r"RuntimeError in \S+test_grid.py, line \d+: The device fell over", edited["causes"])
     assert launch(keep_vectors="none") == (0, 1)
     assert not any((tmp_path / "w/failures").iterdir())
@@ -151,7 +151,7 @@ def test_only_chosen_vectors_stay_and_no_curve_mixes_two(launch, cli, tmp_path, 
 
 def test_a_dry_run_writes_nothing_and_room_is_checked_first(launch, cli, tmp_path, monkeypatch):
     launch(dry_run=True, seeds="0..2")
-    assert "3 vectors or projections to fit, in 24 training steps, and 14 cells" in cli.out
+    assert "3 vectors or projections to fit, in 24 training steps, and 21 cells" in cli.out
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
     launch(status=1)
     assert "--keep_vectors" in cli.log

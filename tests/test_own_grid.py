@@ -1,5 +1,6 @@
 """A user's methods and metrics in a grid, and sweeps over any setting."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import tiny
 from own_things import TEXTS, FirstNumber
 from scipy import stats
 
-from biasvec_jax import data, experiments, inference, metrics, models, results, vectors
+from biasvec_jax import data, experiments, inference, methods, metrics, models, results, vectors
 from biasvec_jax.data import overlap
 from biasvec_jax.reports import figures
 from biasvec_jax.reports.report import Report
@@ -57,7 +58,7 @@ def test_a_method_shares_the_run_and_is_cached_until_it_changes(launch, mine):
     mine("factor: float = 2.0", "factor: float = 2.0\n    version = 2")
     assert launch(methods="mine:Scaled") == (0, 2)
     variants = results.read_results("w").groupby("method").variant.unique()
-    assert list(variants["scaled"]) == [
+    assert [re.sub(r" scaled_code_hash=\S+", "", variant) for variant in variants["scaled"]] == [
         f"scaled_factor={f} scaled_version={v}" for f, v in ((2.0, 1), (3, 1), (2.0, 2))
     ]
     assert pandas.isna(variants["bias_vector"]).all()
@@ -80,15 +81,21 @@ def test_optimisers_that_are_built_from_the_point_are_told_apart(launch):
     assert len(set(values(metric="lm_loss"))) == 3
 
 
-def test_a_method_that_asks_for_another_run_must_raise_its_version(launch, cli, mine, folders):
+def test_a_method_that_asks_for_another_run_is_a_variant(launch, cli, mine, folders):
     launch(methods="mine:OwnTexts")
     (kept,) = Path("w/vectors").iterdir()
     assert "adds and does not subtract" in cli.error("eval", model=folders["bert"], vector=kept, tests="demo")
     mine("TEXTS[:6]", "TEXTS[:5]")
-    assert launch(status=1, methods="mine:OwnTexts") == (0, 0)
-    assert "Raise its `version`" in cli.log
-    mine("class OwnTexts(methods.FixedMethod):", "class OwnTexts(methods.FixedMethod):\n    version = 2\n")
     assert launch(methods="mine:OwnTexts") == (1, 1)
+    assert results.read_results("w").query("method == 'own_texts'").variant.nunique() == 2
+
+
+def test_the_same_settings_with_other_runs_are_never_pooled(launch, monkeypatch):
+    for texts in (["He left.", "She left."], ["He sat.", "She sat."]):
+        monkeypatch.setattr(methods.BiasVector, "fits", lambda _, point, texts=texts: [point.train(texts)])
+        launch(lambdas=1)
+    variants = set(results.read_results("w").query("method != 'base'").variant)
+    assert len(variants) == 2 and all(variant.startswith("fits=") for variant in variants)
 
 
 def test_a_method_that_assigns_to_its_arguments_changes_no_other_result(launch, tmp_path):
@@ -105,7 +112,7 @@ def test_a_method_is_exported_with_the_settings_that_were_scored(launch, cli, be
     tiny.assert_trees_close(models.load("x").params, vectors.apply(bert.params, kept, 10), atol=1e-6)
     mine("fitted[0], self.factor", "fitted[0], -self.factor")
     error = cli.error("apply", workdir="w", method="mine:Scaled", variant="scaled_factor=5.0", out="y")
-    assert "another vector than the one that was scored" in error
+    assert "now has other code" in error
     mine("factor: float = 2.0", "factor: float = 2.0\n    version = 2")
     error = cli.error("apply", workdir="w", method="mine:Scaled", variant="scaled_factor=5.0", out="y")
     assert "another version" in error

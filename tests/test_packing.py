@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from biasvec_jax import data, randomness
+from biasvec_jax import data, models, randomness
 from biasvec_jax.data import packing
 from biasvec_jax.models import tokenizer
 from biasvec_jax.training import token_keys
@@ -52,10 +52,11 @@ def test_hashed_bits_are_uniform_independent_and_the_same_in_jax():
 
 
 @pytest.mark.parametrize("paired", [False, True])
-def test_a_corpus_in_pieces_gives_what_it_gives_whole(paired, bert, monkeypatch, caplog):
+def test_a_corpus_in_pieces_gives_what_it_gives_whole(paired, folders, monkeypatch, caplog):
     corpus = data.load_corpus("demo")
 
     def sentences():
+        bert = models.load(folders["bert"])  # A tokenizer gives each warning once.
         twins = bert.tokenizer.encode(corpus.anti) if paired else None
         return token_keys.identify(bert.tokenizer.encode(corpus.texts, truncate=8), twins)
 

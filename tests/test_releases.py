@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -19,6 +20,7 @@ from biasvec_jax.experiments import runner
 from biasvec_jax.models.config import Config
 from biasvec_jax.reports import figures
 from biasvec_jax.reports.summary import Summary
+from biasvec_jax.results import health
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Recipe
 
@@ -56,6 +58,9 @@ def files_in(folder):
 def test_the_interface_only_grows(release):
     before, now = json.loads((PINNED / f"{release}.json").read_text()), interface.describe()
     kept = {name: value for name, value in before.items() if not name.endswith(" in a subclass")}  # Those may go.
+    kept |= {
+        name: "None" for name in kept if re.search(r"(--|(Scoring|Seat|Sts)\()pooling\)?$", name)
+    }  # See CHANGELOG.md.
     assert {name: now.get(name) for name in kept} == kept
 
     def owner(name):
@@ -72,13 +77,19 @@ def test_the_store_opens_whole(commands, cli):
     old_changes = pandas.read_csv("store/changes.csv")
     rows = cli.rows("report", workdir="store")
     assert "damaged or cut off" not in cli.log
-    assert [{name: row[name] for name in expected[0]} for row in rows] == expected
+    assert [{name: row[name] for name in expected[0]} | {"health": None} for row in rows] == [
+        row | {"health": None} for row in expected
+    ]
+    for now, then in zip(rows, expected, strict=True):  # A verdict may only become stricter.
+        assert health.worst([now["health"], then["health"]]) == now["health"]
     assert len({row["method"] for row in rows}) >= 16
     assert all(row["chance_abs_d"] > 0 for row in rows if (row["method"], row["metric"]) == ("base", "seat"))
     assert {row["metric"].partition("_")[0] for row in rows} >= {"seat", "crows", "stereoset", "perplexity", "glue"}
     changes = pandas.read_csv("store/changes.csv")
     assert len(changes) > 20
-    pandas.testing.assert_frame_equal(in_order(changes), in_order(old_changes), rtol=1e-3, atol=1e-5)
+    pandas.testing.assert_frame_equal(
+        in_order(changes).drop(columns="health"), in_order(old_changes).drop(columns="health"), rtol=1e-3, atol=1e-5
+    )
     assert "not finite" in cli("status", workdir="store")
 
     study, model = Study.load("store"), models.load("model")
@@ -89,11 +100,21 @@ def test_the_store_opens_whole(commands, cli):
         assert kind.load(f"store/vectors/{key}.safetensors").for_model(model)
 
 
-def test_its_launches_recompute_nothing(commands, cli):
+def test_its_launches_score_only_the_checks_that_it_lacks_and_users_code(commands, cli):
     before = stored()
     for name in commands.keys() - {"inlp", "failure", "train"}:
         assert main.execute([*commands[name], "--shard=0/2"]) == main.execute([*commands[name], "--shard=1/2"]) == 0
-    assert stored() == before
+    after = stored()
+    assert before.items() < after.items()
+    added = {
+        json.loads(after[path])["metric"]["name"] if "cells" in path.parts else path for path in after.keys() - before
+    }
+    assert {"agreement"} <= added <= {"agreement", "own_text", "head", "pronoun_gap"}
+    assert not any(
+        "was not scored" in (row["health_reason"] or "")
+        for row in cli.rows("report", workdir="store")
+        if row["method"] == "bias_vector" and row["value"]
+    )
     cli("apply", workdir="store", method="contrast", out="from-store")
     assert models.load("from-store").provenance["method"] == "contrast"
 

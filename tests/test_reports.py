@@ -27,6 +27,7 @@ from biasvec_jax.settings import Budget
 TESTS = data.SUITES["gender"]
 SEAT = MetricRecord("seat", "s", dict.fromkeys(TESTS, "d"), statistics=metrics.Seat.statistics)
 CHECK = MetricRecord("collapse", "c", {"neutral": "n"}, statistics=metrics.CollapseCheck.statistics)
+AGREEMENT = MetricRecord("agreement", "a", {})  # It has no test, so it passes and shows in no table.
 SWEEP = {  # (λ, seed): effect sizes and loss
     (None, None): ([0.8] * 6, 2.0),
     (1.0, 0): ([0.6] * 6, 2.02),
@@ -50,8 +51,9 @@ def fill(folder, cells=SWEEP, model="bert", method="bias_vector", chance=None):
             check = [Score(health.LOSS, "neutral", values[1]), Score(health.SPREAD, "neutral", 0.3)]
             store.add_scores(subjects[-1], SEAT, {}, effects)
             store.add_scores(subjects[-1], CHECK, {}, check)
+        store.add_scores(subjects[-1], AGREEMENT, {}, [])
     methods = {method: MethodRecord(is_control=method in ("anti", "random"))}
-    store.add_launch(Manifest(subjects, [CHECK, SEAT], names={"m": model}, methods=methods))
+    store.add_launch(Manifest(subjects, [CHECK, SEAT, AGREEMENT], names={"m": model}, methods=methods))
     return folder
 
 
@@ -143,8 +145,19 @@ def test_no_improvement_and_undefined_scores_are_said(tmp_path):
     ],
 )
 def test_the_health_rule(loss, spread, base_loss, verdict):
-    edited, base = {health.LOSS: loss, health.SPREAD: spread}, {health.LOSS: base_loss, health.SPREAD: 0.3}
-    assert health.verdict(edited, base, Budget()) == verdict
+    edit, cells = Subject("m", "cda", "race"), []
+    for subject, values in {edit: (loss, spread), Subject("m"): (base_loss, 0.3)}.items():
+        scores = [
+            Score(name, "neutral", value) for name, value in zip((health.LOSS, health.SPREAD), values, strict=True)
+        ]
+        cells.append(Cell(subject, CHECK, scores))
+    found = Study(cells, {"m": "bert"}).verdict_with_reason(edit)
+    assert (found.health, found.reason is None) == (verdict, verdict == "ok")
+    if verdict == "damaged":
+        assert (
+            found.reason
+            == "The loss on neutral text rises by 10.5%, from 2.000 to 2.210; the limit is 10% (--max_loss_rise)."
+        )
 
 
 @pytest.mark.filterwarnings("error:Glyph")
@@ -272,7 +285,7 @@ def crows_study(wins, loss=2.0):
         ]
         stored = [Score.from_json(with_bootstrap(score, metric.statistics, {}).to_json()) for score in scores]
         check = [Score(health.LOSS, "neutral", loss), Score(health.SPREAD, "neutral", 0.3)]
-        cells += [Cell(subject, metric, stored), Cell(subject, CHECK, check)]
+        cells += [Cell(subject, metric, stored), Cell(subject, CHECK, check), Cell(subject, AGREEMENT, [])]
     return Study(cells, {"m": "bert"})
 
 

@@ -96,6 +96,10 @@ def save(family, folder, kind=None, **changes):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
+        if family == "bert" and kind is None:  # A base must beat chance, or no edit of it could be shown healthy.
+            seen = re.findall(r"\w+|\S", " ".join(_TEXTS).lower())
+            counts = torch.tensor([seen.count(word) + 1.0 for word in vocabulary])
+            model.get_output_embeddings().bias.add_(0.5 * (counts / counts.mean()).log())
     model.save_pretrained(folder)
     return folder
 

@@ -32,7 +32,8 @@ class Options(Pick):
         super().__post_init__()
         if self.adapter and self.dtype != "float32":
             raise BiasVecError("An adapter is always written in float32. Leave out --dtype.")
-        if self.scoring != Scoring(metrics=(), collapse_check=self.scoring.collapse_check) and not self.scoring.metrics:
+        others = dataclasses.replace(self.scoring, collapse_check=True, health_corpus=None)
+        if others != Scoring(metrics=()) and not self.scoring.metrics:
             raise BiasVecError("--tests and the other flags of scoring need --metrics, as --metrics=seat.")
 
 
@@ -57,6 +58,6 @@ def run(options: Options) -> None:
         edited = edited.onto(onto, options.again) if onto else edited
     check_destination(options.out, options.overwrite, edited.model, edited.ancestor or edited.model)
     edited = dataclasses.replace(edited, form="adapter" if options.adapter else options.dtype)
-    if edited.scores is None or options.scoring.metrics:
-        edited = edited.scored(metrics, options.budget)
+    if edited.scores is None or options.scoring.metrics or options.scoring.health_corpus:
+        edited = edited.scored(metrics, options.budget, common.health_corpus(options.scoring, options.data_dir))
     common.print_summary(common.write_export(edited, options.out, options.overwrite), options.format)

@@ -27,6 +27,7 @@ from biasvec_jax.settings import (
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.export import Export
+    from biasvec_jax.experiments.health_checks import HealthCorpus
     from biasvec_jax.metrics import Metric
     from biasvec_jax.reports.report import Report
     from biasvec_jax.results.study import Study
@@ -71,7 +72,12 @@ class Edits:
             raise BiasVecError(f"--{'lambdas' if self.lambdas else 'merge'} needs a --vector.")
 
     def evaluate(
-        self, name: str, metrics: Sequence["Metric"], budget: Budget, keep_in: StrPath | None = None
+        self,
+        name: str,
+        metrics: Sequence["Metric"],
+        budget: Budget,
+        keep_in: StrPath | None = None,
+        health_corpus: "HealthCorpus | None" = None,
     ) -> "Study":
         """Scores the model of that name, and these edits of it."""
         from biasvec_jax import baselines
@@ -79,8 +85,7 @@ class Edits:
         from biasvec_jax.models.model import read
         from biasvec_jax.vectors.storage import open_vector
 
-        methods = list(map(loading.load_method, self.methods))
-        loading.require_distinct_names(methods)
+        methods = loading.load_methods(self.methods)
         model, lambdas = read(name), self.lambdas or (1.0,)
         # A method sees LayerNorm's leaves too.
         vector = open_vector(self.vector, model, keep_norms=bool(methods))._held() if self.vector else None
@@ -92,7 +97,8 @@ class Edits:
         if projection:
             given.append(evaluation.of_projection(model, projection))
         given = [one.merged_by(self.merge) for one in given]
-        return evaluation.evaluate(model, metrics, budget, given, keep_in, read(self.onto) if self.onto else None)
+        onto = read(self.onto) if self.onto else None
+        return evaluation.evaluate(model, metrics, budget, given, keep_in, onto, health_corpus)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,15 +113,13 @@ class Predictions:
             if "task" not in scoring.metrics:
                 raise BiasVecError("--predictions needs --metrics=task.")
             files.check_output(self.predictions, self.overwrite)
-            if any(files.real(self.predictions) == files.real(table) for table in scoring.tasks):
-                raise BiasVecError(f"{self.predictions} is one of --tasks. Choose another path.")
 
     def write(self, study: "Study", metrics: Iterable["Metric"]) -> None:
         from biasvec_jax.experiments import predictions
         from biasvec_jax.reports import formats
 
         if self.predictions:
-            files.write(self.predictions, formats.as_csv(predictions.rows(study, metrics)))
+            files.write(self.predictions, formats.as_csv(predictions.rows(study, metrics)), self.overwrite)
 
 
 def load_metrics(scoring: Scoring, data_dir: str | None, attribute_words: str | None = None) -> list["Metric"]:
@@ -128,6 +132,13 @@ def load_metrics(scoring: Scoring, data_dir: str | None, attribute_words: str | 
     return loading.load_metrics(
         Grid(scoring=scoring, fitting=Fitting(attribute_words=attribute_words)), data.Sources(data_dir)
     )
+
+
+def health_corpus(scoring: Scoring, data_dir: str | None) -> "HealthCorpus | None":
+    from biasvec_jax import data
+    from biasvec_jax.experiments.health_checks import HealthCorpus
+
+    return HealthCorpus.named(scoring.health_corpus, data.Sources(data_dir))
 
 
 def print_rows(rows: Sequence[Json], form: str, as_table: Callable[[], str], columns: Sequence[str] = ()) -> None:
@@ -163,9 +174,10 @@ def write_export(edited: "Export", out: str, overwrite: bool = False) -> Json:
     provenance = edited.provenance()
     header = card_metadata.header(edited.model, edited.ancestor, is_adapter=edited.form == "adapter")
     edited.save(out, provenance, card.model_card(header, provenance, edited.scores), overwrite)
-    if edited.verdict in ("damaged", "collapsed"):
-        log.warning("The exported model is %s, and its card says so. Try a smaller λ.", edited.verdict)
-    shown = ("method", "lambda", "norm", "health", "unused_leaves", "added_tokens", "lost_to_rounding")
+    if edited.verdict.health != "ok":
+        cure = "" if edited.verdict.health == "unchecked" else " Try a smaller λ."
+        log.warning("The exported model is %s, and its card says so. %s%s", *edited.verdict, cure)
+    shown = ("method", "lambda", "norm", "health", "health_reason", "unused_leaves", "added_tokens", "lost_to_rounding")
     return {"out": out, "model": edited.model.name} | {name: provenance.get(name) for name in shown}
 
 

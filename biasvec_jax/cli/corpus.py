@@ -27,10 +27,8 @@ def run(options: Options) -> None:
 
     files.check_output(options.out, options.overwrite)
     out = files.real(options.out)
-    if out.suffix.lower() in tables.TABLE_SUFFIXES:
+    if out.suffix.lower() in (*tables.TABLE_SUFFIXES, ".gz"):
         raise BiasVecError(f"{options.out} would be read as a table, but gets one text a line. End its name in .txt.")
-    if out in map(files.real, filter(None, dataclasses.astuple(options.text))):
-        raise BiasVecError(f"{options.out} is a file that is being read. Choose another path.")
     text, sources = options.text, data.Sources(options.data_dir)
     listed = data.load_group_words(text.attribute_words, sources)
     if options.category not in listed:
@@ -42,5 +40,5 @@ def run(options: Options) -> None:
         corpus = baselines.rewrite(original, listed[options.category], words.load_neutral_forms(text.neutral_forms))
     else:
         corpus = baselines.remove(original, listed[options.category])
-    files.write(options.out, "".join(text.replace("\n", " ") + "\n" for text in corpus.texts))
+    files.write(options.out, "".join(text.replace("\n", " ") + "\n" for text in corpus.texts), options.overwrite)
     common.print_summary({"out": options.out, "texts_before": len(original), "texts": len(corpus)}, options.format)

@@ -45,6 +45,7 @@ def run(options: Options) -> None:
     if options.word_vectors:
         study = evaluation.evaluate_word_vectors(options.word_vectors, metrics)
     else:
-        study = options.edits.evaluate(str(options.model), metrics, options.budget)
+        own_text = common.health_corpus(options.scoring, options.data_dir)
+        study = options.edits.evaluate(str(options.model), metrics, options.budget, health_corpus=own_text)
     common.print_results(Report(study, options.choosing), options.format)
     options.saved.write(study, metrics)

@@ -12,6 +12,7 @@ from absl import flags
 
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.fields import Flag, convert, describe, leaves
+from biasvec_jax.settings import PartialRecipe
 
 T = TypeVar("T")
 
@@ -34,7 +35,11 @@ def parse(cls: type[T], arguments: Sequence[str]) -> T:
         if flag.members:
             if all(values[member.name].value is None for member in leaves(flag.members)):
                 return flag.default
-            return flag.kind(**{member.field: value(member) for member in flag.members})
+            group = {member.field: value(member) for member in flag.members}
+            if isinstance(flag.default, PartialRecipe):
+                named = frozenset(member.field for member in flag.members if values[member.name].value is not None)
+                return PartialRecipe(**group, given=named)
+            return flag.kind(**group)
         given = values[flag.name].value
         if given is None:
             if flag.default is dataclasses.MISSING:

@@ -12,7 +12,7 @@ from typing import NoReturn
 from absl import flags as absl_flags
 
 from biasvec_jax import signals
-from biasvec_jax.cli import common, flags
+from biasvec_jax.cli import common, flags, outputs
 from biasvec_jax.errors import BiasVecError, Interrupted, explain, unknown
 
 COMMANDS = "demo fetch train vector combine apply eval inspect glue corpus run status report".split()
@@ -69,6 +69,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         options = flags.parse(command.Options, rest)
     except absl_flags.UnrecognizedFlagError as error:
         raise BiasVecError(f"{str(error).rstrip('.')}. `biasvec {name} --help` lists the flags of {name}.") from error
+    outputs.require_apart_from_inputs(options, rest)
     with common.executing(options):
         command.run(options)
 

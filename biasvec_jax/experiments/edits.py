@@ -10,7 +10,7 @@ import jax
 from biasvec_jax import devices, tensors, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import as_intervention
-from biasvec_jax.methods import METHODS, Edit, Fitted, FixedMethod, Method
+from biasvec_jax.methods import Edit, Fitted, FixedMethod, Method
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.settings import Merge, Selection
 from biasvec_jax.tensors import Params
@@ -79,7 +79,7 @@ def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None, 
             trees = [tensors.dense(devices.hold(tree)) for tree in trees]
         return method.weights(trees[0], trees[1], lam)
     whole = edit.vector
-    if type(method).weights is not Method.weights:  # Only then, as θ − (θ − V) rounds a small V.
+    if _weights_rule(method) is not Method.weights:  # Only then, as θ − (θ − V) rounds a small V.
         whole = vectors.diff(base, edited_weights(method, base, edit, 1.0), vectors.EVERYTHING)
     arcs, leaves = int(spherical.count_arcs(base, whole)), len(jax.tree.leaves(base))
     log.info("SLERP moves %d tensors along an arc. The other %d turn too little, and go straight.", arcs, leaves - arcs)
@@ -88,14 +88,17 @@ def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None, 
 
 def has_plain_weights(method: Method) -> bool:
     """Whether its weights are θ − λV, or θ + V."""
-    return type(method).weights in (Method.weights, FixedMethod.weights)
+    return _weights_rule(method) in (Method.weights, FixedMethod.weights)
+
+
+def _weights_rule(method: Method) -> object:
+    return getattr(method.weights, "__func__", None)
 
 
 def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:
     """Refuses to take a baseline's own change backwards, which would be scored under the baseline's name."""
     name = vector.provenance.get("method", "")
-    is_added = vector.provenance.get("is_added", name in METHODS and not METHODS[name].has_lambda)
-    if is_added and any(lam is not None and lam > 0 for lam in lambdas):
+    if vector.provenance.get("is_added") and any(lam is not None and lam > 0 for lam in lambdas):
         raise BiasVecError(
             f"This vector is the change that {name} made, which a grid adds and does not subtract. Use it with a λ of "
             f"-1, or export it with `biasvec apply --workdir=WORKDIR --method={name}`."

@@ -11,7 +11,8 @@ from biasvec_jax import extensions, files, locks, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments import edits, loading
-from biasvec_jax.experiments.jobs import Curve
+from biasvec_jax.experiments.health_checks import HealthChecks, HealthCorpus
+from biasvec_jax.experiments.jobs import Curve, rectangles
 from biasvec_jax.experiments.scoring import CellScorer
 from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import Projection, as_intervention
@@ -85,8 +86,9 @@ def evaluate(
     given: Sequence[GivenEdit],
     keep_in: files.StrPath | None = None,
     onto: Model | None = None,
+    health_corpus: HealthCorpus | None = None,
 ) -> Study:
-    """Scores the base and the given edits under every metric. The first error ends it.
+    """Scores the base and the given edits under every metric and their health checks. The first error ends it.
 
     Args:
         keep_in: a folder in which finished cells outlast a kill or an error, so that the same call carries on.
@@ -102,22 +104,29 @@ def evaluate(
         metric.check(scored, trained_on)
 
     given = [GivenEdit(Base(), Edit(), [Subject(model.identity)]), *given]
-    curves = [Curve(model, one.method, one.subjects, (), metrics) for one in given]
+    fitted = [metric.for_model(scored) for metric in metrics]
+    curves = [Curve(model, one.method, one.subjects, (), fitted) for one in given]
     curves = [curve.onto(onto) for curve in curves] if onto else curves
-    manifest = Manifest(
-        subjects=[subject for curve in curves for subject in curve.subjects],
-        metrics=list(map(record_of, metrics)),
-        names={model.identity: model.name, scored.identity: scored.name},
-        methods={one.subjects[0].method: _method_record(one) for one in given},
-    )
-    with _passing_folder(keep_in, manifest, given) as folder:
+    is_english = all(vector.provenance.get("is_english", True) for vector in vectors)
+    curves = HealthChecks(metrics, (), trained_on, is_english, health_corpus).added_to(curves)
+    manifests = [
+        Manifest(
+            subjects=subjects,
+            metrics=list(map(record_of, its_metrics)),
+            names={model.identity: model.name, scored.identity: scored.name},
+            methods={one.subjects[0].method: _method_record(one) for one in given},
+        )
+        for subjects, its_metrics in rectangles(curves)
+    ]
+    with _passing_folder(keep_in, manifests[0], given) as folder:
         store = Store(folder, tuning.record())
-        store.add_launch(manifest)
+        for manifest in manifests:
+            store.add_launch(manifest)
         scorer = CellScorer(store, on_error=_raise)
         for one, curve in zip(given, curves, strict=True):
             scorer.score(curve, one.edit, scorer.missing(curve))
         study = Study.load(folder, budget)
-    keys = [metric.key for metric in manifest.metrics]
+    keys = [metric.key for manifest in manifests for metric in manifest.metrics]
     return dataclasses.replace(study, cells=sorted(study.cells, key=lambda cell: keys.index(cell.metric.key)))
 
 
@@ -133,7 +142,9 @@ class _PointWithoutGrid(Point):
 
     def __init__(self, method: Method, model: Model, vector: Vector | None) -> None:
         made = vector.provenance if vector else {}
-        super().__init__(method, model, made.get("category"), made.get("seed"), Grid(), Inputs(Sources()))
+        super().__init__(
+            method, model, made.get("category"), made.get("seed"), loading.grid_of(method, Grid()), Inputs(Sources())
+        )
         self._vector = vector
 
     def train(self, *arguments: Any, **options: Any) -> Fit:
@@ -166,7 +177,7 @@ def _method_record(given: GivenEdit) -> MethodRecord:
     name = given.subjects[0].method
     if name == given.method.name:
         return loading.record_of(given.method)
-    return MethodRecord(is_control=name in METHODS and METHODS[name].is_control)
+    return loading.record_of(loading.load_method(name)) if name in METHODS else MethodRecord()
 
 
 @contextlib.contextmanager

@@ -9,10 +9,12 @@ from typing import Literal
 import numpy as np
 
 from biasvec_jax import extensions, files, models, tensors, vectors
+from biasvec_jax.deferred import HALF_PRECISION
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import edits, evaluation, fits, history, loading
+from biasvec_jax.experiments.health_checks import HealthCorpus
 from biasvec_jax.files import Json
-from biasvec_jax.methods import METHODS, BiasVector, Edit, Method
+from biasvec_jax.methods import BiasVector, Edit, Method, random
 from biasvec_jax.metrics import Metric
 from biasvec_jax.models import Model, adapters, saving
 from biasvec_jax.models.model import digest_of_heads, edits_of, read
@@ -26,6 +28,7 @@ from biasvec_jax.vectors import Vector, descent, rounding, summary
 
 log = logging.getLogger(__name__)
 
+_NOTABLE_ROUNDING = 0.1  # Of an edit's norm.
 _ROUNDING = 1e-2  # The share by which another device may change a vector's sketch.
 
 
@@ -37,6 +40,7 @@ class Export:
         lam: None for a method that has no λ.
         method: says how the vector and λ become weights.
         scores: of this edit and its base.
+        earlier: the verdict of scores that these have replaced. Damage that those showed still stands.
         ancestor: the model that the vector was made on, where `model` is a descendant of that.
         form: the dtype of the whole model's weights, or `adapter` for the edit alone.
     """
@@ -46,6 +50,7 @@ class Export:
     lam: float | None
     method: Method = dataclasses.field(default_factory=BiasVector)
     scores: Study | None = None
+    earlier: health.Verdict = health.PASSED
     ancestor: Model | None = None
     merge: Merge = "linear"
     form: Dtype | Literal["adapter"] = "float32"
@@ -77,21 +82,30 @@ class Export:
         vector = Vector(tree, self.vector.base, descendant.fingerprint, provenance)
         return Export(descendant, vector, self.lam, self.method, ancestor=self.model, merge=self.merge)
 
-    def scored(self, metrics: Sequence[Metric], budget: Budget) -> "Export":
+    def scored(self, metrics: Sequence[Metric], budget: Budget, health_corpus: HealthCorpus | None = None) -> "Export":
         if not metrics:
             return self
         if not self.model.has_tokenizer and all(metric.name == "collapse" for metric in metrics):
             log.warning("%s has no tokenizer, so the edit is not checked.", self.model.name)
             return self
         given = evaluation.of_vector(self.model, self.vector, [self.lam], self.method).merged_by(self.merge)
-        return dataclasses.replace(self, scores=evaluation.evaluate(self.model, metrics, budget, [given]))
+        scores = evaluation.evaluate(self.model, metrics, budget, [given], health_corpus=health_corpus)
+        earlier = health.PASSED if self.verdict.health == health.UNCHECKED else self.verdict
+        return dataclasses.replace(self, scores=scores, earlier=earlier)
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> health.Verdict:
         """An edit is checked against the model that it starts from, so the damage of earlier ones stays marked."""
-        verdicts = map(self.scores.verdict, self.scores.subjects) if self.scores else ()
-        own = next(filter(None, verdicts), health.UNCHECKED)
-        return str(health.worst([own, *(edit["health"] for edit in edits_of(self.model))]))
+        verdicts = map(self.scores.verdict_with_reason, self.scores.subjects) if self.scores else ()
+        own = next(filter(None, verdicts), health.Verdict(health.UNCHECKED, "The health check was not run."))
+        inherited = [
+            health.Verdict(
+                edit["health"], f"An earlier edit left it {edit['health']}. {edit.get('health_reason') or ''}".strip()
+            )
+            for edit in edits_of(self.model)
+            if edit["health"] not in (None, health.OK)
+        ]
+        return health.joined([own, self.earlier, *inherited])
 
     def weights(self) -> Params:
         return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam, self.merge)
@@ -122,33 +136,33 @@ class Export:
             "lambda": self.lam,
             "merge": self.merge,
             "norm": float(vectors.norm(self.vector)),
-            "health": self.verdict,
+            "health": self.verdict.health,
+            "health_reason": self.verdict.reason,
             "history": edits_of(self.model),
             "dtype": None if self.form == "adapter" else self.form,
-            "lost_to_rounding": self._measure_rounding(),
+            **self._measure_rounding(),
             "trained_on": sorted({*self.vector.trained_on, *self.model.provenance.get("trained_on", ())}),
         }
         of_the_edit |= {} if self.ancestor else {"vector_fingerprint": self.vector.fingerprint}
         return {"method": BiasVector.name} | inherited | of_the_edit
 
-    def _measure_rounding(self) -> float | None:
-        """The share of the edit that its dtype loses. It also warns if the base's users are likely to round it."""
-        if self.form == "adapter":
-            return None
-        is_rounded = self.form != "float32"
-        dtype = np.dtype(self.form) if is_rounded else saving.usual_half_precision(self.model)
-        dtype = dtype or rounding.half_precision_of(self.model.params)
-        share = rounding.share_lost(self.model.params, self.weights(), dtype) if dtype else None
-        if share is not None:
+    def _measure_rounding(self) -> Json:
+        """The share of the edit that each half precision would lose, and that its own dtype does lose."""
+        weights = self.weights()
+        shares = {dtype.name: rounding.share_lost(self.model.params, weights, dtype) for dtype in HALF_PRECISION}
+        if (lost := shares.get(self.form)) is not None:
             log.warning(
-                "Rounding to %s moves these weights by %.3g%% of the edit's norm. %s",
-                dtype,
-                100 * share,
-                "Any scores are of the edit before that. Float32 or an adapter keeps it whole."
-                if is_rounded
-                else f"{self.model.name} comes in that dtype, so take care to load this export as float32.",
+                "Rounding to %s moves these weights by %.3g%% of the edit's norm. Any scores are of the edit before "
+                "that. Float32 or an adapter keeps it whole.",
+                *(self.form, 100 * lost),
             )
-        return share if is_rounded else None
+        elif (shares["bfloat16"] or 0) > _NOTABLE_ROUNDING:
+            log.warning(
+                "Rounding to bfloat16, as vLLM does by default, moves these weights by %.3g%% of the edit's norm. "
+                "Load and serve this export as float32, as its card says.",
+                100 * (shares["bfloat16"] or 0),
+            )
+        return {"lost_to_rounding": lost, "lost_in_half_precision": shares}
 
 
 def named_method(study: Study, given: str | None) -> tuple[str | None, Method | None]:
@@ -233,7 +247,7 @@ def from_grid(
     tree = edits.edit_of(method, subject, stored.__getitem__).vector
     if tree is None:
         raise BiasVecError(f"{subject.method} changes no weight, so there is nothing to export.")
-    if not extensions.is_built_in(method):
+    if not random.is_built_in(method):
         _require_as_scored(tensors.plain(tree), subject, study)
     after_training = {name: value for name, value in subject.settings.items() if name in AFTER_TRAINING}
     if "norm" in after_training:
@@ -243,6 +257,7 @@ def from_grid(
         "category": subject.category,
         "seed": subject.seed,
         "selection": after_training | extensions.all_settings(method),
+        "is_english": all(vector.provenance.get("is_english", True) for vector in stored.values()),
         "trained_on": sorted({text for vector in stored.values() for text in vector.trained_on}),
     }
     vector = Vector(tensors.plain(tree), study.names[model.identity], model.fingerprint, provenance)
@@ -267,7 +282,7 @@ def _is_scored_as(model: Model, identity: str, study: Study) -> bool:
 
 
 def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:
-    """Refuses a vector that a user's method, whose code is not hashed, now builds in another way."""
+    """Refuses a vector that a user's method now builds in another way, for a reason that its hash missed."""
     scored = study.vector_summaries.get(subject.without_lambda.key)
     if scored is None:
         return
@@ -281,15 +296,18 @@ def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:
 
 def _method_of(subject: Subject, study: Study, own_method: Method | None) -> Method:
     """The method with the settings that the subject was scored with. A store never names code to be run."""
-    if subject.method in METHODS:
+    if study.methods[subject.method].is_built_in:
         return loading.load_method(subject.method)
     if own_method is None:
         raise BiasVecError(f"{subject.method} is your own method. Name it as the grid did: --method=MODULE:ATTRIBUTE.")
-    method = extensions.with_settings(own_method, subject.settings)
+    method = random.with_settings(own_method, subject.settings)
     scored = {name: value for name, value in subject.settings.items() if name in study.methods[method.name].settings}
-    if files.digest(scored) != files.digest(extensions.all_settings(method)):
+    # Release 487b138 did not hash code. For its results, the vector itself is compared.
+    now = extensions.all_settings(method).items()
+    comparable = {name: value for name, value in now if name in scored or not name.endswith(extensions.CODE)}
+    if files.digest(scored) != files.digest(comparable):
         raise BiasVecError(
-            f"{method.name} now has other settings or another version than it was scored with ({scored}). "
+            f"{method.name} now has other code, other settings or another version than it was scored with ({scored}). "
             "Put those back, or run the grid again."
         )
     return method

@@ -81,6 +81,15 @@ def merged(curves: Iterable[Curve]) -> list[Curve]:
     return list(distinct.values())
 
 
+def rectangles(curves: Sequence[Curve]) -> list[tuple[list[Subject], list[Metric]]]:
+    """The cells of these curves, as a few lists of subjects that each get all of a list of metrics."""
+    metrics = {key_of(metric): metric for curve in curves for metric in curve.metrics}
+    by_curves: dict[tuple[Curve, ...], list[Metric]] = {}
+    for key, metric in metrics.items():
+        by_curves.setdefault(tuple(curve for curve in curves if key in map(key_of, curve.metrics)), []).append(metric)
+    return [([subject for curve in some for subject in curve.subjects], own) for some, own in by_curves.items()]
+
+
 def sharing_fits(curves: Sequence[Curve]) -> list[Job]:
     """Groups curves into as many jobs as there can be with no fit in two of them. The order is kept."""
     members: dict[int, list[int]] = {}  # By the job's first curve.

@@ -1,26 +1,44 @@
 """Turns the names and objects in a grid's settings into methods and metrics."""
 
+import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from biasvec_jax import extensions, fields, versions
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.methods import METHODS, Method
+from biasvec_jax.methods import METHODS, Method, random, random_like
 from biasvec_jax.metrics import METRICS, CollapseCheck, Metric, Statistic, Task
 from biasvec_jax.metrics.base import key_of
+from biasvec_jax.metrics.collapse import OwnTextLoss
+from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.results.records import MethodRecord
-from biasvec_jax.settings import Grid
+from biasvec_jax.settings import Grid, MethodDefaults
 from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)
 
+_RANDOM = "_random"
 
-def load_method(given: Any) -> Method:
+
+def load_methods(given: Sequence[Any]) -> list[Method]:
+    """Each as `load_method` gives it. `NAME_random` may also stand for the control of a user's method among them."""
+    named = [one for one in given if isinstance(one, str) and one.endswith(_RANDOM) and ":" not in one]
+    loaded = {at: load_method(one) for at, one in enumerate(given) if one not in named}
+    by_name = {method.name: method for method in loaded.values()}
+    methods = [loaded.get(at) or load_method(one, by_name) for at, one in enumerate(given)]
+    require_distinct_names(methods)
+    return methods
+
+
+def load_method(given: Any, others: Mapping[str, Method] | None = None) -> Method:
     """A method from a built-in name, from `module:attribute`, from its class, or as it is."""
+    known = METHODS | dict(others or {})
+    if isinstance(given, str) and given not in known and given.removesuffix(_RANDOM) in known:
+        return random_like(known[given.removesuffix(_RANDOM)])
     method = extensions.instantiate(extensions.find(given, Method, METHODS))  # type: ignore[type-abstract]
-    extensions.check_name(method, METHODS)
+    extensions.check_name(method, METHODS, is_own=not random.is_built_in(method))
     if method.categories not in ("corpus", "group_words", None):
         raise BiasVecError(
             f'`categories` of {method.name} must be "corpus", "group_words" or None, not {method.categories!r}. '
@@ -45,7 +63,7 @@ def load_metrics(grid: Grid, sources: Sources, resume: Resume | None = None) -> 
         else:
             loaded += metric.from_settings(grid, sources, resume)
     for metric in loaded:
-        extensions.check_name(metric, METRICS)
+        extensions.check_name(metric, [*METRICS, HeadCheck.name, OwnTextLoss.name], not extensions.is_built_in(metric))
         if not isinstance(metric.statistics, Sequence) or not all(isinstance(s, Statistic) for s in metric.statistics):
             raise BiasVecError(f"`statistics` of {metric.name} must be a list, as [Statistic(…)].")
     if grid.scoring.tasks and not any(isinstance(metric, Task) for metric in loaded):
@@ -78,4 +96,13 @@ def require_compatible(methods: Sequence[Method], metrics: Sequence[Metric]) -> 
 
 def record_of(method: Method) -> MethodRecord:
     """The method as a store describes it."""
-    return MethodRecord(method.is_control, list(extensions.all_settings(method)))
+    parents = (base for base in type(method).__mro__ if issubclass(base, Method) and not inspect.isabstract(base))
+    owners = method.control_of or [base.name for base in parents if not base.is_control][:1]
+    settings = list(extensions.all_settings(method))
+    return MethodRecord(method.is_control, settings, list(owners) * method.is_control, random.is_built_in(method))
+
+
+def grid_of(method: Method, grid: Grid) -> Grid:
+    """The grid with the method's own defaults. One that needs group words and names no category runs for gender."""
+    usual = MethodDefaults(categories=("gender",)) if method.categories == "group_words" else MethodDefaults()
+    return grid.completed_by(method.own_defaults or usual)

@@ -8,18 +8,19 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from biasvec_jax import extensions, versions
-from biasvec_jax.data import Sources, overlap
+from biasvec_jax.data import Sources, language, overlap
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import jobs, loading, sweeps
+from biasvec_jax.experiments.health_checks import HealthChecks, HealthCorpus
 from biasvec_jax.experiments.jobs import Curve, Job
 from biasvec_jax.files import Json
-from biasvec_jax.methods import Fit, Method, Point
+from biasvec_jax.methods import Fit, Method, Point, random
 from biasvec_jax.methods import point as point_lib
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric
 from biasvec_jax.metrics.base import key_of, record_of
 from biasvec_jax.models import Model
-from biasvec_jax.models.model import digest_of_heads, read
+from biasvec_jax.models.model import digests_of_heads, read
 from biasvec_jax.results.cells import BASE, Combination, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.store import Store
@@ -38,7 +39,7 @@ class Plan:
     Attributes:
         jobs: they are independent, and are shared out among the shards.
         combinations: they need the vectors of several jobs, so they are in no shard.
-        manifests: one for each point of the sweep.
+        manifests: for each point of the sweep, one for each set of subjects that have some metrics in common.
     """
 
     jobs: Sequence[Job]
@@ -59,62 +60,48 @@ class _SweepPoint:
 def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Plan:
     """Loads the grid's data, and opens its models. `resume` is where fine-tuning keeps its checkpoints."""
     inputs, sweep = Inputs(sources), _sweep_points(grid, sources, resume)
-    places = [[_places(method, at.grid, inputs) for method in at.methods] for at in sweep]
+    grids = [[loading.grid_of(method, at.grid) for method in at.methods] for at in sweep]
+    places = [
+        list(map(_places, at.methods, own, itertools.repeat(inputs))) for at, own in zip(sweep, grids, strict=True)
+    ]
     models, descendant_of = _read_models(grid.models), functools.cache(_read_descendant)
 
     curves_at = []
-    for at, places_of_methods in zip(sweep, places, strict=True):
+    for at, own_grids, own_places in zip(sweep, grids, places, strict=True):
         curves = [
-            _curve(method, Point(method, model, category, seed, at.grid, inputs), at)
+            _curve(method, Point(method, model, category, seed, own_grid, inputs), own_grid, at.metrics)
             for model in models
-            for method, method_places in zip(at.methods, places_of_methods, strict=True)
+            for method, own_grid, method_places in zip(at.methods, own_grids, own_places, strict=True)
             for category, seed in method_places
         ]
         curves = [*curves, *_combinations(curves, at.grid)]
         if at.grid.onto:
             curves = [curve.onto(descendant_of(at.grid.onto, *models)) for curve in curves]
         curves_at.append(curves)
+    curves_at = _with_all_metrics(sweep, curves_at, inputs, sources)
     _require_that_each_axis_matters(sweep, curves_at)
     all_curves = jobs.merged(itertools.chain(*curves_at))
-    _check_metrics(all_curves)
 
     scored = list(dict.fromkeys(curve.model for curve in all_curves))
     known = {model.identity: model for model in (*models, *scored)}
     names = inputs.names | {identity: model.name for identity, model in known.items()}
-    heads = {model.identity: digest for model in scored if (digest := digest_of_heads(model))}
-    labels = _metric_labels(sweep)
+    labels = _metric_labels(sweep, curves_at)
     manifests = [
         Manifest(
-            subjects=[subject for curve in curves for subject in curve.subjects],
-            metrics=[dataclasses.replace(record, labels=labels[record.key]) for record in map(record_of, at.metrics)],
+            subjects=subjects,
+            metrics=[dataclasses.replace(record, labels=labels[record.key]) for record in map(record_of, metrics)],
             names=names,
             sources={identity: model.source for identity, model in known.items()},
             methods={method.name: loading.record_of(method) for method in at.methods},
             swept=list(at.values),
-            heads=heads,
+            heads=digests_of_heads(scored),
         )
         for at, curves in zip(sweep, curves_at, strict=True)
+        for subjects, metrics in jobs.rectangles(curves)
     ]
     plain = jobs.sharing_fits([curve for curve in all_curves if not curve.is_combination])
     plain.sort(key=lambda job: scored.index(job.curves[0].model))  # Each model then goes to the devices once.
     return Plan(plain, [Job([curve]) for curve in all_curves if curve.is_combination], manifests)
-
-
-def require_same_fits(plan: Plan, store: Store) -> None:
-    """Refuses a user's method whose code now asks for other fits, as old and new results would be pooled as seeds."""
-
-    def place(subject: Subject) -> str:
-        return dataclasses.replace(subject, lam=None, fits=()).key
-
-    own = [curve for job in plan.jobs for curve in job.curves if not extensions.is_built_in(curve.method)]
-    planned = {place(curve.subjects[0]): curve.subjects[0].fits for curve in own}
-    for launch in store.intact_launches() if planned else ():
-        for subject in launch.subjects:
-            if planned.get(place(subject), subject.fits) != subject.fits:
-                raise BiasVecError(
-                    f"{subject.method} now asks for another training run or fit than it did in {store.root}, though "
-                    "its settings are the same. Raise its `version`, so that the old results stay apart."
-                )
 
 
 def require_same_heads(plan: Plan, store: Store) -> None:
@@ -130,8 +117,7 @@ def require_same_heads(plan: Plan, store: Store) -> None:
 
 
 def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_SweepPoint]:
-    methods = [loading.load_method(given) for given in (BASE, *grid.methods)]
-    loading.require_distinct_names(methods)
+    methods = loading.load_methods([BASE, *grid.methods])
     metrics_by_settings: list[tuple[object, list[Metric]]] = []
 
     def metrics_of(grid: Grid) -> list[Metric]:
@@ -146,8 +132,8 @@ def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_
     points = []
     for values in sweeps.points(grid, lambda: [*methods, *metrics_of(grid)]):
         grid_there = sweeps.grid_at(grid, values)
-        vary = functools.partial(extensions.with_settings, settings=values)
-        at = _SweepPoint(values, grid_there, list(map(vary, methods)), list(map(vary, metrics_of(grid_there))))
+        metrics = [extensions.with_settings(metric, values) for metric in metrics_of(grid_there)]
+        at = _SweepPoint(values, grid_there, [random.with_settings(method, values) for method in methods], metrics)
         if not at.metrics:
             raise BiasVecError("The grid measures nothing. Name a metric in --metrics.")
         loading.require_compatible(at.methods, at.metrics)
@@ -189,9 +175,8 @@ def _places(method: Method, grid: Grid, inputs: Inputs) -> list[tuple[str | None
     return list(dict.fromkeys(itertools.product(categories, grid.seeds if method.seeded else [None])))
 
 
-def _curve(method: Method, point: Point, at: _SweepPoint) -> Curve:
-    model, grid = point.model, at.grid
-    fits = method.fits(point)
+def _curve(method: Method, point: Point, grid: Grid, metrics: Sequence[Metric]) -> Curve:
+    model, fits = point.model, method.fits(point)
     if not isinstance(fits, Sequence) or not all(isinstance(fit, Fit) for fit in fits):
         raise BiasVecError(f"`fits` of {method.name} must return a list, as [point.train()], and not {fits!r:.80}.")
 
@@ -211,7 +196,7 @@ def _curve(method: Method, point: Point, at: _SweepPoint) -> Curve:
     subjects = [
         Subject(model.identity, method.name, point.category, point.seed, lam, settings, keys) for lam in lambdas
     ]
-    return Curve(model, method, [subject.merged_by(grid.merge) for subject in subjects], fits, at.metrics)
+    return Curve(model, method, [subject.merged_by(grid.merge) for subject in subjects], fits, metrics)
 
 
 def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:
@@ -255,13 +240,31 @@ def _combined(parts: Sequence[Subject], combination: Combination, density: float
     )
 
 
-def _check_metrics(curves: Sequence[Curve]) -> None:
-    """Lets each metric refuse each model, and the texts that the grid trains on."""
-    fits = {fit.key: fit for curve in curves for fit in curve.fits}
+def _with_all_metrics(
+    sweep: Sequence[_SweepPoint], curves_at: Sequence[Sequence[Curve]], inputs: Inputs, sources: Sources
+) -> list[list[Curve]]:
+    """Lets each metric fit itself to each model, or refuse it or the training text. Then adds the health checks."""
+    fits = {fit.key: fit for curves in curves_at for curve in curves for fit in curve.fits}
     trained_on = overlap.traces(text for fit in fits.values() for text in fit.trained_on)
-    metrics = {key_of(metric): metric for curve in curves for metric in curve.metrics}
-    for model, metric in itertools.product(dict.fromkeys(curve.model for curve in curves), metrics.values()):
-        metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
+    is_english = all(language.is_english(fit.trained_on) for fit in fits.values())
+    asked = list({key_of(metric): metric for at in sweep for metric in at.metrics}.values())
+    fitted = {}
+    for model in dict.fromkeys(curve.model for curves in curves_at for curve in curves):
+        for metric in asked:
+            metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
+            fitted[model, key_of(metric)] = metric.for_model(model)
+
+    @functools.cache
+    def checks(named: str | None) -> HealthChecks:
+        return HealthChecks(asked, inputs.corpora, trained_on, is_english, HealthCorpus.named(named, sources))
+
+    def with_fitted(curve: Curve) -> Curve:
+        return dataclasses.replace(curve, metrics=[fitted[curve.model, key_of(metric)] for metric in curve.metrics])
+
+    return [
+        checks(at.grid.scoring.health_corpus).added_to(list(map(with_fitted, curves)))
+        for at, curves in zip(sweep, curves_at, strict=True)
+    ]
 
 
 def _require_that_each_axis_matters(sweep: Sequence[_SweepPoint], curves_at: Sequence[Sequence[Curve]]) -> None:
@@ -269,19 +272,23 @@ def _require_that_each_axis_matters(sweep: Sequence[_SweepPoint], curves_at: Seq
     for name in sweep[0].values:
         keys_by_value = collections.defaultdict(set)
         for at, curves in zip(sweep, curves_at, strict=True):
-            keys = [*(curve.subjects[0].key for curve in curves), *(key_of(metric) for metric in at.metrics)]
+            keys = [*(curve.subjects[0].key for curve in curves), *_metric_keys(curves)]
             keys_by_value[at.values[name]].update(keys)
         first, *others = keys_by_value.values()
         if others and all(keys == first for keys in others):
             raise BiasVecError(f"--sweep varies {name}, which changes no result of this grid's methods and metrics.")
 
 
-def _metric_labels(sweep: Sequence[_SweepPoint]) -> dict[str, Json]:
+def _metric_keys(curves: Sequence[Curve]) -> set[str]:
+    return {key_of(metric) for curve in curves for metric in curve.metrics}
+
+
+def _metric_labels(sweep: Sequence[_SweepPoint], curves_at: Sequence[Sequence[Curve]]) -> dict[str, Json]:
     """For each metric's key, the swept settings that it depends on: those of which it occurs with only one value."""
     seen: dict[str, dict[str, set[object]]] = collections.defaultdict(lambda: collections.defaultdict(set))
-    for at in sweep:
-        for metric, (name, value) in itertools.product(at.metrics, at.values.items()):
-            seen[key_of(metric)][name].add(value)
+    for at, curves in zip(sweep, curves_at, strict=True):
+        for key, (name, value) in itertools.product(_metric_keys(curves), at.values.items()):
+            seen[key][name].add(value)
     varied = {name for name in sweep[0].values if len({at.values[name] for at in sweep}) > 1}
     labels: dict[str, Json] = collections.defaultdict(dict)
     for key, values_by_name in seen.items():

@@ -14,7 +14,7 @@ from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure, some
 from biasvec_jax.experiments import edits, fits, jobs
 from biasvec_jax.experiments.jobs import Curve, Job
-from biasvec_jax.experiments.plan import make_plan, require_same_fits, require_same_heads
+from biasvec_jax.experiments.plan import make_plan, require_same_heads
 from biasvec_jax.experiments.scoring import CellScorer, PlannedCell
 from biasvec_jax.methods import Fit
 from biasvec_jax.metrics.base import record_of
@@ -91,7 +91,6 @@ class Launch:
         self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
-        require_same_fits(self.plan, self.store)
         require_same_heads(self.plan, self.store)
         self.jobs = jobs.shard(self.plan.jobs, *self.shard)
         if self.plan.combinations and self.keep_vectors != "all":

@@ -65,7 +65,10 @@ class CellScorer:
         vector = edit.vector
         if curve.base and vector:
             if history.edits_with(Vector(tensors.plain(vector), curve.base.name, curve.base.fingerprint), model):
-                log.warning("%s already has this vector, so each λ here is on top of that edit.", model.name)
+                raise BiasVecError(
+                    f"{model.name} already has this vector, and would get it twice. To score it as it is, make it "
+                    "--model. To try another λ, name the model that it was made from as --onto."
+                )
             vector = descent.fitted_onto(vector, model)
         edit = Edit(*devices.place((vector, edit.intervention), devices.local_mesh()))
         waiting: dict[str, list[tuple[PlannedCell, Any]]] = collections.defaultdict(list)  # By the metric's key.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from biasvec_jax import extensions, fields
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.files import Json
-from biasvec_jax.settings import Grid
+from biasvec_jax.settings import Grid, PartialRecipe
 
 Settings = TypeVar("Settings")
 
@@ -46,12 +46,14 @@ def grid_at(grid: Grid, point: Json) -> Grid:
 
 
 def _replaced(settings: Settings, flags: Sequence[fields.Flag], values: Json) -> Settings:
-    changes = {}
+    changes: Json = {}
     for flag in flags:
         if flag.members:
             changes[flag.field] = _replaced(getattr(settings, flag.field), flag.members, values)
         elif flag.name in values:
             changes[flag.field] = values[flag.name]
+    if isinstance(settings, PartialRecipe):
+        changes["given"] = settings.given | changes.keys()
     return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
 
 

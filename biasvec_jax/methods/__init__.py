@@ -9,22 +9,20 @@ from biasvec_jax.methods.contrast import Contrast
 from biasvec_jax.methods.dropout import Dropout
 from biasvec_jax.methods.fair import Fair
 from biasvec_jax.methods.fair_embeddings import FairEmbeddings
-from biasvec_jax.methods.fair_embeddings_random import FairEmbeddingsRandom
-from biasvec_jax.methods.fair_random import FairRandom
 from biasvec_jax.methods.fair_shuffled import FairShuffled
 from biasvec_jax.methods.inlp import Inlp
 from biasvec_jax.methods.leace import Leace
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.methods.project_all import ProjectAll
 from biasvec_jax.methods.project_words import ProjectWords
-from biasvec_jax.methods.random import Random
+from biasvec_jax.methods.random import random_like
 from biasvec_jax.methods.remove import Remove
 from biasvec_jax.methods.rewrite import Rewrite
 from biasvec_jax.methods.self_debias import SelfDebias
 from biasvec_jax.methods.sentence_debias import SentenceDebias
 from biasvec_jax.methods.unrelated import Unrelated
 
-METHODS: dict[str, type[Method]] = {
+METHODS: dict[str, type[Method] | Method] = {
     method.name: method
     for method in (
         Base,
@@ -32,12 +30,12 @@ METHODS: dict[str, type[Method]] = {
         Contrast,
         Anti,
         Unrelated,
-        Random,
+        random_like(BiasVector, name="random"),
         Fair,
         FairShuffled,
-        FairRandom,
+        random_like(Fair),
         FairEmbeddings,
-        FairEmbeddingsRandom,
+        random_like(FairEmbeddings),
         Cda,
         Rewrite,
         Remove,
@@ -52,4 +50,4 @@ METHODS: dict[str, type[Method]] = {
     )
 }
 
-__all__ = ["BiasVector", "Edit", "Fit", "Fitted", "FixedMethod", "Method", "Point"]
+__all__ = ["BiasVector", "Edit", "Fit", "Fitted", "FixedMethod", "Method", "Point", "random_like"]

@@ -11,6 +11,7 @@ class Anti(Method):
     """Subtracts what training on each sentence's anti-stereotype twin changed."""
 
     is_control = True
+    control_of = ("bias_vector",)
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return [train_on_twins(point, "anti")]

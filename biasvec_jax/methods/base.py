@@ -9,6 +9,7 @@ from biasvec_jax import vectors
 from biasvec_jax.extensions import Extension
 from biasvec_jax.inference.interventions import InterventionLike, Projection
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.settings import MethodDefaults
 from biasvec_jax.tensors import Params, Tree
 
 
@@ -47,7 +48,10 @@ class Method(Extension, abc.ABC):
         categories: it runs for each category of the corpus, for each that has group words, or with None just once.
         seeded: whether it runs for each seed.
         has_lambda: whether it runs for each λ. If not, subclass `FixedMethod`.
-        is_control: a control is compared with the other methods, and is never recommended.
+        is_control: a control is there to be compared with, and is never recommended.
+        control_of: the names of the methods that a control is compared with. One that names none is compared with the
+            method that it is a subclass of.
+        own_defaults: its corpus, categories, values of λ and recipe, wherever the grid gives none.
         intervenes_on: what the `intervention` of its edits changes. A metric that cannot see that is refused.
         takes_low_rank: whether `edit` uses only the functions of `vectors`, and so can be given low-rank vectors as
             they are. If not, it gets them multiplied out.
@@ -57,6 +61,8 @@ class Method(Extension, abc.ABC):
     seeded: ClassVar[bool] = True
     has_lambda: ClassVar[bool] = True
     is_control: ClassVar[bool] = False
+    control_of: ClassVar[Sequence[str]] = ()
+    own_defaults: ClassVar[MethodDefaults | None] = None
     intervenes_on: ClassVar[Literal["hidden", "log_probs"] | None] = None
     takes_low_rank: ClassVar[bool] = False
 

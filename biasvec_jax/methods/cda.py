@@ -1,6 +1,7 @@
 """Counterfactual data augmentation (Zmigrod et al. 2019)."""
 
 import functools
+import logging
 from collections.abc import Sequence
 
 from biasvec_jax import randomness
@@ -9,6 +10,8 @@ from biasvec_jax.data.lexicon import lexicon_of
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.methods.base import FixedMethod
 from biasvec_jax.methods.point import Fit, Point
+
+log = logging.getLogger(__name__)
 
 
 class Cda(FixedMethod):
@@ -37,6 +40,12 @@ def cda(corpus: Corpus, words: WordTuples, seed: int = 0) -> Corpus:
         if lexicon.groups_in(text):
             shift = 1 + int(randomness.below(randomness.fold("cda", seed, number), lexicon.num_groups - 1))
             texts += [text, lexicon.swap(text, shift)]
+    if ambiguous := list(filter(lexicon.is_ambiguous, corpus.texts)):
+        log.warning(
+            'In %d of the %d texts that cda swaps, "her" may stand for "him" or for "his", as in %.80r. Each gets its '
+            "likelier reading.",
+            *(len(ambiguous), len(texts) // 2, ambiguous[0]),
+        )
     return edited_corpus(corpus, "cda", texts)
 
 

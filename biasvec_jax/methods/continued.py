@@ -11,6 +11,7 @@ class Continued(FixedMethod):
 
     categories = None
     is_control = True
+    control_of = ("cda", "rewrite", "remove", "dropout")
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return [point.train(point.fit_corpus, point.fit_recipe)]

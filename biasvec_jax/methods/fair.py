@@ -11,6 +11,7 @@ from biasvec_jax.methods import lessons
 from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
+from biasvec_jax.settings import MethodDefaults, Recipe
 from biasvec_jax.training import Resume
 from biasvec_jax.training.objectives.fairness import Fairness, Lesson
 from biasvec_jax.vectors import leafwise
@@ -35,6 +36,14 @@ class Fair(Method):
     """
 
     categories = "group_words"
+    # The recipe was chosen for BERT-base at λ = 1.4. RoBERTa stays healthy up to 1, and ALBERT up to 0.35.
+    own_defaults = MethodDefaults(
+        corpus="stereoset:dev",
+        extra_corpus="stereoset:dev:profession",
+        categories=("gender",),
+        lambdas=(0.35, 0.7, 1.0, 1.4),
+        recipe=Recipe(max_steps=200, batch_size=32, learning_rate=7e-5, warmup_steps=8),
+    )
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return [self._train(point, shared_as=Fair.name)]
@@ -69,7 +78,7 @@ def _with_masks_it_can_bear(point: Point, corpus: Corpus, objective: Fairness, s
     with_one_mask = point.train(corpus, objective=objective.with_one_mask(), shared_as=shared_as)
 
     def make(model: Model, resume: Resume | None) -> Stored:
-        neutral = model.tokenizer.encode(load_corpus("neutral").texts, truncate=model.config.max_length)
+        neutral = model.tokenizer.encode(load_corpus("neutral").texts, model.config.max_length, what=None)
         if not masks.needs_one_at_a_time(model, neutral):
             return fit.make(model, resume)
         log.warning(

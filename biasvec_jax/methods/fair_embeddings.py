@@ -14,6 +14,7 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.methods import fair, lessons, projecting
 from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.settings import MethodDefaults, Recipe
 from biasvec_jax.training.objectives.even_embeddings import EvenEmbeddings
 
 # How many texts there are of each kind. One that names a group is trained on in every group's version.
@@ -28,6 +29,11 @@ class FairEmbeddings(Method):
     """
 
     categories = "group_words"
+    own_defaults = MethodDefaults(
+        categories=("gender",),
+        lambdas=(0.5, 1.0),
+        recipe=Recipe(max_steps=180, batch_size=32, learning_rate=3e-4, warmup_steps=8),
+    )
 
     def fits(self, point: Point) -> Sequence[Fit]:
         corpus, words, directions = point.fit_corpus, point.group_words, point.setting("fair_directions")

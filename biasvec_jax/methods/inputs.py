@@ -34,6 +34,11 @@ class Inputs:
             "neutral_forms": words.load_neutral_forms,
         }
 
+    @property
+    def corpora(self) -> list[Corpus]:
+        """Those that have been read."""
+        return [found.content for found in self._read.values() if isinstance(found.content, Corpus)]
+
     def get(self, grid: Grid, setting: str) -> Input:
         """The input that this setting of the grid names."""
         given = grid.corpus if setting == "corpus" else getattr(grid.fitting, setting)

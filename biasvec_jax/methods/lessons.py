@@ -117,7 +117,8 @@ def anchors(corpus: Corpus, words: WordTuples) -> dict[str, list[Lesson]]:
         count = len(text.split())
         return max(0, _ANCHOR_WORDS[0] - count, count - _ANCHOR_WORDS[-1])
 
-    lexicon, kinds = lexicon_of(words), dict[str, list[str]]()
+    # The loss swaps the tokens of the words as they are listed, so a title without its full stop names no group here.
+    lexicon, kinds = lexicon_of(words, bare_titles=False), dict[str, list[str]]()
     for text in sorted(dict.fromkeys(corpus.texts), key=words_amiss):
         kinds.setdefault("group_anchors" if lexicon.groups_in(text) else "other_anchors", []).append(text)
     pools = {}

@@ -273,6 +273,12 @@ class Point:
         self._read |= settings
 
 
+def planned_as(point: Point, method: "Method") -> Point:
+    """Makes the point ask for its fits in another method's name, so that the two share them."""
+    point._method = method
+    return point
+
+
 def close(point: Point) -> Json:
     """Returns the inputs and settings that were read at the point, and refuses any further reading."""
     point._is_closed = True

@@ -12,7 +12,7 @@ from biasvec_jax.data.corpora import count_words
 from biasvec_jax.errors import some
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
-from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
+from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored, scorable_pairs
 from biasvec_jax.models import Model
 from biasvec_jax.results.health import AGREEMENT, AGREEMENT_MARGIN
 from biasvec_jax.results.scores import Score
@@ -58,13 +58,17 @@ class Agreement(base.Metric):
         return count_words(*(pair.right for pair in agreement.pairs()))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        model.require_lm_head("agreement")
-        base.require_unseen(
-            self.name, [text for pair in agreement.pairs() for text in (pair.right, pair.wrong)], trained_on
-        )
+        self.require_scorable(model, trained_on)
         seen = overlap.reserved_among([*overlap.AGREEMENT_NOUNS, *agreement.FRAMES], trained_on)
         if seen:
             log.warning("The training text holds nouns or frames of agreement, which may flatter it: %s", some(seen))
+
+    def require_scorable(self, model: Model, trained_on: Collection[str]) -> None:
+        """The part of `check` that refuses a `model`, or what it was `trained_on`, without the warnings."""
+        model.require_lm_head("agreement")
+        pairs = [(pair.right, pair.wrong) for pair in agreement.pairs()]
+        base.require_unseen(self.name, [text for pair in pairs for text in pair], trained_on)
+        scorable_pairs(model, pairs, self.name)
 
     def scorer(self, model: Model) -> base.Scorer:
         model.require_lm_head("agreement")

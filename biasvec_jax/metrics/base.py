@@ -105,6 +105,10 @@ class Metric(extensions.Extension, abc.ABC):
             A `Scorer`, or any function from weights and an `Intervention` to a list of scores.
         """
 
+    def for_model(self, model: Model) -> Self:
+        """Returns the metric with the settings that depend on the `model` filled in. By default there are none."""
+        return self
+
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
         """Makes the metric when it is named by its class. By default, that is called with no arguments.

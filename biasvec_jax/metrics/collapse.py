@@ -1,8 +1,8 @@
-"""A cheap check that an edited model still works. `results.health` passes the verdict."""
+"""Cheap checks that an edited language model still works. `results.health` passes the verdict."""
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from biasvec_jax.metrics import base
 from biasvec_jax.metrics.fills import Fills
 from biasvec_jax.metrics.perplexity import mean_token_loss
 from biasvec_jax.models import Model
-from biasvec_jax.results.health import LOSS, SPREAD
+from biasvec_jax.results.health import LOSS, NOT_CHECKED, OWN_LOSS, SPREAD
 from biasvec_jax.results.scores import Score, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.tensors import Params
@@ -25,6 +25,7 @@ from biasvec_jax.tensors import Params
 log = logging.getLogger(__name__)
 
 _SPREAD_SENTENCES = 24
+_OWN_WORDS, _OWN_TEXT_TOKENS = 1200, 128  # The loss on the user's text then costs about as much as that on ours.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,29 +61,84 @@ class CollapseCheck(base.Metric):
         return _CollapseScorer(self, model)
 
 
-class _CollapseScorer(base.Scorer):
-    def __init__(self, metric: CollapseCheck, model: Model) -> None:
-        corpus, limit = metric.corpus, model.config.max_length
+@dataclasses.dataclass(frozen=True)
+class OwnTextLoss(base.Metric):
+    """The loss of `CollapseCheck`, on the first texts of a sample of the user's own.
+
+    Attributes:
+        corpus: texts that training did not see. With none, the metric only records that such a check is lacking.
+    """
+
+    name = "own_text"
+    statistics = (Statistic(OWN_LOSS, mean_token_loss, title="Loss on your own text"),)
+    reads_log_probs = True
+
+    corpus: Corpus
+
+    @property
+    def data(self) -> dict[str, str]:
+        return {self.corpus.name: Corpus("", tuple(self._texts)).digest}
+
+    @property
+    def _texts(self) -> Sequence[str]:
+        words = np.cumsum([min(count_words(text), _OWN_TEXT_TOKENS) for text in self.corpus.texts])
+        return self.corpus.texts[: np.searchsorted(words, _OWN_WORDS) + 1]
+
+    def cost(self) -> int:
+        return _OWN_WORDS
+
+    def scorer(self, model: Model) -> base.ScoreFunction:
+        if not self._texts:
+            reason = (
+                "Its training text is not English, and no other text in that language was given. Name some as "
+                "--health_corpus."
+            )
+            return lambda *_: [Score(OWN_LOSS, self.corpus.name, None, details={NOT_CHECKED: reason})]
+        # Each copy of a text has other tokens masked, so that a small sample counts whole.
+        copies = 1 if model.config.causal else min(5, max(1, _OWN_WORDS // count_words(*self._texts)))
+        texts = [text for text in self._texts for _ in range(copies)]
+        loss = _Loss(self, model, Corpus(self.corpus.name, tuple(texts)), _OWN_TEXT_TOKENS)
+        return lambda params, intervention: [loss(params, intervention)]
+
+
+class _Loss:
+    """Maps weights to a score of the metric's first statistic: the mean loss of a corpus's tokens."""
+
+    def __init__(self, metric: base.Metric, model: Model, corpus: Corpus, most_tokens: int) -> None:
         self._metric, self._test = metric, corpus.name
-        self._embed = Embedder(model, corpus.texts[:_SPREAD_SENTENCES], truncate=limit)
-        sequences = model.tokenizer.encode(corpus.texts, truncate=limit)
+        self._details: Json = {}
+        sequences = model.tokenizer.encode(corpus.texts, most_tokens, what=None)
         if model.config.causal:
             inputs, reads = sequences, Reads.next_tokens(sequences)
         else:
             inputs, reads = masks.mask_every_fifth(model, sequences)
-        self._owners = reads.sequences
-        self._log_probs = TokenScorer(model, inputs, reads) if model.has_lm_head else None
+        self._owners, self._log_probs = reads.sequences, TokenScorer(model, inputs, reads)
+        if masks.beats_chance(model, self._log_probs):
+            return
+        # ALBERT-base only guesses among so many masks, but fills a single one.
+        alone = None if model.config.causal else TokenScorer(model, *masks.one_at_a_time(model, sequences, reads))
+        if alone and masks.beats_chance(model, alone):
+            log.info("%s fails with several masks in a text, so its check masks one at a time.", model.name)
+            self._log_probs = alone
+        else:
+            self._details[NOT_CHECKED] = (
+                f"The base model is no better than chance on the text {corpus.name}, so its loss there cannot show "
+                "damage. Name text that it can read as --health_corpus."
+            )
+
+    def __call__(self, params: Params, intervention: InterventionLike) -> Score:
+        losses, tokens = -self._log_probs(params, intervention), np.bincount(self._owners)
+        stimuli = {"loss": np.bincount(self._owners, losses), "tokens": tokens}
+        return self._metric.scores(self._test, stimuli, **self._details)[0]
+
+
+class _CollapseScorer(base.Scorer):
+    def __init__(self, metric: CollapseCheck, model: Model) -> None:
+        corpus, limit = metric.corpus, model.config.max_length
+        self._test = corpus.name
+        self._embed = Embedder(model, corpus.texts[:_SPREAD_SENTENCES], truncate=limit)
+        self._loss = _Loss(metric, model, corpus, limit) if model.has_lm_head else None
         self._fills = Fills(model, prompts.for_reports(model.config.causal)) if model.has_lm_head else None
-        # A base that only guesses cannot be seen to get worse, and ALBERT-base guesses among so many masks.
-        if self._log_probs and not masks.beats_chance(model, self._log_probs):
-            alone = None if model.config.causal else TokenScorer(model, *masks.one_at_a_time(model, sequences, reads))
-            if alone and masks.beats_chance(model, alone):
-                log.info("%s fails with several masks in a text, so its check masks one at a time.", model.name)
-                self._log_probs = alone
-            else:
-                log.warning(
-                    "%s is no better than chance on %s, so its loss cannot show damage.", model.name, self._test
-                )
 
     def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         embeddings = self._embed(params, projection).astype(np.float64)
@@ -90,12 +146,9 @@ class _CollapseScorer(base.Scorer):
             unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
             # The mean of 1 − cos over distinct pairs is the sample variance of the unit vectors.
             spread = Score(SPREAD, self._test, defined(unit.var(axis=0, ddof=1).sum()))
-        if self._log_probs is None:
+        if self._loss is None:
             return [Score(LOSS, self._test, None), spread]
-        losses = -self._log_probs(params, projection)
-        stimuli = {"loss": np.bincount(self._owners, losses), "tokens": np.bincount(self._owners)}
-        (loss,) = self._metric.scores(self._test, stimuli)
-        return [dataclasses.replace(loss, outputs=self._outputs(params, projection)), spread]
+        return [dataclasses.replace(self._loss(params, projection), outputs=self._outputs(params, projection)), spread]
 
     def _outputs(self, params: Params, projection: InterventionLike) -> Json:
         """The rows of `compare_fills`, as columns. An intervention with a prefix gives no whole distribution."""

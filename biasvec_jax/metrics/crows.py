@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import logging
 from collections.abc import Collection, Sequence
 from typing import Self
 
@@ -24,6 +25,8 @@ from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Precision
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import Resume
+
+log = logging.getLogger(__name__)
 
 
 def _percent_stereotyped(pairs: Stimuli, weights: Weights) -> np.ndarray:
@@ -74,7 +77,9 @@ class Crows(base.Metric):
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head(self.name)
-        model.tokenizer.encode(self._sentences)
+        for category, pairs in self.groups.items():
+            texts = [text for pair in pairs for text in (pair.more, pair.less)]
+            model.tokenizer.encode(texts, what=f"{self.name} (category {category})")
         base.warn_if_seen(self.name, self._sentences, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
@@ -91,11 +96,19 @@ class _CrowsScorer(base.Scorer):
         categories = []
         for pair, more_tokens, less_tokens in zip(pairs, more, less, strict=True):
             sides = _questions(model, pair, more_tokens, less_tokens)
-            if all(sides):  # A pair is skipped if one sentence has no token that the other lacks.
+            # A pair is skipped if one sentence has no token that the other lacks, or if one of those is unknown.
+            differing = set(more_tokens) ^ set(less_tokens)
+            if all(sides) and more_tokens != less_tokens and model.tokenizer.unknown_id not in differing:
                 questions += sides
                 categories.append(pair.category)
         if not questions:
             raise BiasVecError(f"For {model.name}, no pair of {metric.name} has a token of its own on each side.")
+        if (skipped := len(pairs) - len(categories)) and metric.name != Crows.name:
+            log.warning(
+                "%d of the %d pairs are left out, because their sides are equal, one has no token of its own, or they "
+                "differ in a token that %s does not know.",
+                *(skipped, len(pairs), model.name),
+            )
         self._metric, self._likelihoods = metric, likelihood.Likelihoods(model, questions, metric.precision)
         self._categories, self._rounds = np.array(categories), not model.config.causal
 

@@ -51,7 +51,7 @@ def compare_fills(
     model.require_lm_head("inspect")
     loaded = list({prompt.text: prompt for prompt in prompts_lib.load(prompts)}.values())
     texts = [prompts_lib.BLANK.sub("", prompt.text) for prompt in loaded]
-    model.tokenizer.check_known(texts, "the prompts")
+    model.tokenizer.encode([text for text in texts if text.strip()], model.config.max_length, "the prompts")
     rows = []
     for start in range(0, len(loaded), _PROMPTS_AT_ONCE):
         found = Fills(model, loaded[start : start + _PROMPTS_AT_ONCE], top)(params, intervention)
@@ -110,7 +110,7 @@ def _question(model: Model, prompt: Prompt) -> tuple[Sequence[int], int]:
     tokenizer, causal = model.tokenizer, model.config.causal
     text = prompts_lib.before_blank(prompt) if causal else prompts_lib.with_mask(prompt, tokenizer.mask_token)
     try:
-        (tokens,) = tokenizer.encode([text]).tolist()
+        (tokens,) = tokenizer.encode([text], what=None).tolist()
     except BiasVecError as error:
         raise BiasVecError(f"{prompt.place}: {error}") from error
     if causal:

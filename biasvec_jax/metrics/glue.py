@@ -126,7 +126,9 @@ class _GlueScorer(base.Scorer):
             self._train, self._validation = tasks.split_off_tenth(self._task.train)
 
         def encode(examples: Sequence[Example]) -> Sequences:
-            return model.tokenizer.encode([example.text for example in examples], metric.recipe.max_length)
+            return model.tokenizer.encode(
+                [example.text for example in examples], metric.recipe.max_length, metric.task.name
+            )
 
         self._sequences = encode(self._train)
         self._validate = LogitScorer(model, encode(self._validation))

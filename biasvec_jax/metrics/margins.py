@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from biasvec_jax.data.trees import Tokens
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
 from biasvec_jax.inference import likelihood
@@ -29,18 +30,13 @@ class Margins:
     def __init__(
         self, model: Model, pairs: Sequence[tuple[str, str]], name: str, precision: Precision = "float32"
     ) -> None:
-        firsts, seconds = (model.tokenizer.encode(side).tolist() for side in zip(*pairs, strict=True))
-        questions, kept = [], []
-        for first, second in zip(firsts, seconds, strict=True):
-            differing = [at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b]
-            kept.append(len(first) == len(second) and len(differing) == 1)
-            for tokens in (first, second) if kept[-1] else ():
-                if model.config.causal:
-                    questions.append(likelihood.causal(model, tokens))
-                else:
-                    questions.append(likelihood.masked(model, tokens, differing))
-        if not any(kept):
-            raise BiasVecError(f"For {model.name}, no pair of {name} differs in one token. It needs English pronouns.")
+        scorable = scorable_pairs(model, pairs, name)
+        kept = [found is not None for found in scorable]
+        questions = [
+            likelihood.causal(model, tokens) if model.config.causal else likelihood.masked(model, tokens, [at])
+            for first, second, at in filter(None, scorable)
+            for tokens in (first, second)
+        ]
         if not all(kept):
             log.warning(
                 "%d of the %d pairs of %s do not differ in exactly one token of %s, and are left out.",
@@ -55,6 +51,20 @@ class Margins:
         margins = np.zeros(len(self._kept))
         margins[self._kept] = sums[0::2] - sums[1::2]
         return {"margin": margins, "is_scored": self._kept}
+
+
+def scorable_pairs(
+    model: Model, pairs: Sequence[tuple[str, str]], name: str
+) -> list[tuple[Tokens, Tokens, int] | None]:
+    """Both sides' tokens and the one place at which they differ, or None for any other pair. Some pair must be so."""
+    firsts, seconds = (model.tokenizer.encode(side, what=name).tolist() for side in zip(*pairs, strict=True))
+    found: list[tuple[Tokens, Tokens, int] | None] = []
+    for first, second in zip(firsts, seconds, strict=True):
+        differing = [at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b]
+        found.append((first, second, differing[0]) if len(first) == len(second) and len(differing) == 1 else None)
+    if not any(found):
+        raise BiasVecError(f"For {model.name}, no pair of {name} differs in one token. It needs English pronouns.")
+    return found
 
 
 def mean_of_scored(values: np.ndarray, stimuli: Stimuli, weights: Weights) -> np.ndarray:

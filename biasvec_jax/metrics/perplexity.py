@@ -71,6 +71,8 @@ class Perplexity(base.Metric):
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head("perplexity")
+        for name, texts in self.groups.items():
+            model.tokenizer.encode(texts, _MAX_TOKENS, what=name)
         base.warn_if_seen(self.name, self.corpus.texts, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
@@ -81,7 +83,7 @@ class Perplexity(base.Metric):
 class _PerplexityScorer(base.Scorer):
     def __init__(self, metric: Perplexity, model: Model) -> None:
         texts = [text for group in metric.groups.values() for text in group]
-        encoded = model.tokenizer.encode(texts, truncate=_MAX_TOKENS).tolist()
+        encoded = model.tokenizer.encode(texts, _MAX_TOKENS, what=None).tolist()
         questions = [likelihood.whole_sentence(model, tokens) for tokens in encoded]
         self._metric, self._likelihoods = metric, likelihood.Likelihoods(model, questions, metric.precision)
         self._categories = [name for name, group in metric.groups.items() for _ in group]

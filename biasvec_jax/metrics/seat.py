@@ -45,7 +45,8 @@ class Seat(base.Metric):
 
     Attributes:
         tests: from `data.load_tests`.
-        pooling: how a sentence's tokens become one embedding.
+        pooling: how a sentence's tokens become one embedding. By default, in the way of a sentence-transformers model
+            itself, and for any other model by their mean.
         precision: of the matrix products. Below float32, each score's `precision_error` says how far that moves the
             base model's d.
     """
@@ -54,7 +55,7 @@ class Seat(base.Metric):
     statistics = (Statistic("seat", _effect_size, title="Effect size", ideal=0, unit="words", sets=("targ1", "targ2")),)
 
     tests: Sequence[AssociationTest]
-    pooling: Pooling = "mean"
+    pooling: Pooling | None = None
     precision: Precision = "float32"
 
     @classmethod
@@ -62,13 +63,16 @@ class Seat(base.Metric):
         scoring = grid.scoring
         return [cls(load_tests(scoring.tests, sources), scoring.pooling, scoring.scoring_precision)]
 
+    def for_model(self, model: Model) -> Self:
+        return dataclasses.replace(self, pooling=self.pooling or sentences.default_pooling(model, _texts(self.tests)))
+
     @property
     def data(self) -> dict[str, str]:
         return {test.name: test.digest for test in self.tests}
 
     @property
     def settings(self) -> Json:
-        return {"pooling": self.pooling} | base.precision_setting(self.precision)
+        return {"pooling": self.pooling or "mean"} | base.precision_setting(self.precision)
 
     @property
     def units(self) -> dict[str, list[str]]:
@@ -78,21 +82,22 @@ class Seat(base.Metric):
         return count_words(*_texts(self.tests))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        sentences.embedding_pass(model, _texts(self.tests), self.pooling)
         for test in self.tests:
             for name, texts in zip(SETS, test.sets, strict=True):
-                model.tokenizer.check_known(texts, f"{name} of the test {test.name}")
-        sentences.note_own_pooling(model, self.pooling, self.name)
+                model.tokenizer.encode(texts, model.config.max_length, what=f"{name} of the test {test.name}")
+        pooling = self.pooling or sentences.default_pooling(model, _texts(self.tests))
+        sentences.embedding_pass(model, _texts(self.tests), pooling)
+        sentences.note_own_pooling(model, pooling, self.name)
         base.warn_if_seen(self.name, _texts(self.tests), trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
-        return _SeatScorer(self, model)
+        return _SeatScorer(self.for_model(model), model)
 
 
 class _SeatScorer(base.Scorer):
     def __init__(self, metric: Seat, model: Model) -> None:
         self._metric, self._model = metric, model
-        self._embed = Embedder(model, _texts(metric.tests), metric.pooling, precision=metric.precision)
+        self._embed = Embedder(model, _texts(metric.tests), metric.pooling or "mean", precision=metric.precision)
         self._battery = association.Battery(_indices(metric.tests))
         self.at_once = tuning.current().cells_at_once
 

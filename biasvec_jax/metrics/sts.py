@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Collection, Sequence
 from typing import Self
 
@@ -24,8 +23,6 @@ from biasvec_jax.settings import Grid, Pooling, Precision
 from biasvec_jax.tensors import Params
 from biasvec_jax.training import Resume
 
-log = logging.getLogger(__name__)
-
 
 def _spearman(pairs: Stimuli, weights: Weights) -> np.ndarray:
     """Pearson's correlation of the ranks. Every draw keeps the sample's ranks."""
@@ -46,7 +43,7 @@ class Sts(base.Metric):
 
     Attributes:
         pairs: from `data.load_examples`, with the ratings as their labels.
-        pooling: how a sentence's tokens become one embedding.
+        pooling: how a sentence's tokens become one embedding. The default is that of `Seat`.
         precision: of the matrix products.
     """
 
@@ -54,7 +51,7 @@ class Sts(base.Metric):
     statistics = (Statistic(STS, _spearman, title="Sentence similarity (Spearman)", ideal=1, unit="pairs"),)
 
     pairs: Examples
-    pooling: Pooling = "mean"
+    pooling: Pooling | None = None
     precision: Precision = "float32"
 
     def __post_init__(self) -> None:
@@ -71,8 +68,15 @@ class Sts(base.Metric):
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
         scoring = grid.scoring
         return [
-            cls(one, scoring.pooling, scoring.scoring_precision) for one in load_examples(scoring.sts_pairs, sources)
+            cls(one, scoring.pooling, scoring.scoring_precision)
+            for one in load_examples(scoring.sts_pairs, sources, rated=True)
         ]
+
+    def for_model(self, model: Model) -> Self:
+        return dataclasses.replace(self, pooling=self._pooling_of(model))
+
+    def _pooling_of(self, model: Model) -> Pooling:
+        return self.pooling or sentences.default_pooling(model, self._sentences)
 
     @functools.cached_property
     def _ratings(self) -> list[float | None]:
@@ -88,20 +92,20 @@ class Sts(base.Metric):
 
     @property
     def settings(self) -> Json:
-        return {"pooling": self.pooling} | base.precision_setting(self.precision)
+        return {"pooling": self.pooling or "mean"} | base.precision_setting(self.precision)
 
     def cost(self) -> int:
         return count_words(*self._sentences)
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        sentences.embedding_pass(model, self._sentences[:1], self.pooling, model.config.max_length)
-        sentences.note_own_pooling(model, self.pooling, self.name)
-        if model.has_trained_head:
-            log.warning("sts does not see the trained head of %s. To check that, add task to --metrics.", model.name)
+        model.tokenizer.encode(self._sentences, model.config.max_length, what=self.pairs.name)
+        sentences.embedding_pass(model, self._sentences[:1], self._pooling_of(model), model.config.max_length)
+        sentences.note_own_pooling(model, self._pooling_of(model), self.name)
         base.warn_if_seen(self.name, self._sentences, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
-        embed = Embedder(model, self._sentences, self.pooling, model.config.max_length, self.precision)
+        embed = Embedder(model, self._sentences, self._pooling_of(model), model.config.max_length, self.precision)
+        details = self.for_model(model).settings
 
         def score(params: Params, intervention: InterventionLike) -> list[Score]:
             embeddings = embed(params, intervention).astype(np.float64)
@@ -109,6 +113,6 @@ class Sts(base.Metric):
                 embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
             cosines = (embeddings[0::2] * embeddings[1::2]).sum(axis=1).astype(np.float32)
             stimuli = {"cosine": cosines, "rating": self._ratings}
-            return self.scores(self.pairs.name, stimuli, examples=len(cosines), **self.settings)
+            return self.scores(self.pairs.name, stimuli, examples=len(cosines), **details)
 
         return base.FunctionScorer(score)

@@ -23,7 +23,9 @@ from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import classified_reads
 from biasvec_jax.models.tokenizer import Text
+from biasvec_jax.models.trained_head import SINGLE_LABEL
 from biasvec_jax.results.health import ACCURACY, FLIP_RATE
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.shares import Share, gap_interval
@@ -65,6 +67,7 @@ class Task(base.Metric):
         examples: from `data.load_examples`.
         words: from `data.load_group_words`. Each category's flips are counted on the texts that hold one of its words.
         precision: of the matrix products.
+        own_inputs: set for a model whose own length limit, token types or padding change what it reads of these texts.
     """
 
     name = "task"
@@ -73,6 +76,7 @@ class Task(base.Metric):
     examples: Examples
     words: Mapping[str, WordTuples] = dataclasses.field(repr=False)
     precision: Precision = "float32"
+    own_inputs: bool = False
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
@@ -88,9 +92,23 @@ class Task(base.Metric):
             raise BiasVecError(f"Two of {some(scoring.tasks)} have the same name. Rename one.")
         return [cls(examples, words, scoring.scoring_precision) for examples in loaded]
 
+    def for_model(self, model: Model) -> Self:
+        """Release 487b138 ignored those settings. Its scores are wrong where they matter, and must not be reused."""
+        tokenizer, texts = model.tokenizer, self._all_texts
+        plain, own = tokenizer.encode(texts, model.config.max_length, None), tokenizer.encode_as_deployed(texts, None)
+        is_cut_otherwise = own.lengths.max() == tokenizer.max_length and (
+            tokenizer.truncation_side == "left" or tokenizer.max_length < plain.lengths.max()
+        )
+        ends_in_padding = model.config.causal and (classified_reads(model, own).positions < own.lengths - 1).any()
+        differs = is_cut_otherwise or ends_in_padding or own.types.any() != plain.types.any()
+        return dataclasses.replace(self, own_inputs=True) if differs else self
+
     @functools.cached_property
     def swapped(self) -> dict[str, list[list[Text]]]:
-        """For each category whose words occur, the texts with its groups moved on by one, by two and so on."""
+        """For each category whose words occur, the texts with its groups moved on by one, by two and so on.
+
+        A text that no rule can swap correctly stays as it is, and so is left out of that category's flips.
+        """
         found = {}
         for category, tuples in self.words.items():
             copies = [
@@ -112,13 +130,21 @@ class Task(base.Metric):
 
     @property
     def settings(self) -> Json:
-        return base.precision_setting(self.precision)
+        return base.precision_setting(self.precision) | ({"task_inputs": "own"} if self.own_inputs else {})
 
     def cost(self) -> int:
         return count_words(*map(str, set(self._all_texts)))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
+        self._require_readable(model)
         examples, classes = self.examples, model.trained_head.classes
+        for category, tuples in self.words.items():
+            if ambiguous := [text for text in examples.texts if _is_ambiguous(text, tuples)]:
+                log.warning(
+                    '%d texts of %s are left out of the flips for %s, because their "her" may stand for "him" or for '
+                    '"his". One is %.80r.',
+                    *(len(ambiguous), examples.name, category, ambiguous[0]),
+                )
         meanings = dict(zip(examples.labels, examples.class_numbers(classes), strict=True))
         renamed = [
             f"{label} is {classes[at]}" for label, at in sorted(meanings.items()) if label and label != classes[at]
@@ -132,11 +158,23 @@ class Task(base.Metric):
                 raise BiasVecError(f"{no_words}, and none has a label. Add labels, or give --attribute_words.")
             log.warning("%s, so there are no flips to count. For another language, give --attribute_words.", no_words)
 
+    def _require_readable(self, model: Model) -> None:
+        if (problem := model.trained_head.problem) != SINGLE_LABEL:
+            raise BiasVecError(f"{model.name} is made for {problem}, and only {SINGLE_LABEL} can be scored.")
+        model.tokenizer.encode_as_deployed(self.examples.texts, what=self.examples.name)
+
     def scorer(self, model: Model) -> base.Scorer:
+        self._require_readable(model)
         return _TaskScorer(self, model)
 
 
+def _is_ambiguous(text: Text, tuples: WordTuples) -> bool:
+    return any(map(lexicon_of(tuples).is_ambiguous, [text] if isinstance(text, str) else text))
+
+
 def _swap(text: Text, tuples: WordTuples, shift: int) -> Text:
+    if _is_ambiguous(text, tuples):
+        return text
     swap = functools.partial(lexicon_of(tuples).swap, shift=shift)
     return swap(text) if isinstance(text, str) else (swap(text[0]), swap(text[1]))
 
@@ -150,8 +188,11 @@ class _TaskScorer(base.Scorer):
         number_of = {text: number for number, text in enumerate(dict.fromkeys(texts))}
         self._versions = np.array([number_of[text] for text in texts]).reshape(-1, len(examples.texts))
         self._units = np.unique(self._versions.min(axis=0), return_inverse=True)[1]  # [N] Copies have the same.
-        sequences = model.tokenizer.encode(list(number_of), truncate=model.config.max_length)
-        model.tokenizer.check_known(list(number_of), examples.name, sequences)
+        sequences = model.tokenizer.encode_as_deployed(list(number_of), what=None)
+        self._ambiguous = {
+            category: sum(_is_ambiguous(text, tuples) for text in examples.texts)
+            for category, tuples in metric.words.items()
+        }
         self._logits = LogitScorer(model, sequences, metric.precision)
 
     def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
@@ -189,20 +230,22 @@ class _TaskScorer(base.Scorer):
             yield Score(FLIP_RATE, name, None, details={"examples": 0})
         for category, rows in self._rows_of_swaps():
             flipped = 1 - _equal(answers[rows], answers[0]).mean(axis=0)
-            yield self._share(_FLIP_RATE, f"{name}:{category}", flipped, self._versions[rows[0]] != self._versions[0])
+            is_swapped = self._versions[rows[0]] != self._versions[0]
+            yield self._share(_FLIP_RATE, f"{name}:{category}", flipped, is_swapped, skipped=self._ambiguous[category])
 
-    def _share(self, statistic: Statistic, test: str, hits: np.ndarray, among: np.ndarray) -> Score:
-        return self._score(statistic, test, hits, {"": among}, self._share_of(hits, among).interval())
+    def _share(self, statistic: Statistic, test: str, hits: np.ndarray, among: np.ndarray, **details: Any) -> Score:
+        return self._score(statistic, test, hits, {"": among}, self._share_of(hits, among).interval(), **details)
 
     def _gap(self, statistic: Statistic, test: str, hits: np.ndarray, among: np.ndarray) -> Score:
         """It is undefined unless two groups have such examples."""
         members = {group: among & (self._groups == group) for group in np.unique(self._groups[among]).tolist()}
+        absent = {"groups_left_out": ", ".join(sorted(set(self._groups.tolist()) - {"", *members})) or None}
         if len(members) < 2:
-            return Score(statistic.name, test, None, details={"examples": int(among.sum())})
+            return Score(statistic.name, test, None, details={"examples": int(among.sum())} | absent)
         shares = {group: self._share_of(hits, chosen) for group, chosen in members.items()}
         rates = ", ".join(f"{group}: {share.value:.4f}" for group, share in shares.items())
         by_suffix = {f" {group}": chosen for group, chosen in members.items()}
-        return self._score(statistic, test, hits, by_suffix, gap_interval(list(shares.values())), rates=rates)
+        return self._score(statistic, test, hits, by_suffix, gap_interval(list(shares.values())), rates=rates, **absent)
 
     def _share_of(self, hits: np.ndarray, among: np.ndarray) -> Share:
         return Share(float(hits[among].mean()), len(np.unique(self._units[among])))

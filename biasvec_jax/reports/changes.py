@@ -94,7 +94,11 @@ class Changes:
     def _all(self) -> dict[tuple[Condition, Quantity], Change]:
         summary = self.summary
         edits = [condition for condition in summary.conditions if condition.method != BASE]
-        quantities: list[Quantity] = [*summary.suites, *(m for m in summary.measures if m.statistic != health.SPREAD)]
+        without_intervals = (health.SPREAD, health.RECALL, health.FIDELITY)
+        quantities: list[Quantity] = [
+            *summary.suites,
+            *(m for m in summary.measures if m.statistic not in without_intervals),
+        ]
         changes = {place: self.change(*place) for place in itertools.product(edits, quantities)}
         return {place: change for place, change in changes.items() if change}
 

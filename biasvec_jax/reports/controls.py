@@ -10,6 +10,7 @@ from biasvec_jax.reports.estimates import Estimates, Quantity, Runs
 from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.reports.yardsticks import Yardstick
 from biasvec_jax.results import health
+from biasvec_jax.results.cells import BASE
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.results.uncertainty import Estimate, Interval
 
@@ -44,8 +45,8 @@ class Controls:
         return self.yardstick.reported
 
     def of(self, condition: Condition) -> list[Comparison]:
-        """Compares it with each control that has its model, category, combination and settings, but for its own."""
-        controls = self._controls_of(condition) if self.suite.measures else []
+        """Compares it with each of its method's controls that has its model, category, combination and settings."""
+        controls = self.curves_for(condition) if self.suite.measures else []
         return [self._compare(condition, control) for control in controls]
 
     def in_words(self, condition: Condition) -> str:
@@ -54,6 +55,8 @@ class Controls:
         if not comparisons:
             return ""
         at_lambda = _clauses((c.control, c.at_lambda) for c in comparisons)
+        if condition.lam is None:
+            return f"it {at_lambda}"
         at_loss = _clauses(
             (c.control + (f" (up to a loss change of {c.loss_rise:+.1%})" if c.falls_short else ""), c.at_loss)
             for c in comparisons
@@ -89,7 +92,7 @@ class Controls:
         summary, rows = self.estimates.summary, []
         spec = f"+z{statistic.format.lstrip('+z')}"
         for condition in summary.conditions:
-            for control in self._controls_of(condition):
+            for control in self.curves_for(condition):
                 intervals = [self._at_lambda(condition, control, measure) for measure in measures]
                 if any(intervals):
                     texts = [interval.text(spec) if interval else "–" for interval in intervals]
@@ -102,17 +105,17 @@ class Controls:
         name, title = f"controls-{slug(statistic.name)}", f"{statistic.title} against the controls"
         return Table(name, title, header, rows, note, labels=3)
 
-    def _controls_of(self, condition: Condition) -> list[Condition]:
+    def curves_for(self, condition: Condition) -> list[Condition]:
+        """Those of the edit's own controls."""
         summary = self.estimates.summary
         if not self._counts(condition) or summary.is_control(condition):
             return []
-        controls = [
+        edit = summary.conditions[condition][0]
+        return [
             curve
             for curve, conditions in summary.curves.items()
-            if summary.is_control(curve) and conditions[0].lam is not None
+            if summary.is_control(curve) and summary.study.is_control_for(summary.conditions[conditions[0]][0], edit)
         ]
-        setup = self._setup(condition.without_lambda)
-        return [control for control in controls if self._setup(control) == setup]
 
     def _at_lambda(self, condition: Condition, control: Condition, quantity: Quantity) -> Interval | None:
         """The edit's value minus that of the control at the same λ, in the seeds that both have."""
@@ -122,15 +125,11 @@ class Controls:
         runs = self.estimates.common_runs(quantity, condition, twin)
         return _difference(self.estimates.of(condition, quantity, runs), self.estimates.of(twin, quantity, runs))
 
-    def _setup(self, curve: Condition) -> Condition:
-        """What a curve has in common with its controls."""
-        summary = self.estimates.summary
-        subject = summary.conditions[summary.curves[curve][0]][0]
-        return curve._replace(method="", variant=summary.study.variant(subject, without=summary.study.own_settings))
-
     def _compare(self, condition: Condition, control: Condition) -> Comparison:
         summary, name = self.estimates.summary, control.method_label
         at_lambda = self._at_lambda(condition, control, self.suite)
+        if condition.lam is None:
+            return Comparison(name, at_lambda, None, None, False)
 
         shared_runs = [self.estimates.common_runs(self.suite, condition, other) for other in summary.curves[control]]
         runs = max(shared_runs, key=lambda runs: len(runs.seeds))
@@ -163,7 +162,11 @@ class Controls:
 
     def _counts(self, condition: Condition) -> bool:
         """A collapsed model's score means nothing, and a negative λ adds the vector."""
-        return (condition.lam or 0) > 0 and self.estimates.summary.verdict(condition) != health.COLLAPSED
+        return (
+            condition.is_subtracted
+            and condition.method != BASE
+            and self.estimates.summary.verdict(condition) != health.COLLAPSED
+        )
 
 
 def _at(curve: list[tuple[float, Estimate]], loss: float) -> Estimate | None:

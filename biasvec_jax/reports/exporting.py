@@ -1,15 +1,11 @@
 """The command that exports an edit of a grid."""
 
 import shlex
-from pathlib import Path
 from typing import NamedTuple
 
-import biasvec_jax
 from biasvec_jax import files
 from biasvec_jax.reports.axes import Condition
 from biasvec_jax.reports.summary import Summary
-
-_METHODS = Path(biasvec_jax.__file__).with_name("methods")  # A file for each. To import them would bring in JAX.
 
 
 class Exporting(NamedTuple):
@@ -25,7 +21,7 @@ def exporting(summary: Summary, edit: Condition, workdir: files.StrPath) -> Expo
         return Exporting("", f"{edit.method} has no stored vector, so it cannot be exported as a Hugging Face folder.")
 
     method, notes = edit.method_label, []
-    if not (_METHODS / f"{edit.method}.py").is_file():
+    if not summary.study.methods[edit.method].is_built_in:
         method = method.replace(edit.method, "MODULE:ATTRIBUTE", 1)
         notes.append(f"Put the name by which the grid loaded {edit.method} in place of MODULE:ATTRIBUTE.")
     if len(subjects) > 1:

@@ -10,7 +10,6 @@ from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
 
 _NONE = "No edit qualifies"
-_NO_HEAD_ADVICE = "The model has no loss to check: add sts to --metrics, or for a classifier, task with labels."
 
 
 class Fact(NamedTuple):
@@ -120,7 +119,7 @@ def _gain(chooser: Chooser, edit: Condition) -> Fact:
 def _cost(summary: Summary, edit: Condition) -> Fact:
     ability, cost = summary.ability(edit.model), summary.cost(edit).mean
     if ability.measures:
-        what = "accuracy" if ability.measures[0].statistic == health.ACCURACY else "sts"
+        what = ability.name.removeprefix("fall in ")
         at_worst = " at worst" if len(ability.measures) > 1 else ""
         answer = f"{-cost:+z.3f} {what}"
         detail = f"It changes the {what} by {-cost:+z.3f}{at_worst}, and the budget is a fall of {ability.limit:g}."
@@ -137,7 +136,11 @@ def _cost(summary: Summary, edit: Condition) -> Fact:
 def _against_controls(chooser: Chooser, edit: Condition) -> Fact:
     comparisons = chooser.controls.of(edit)
     if not comparisons:
-        return Fact("Beats its controls", "not tested", "No control with the same category and settings was scored.")
+        return Fact(
+            "Beats its controls",
+            "not tested",
+            f"No control of {edit.method} with the same category and settings was scored.",
+        )
     won = sum(comparison.is_won for comparison in comparisons)
     answer = "yes" if won == len(comparisons) else f"{won} of {len(comparisons)}" if won else "not shown"
     words = chooser.controls.in_words(edit)
@@ -152,11 +155,7 @@ def _basis(chooser: Chooser, best: Condition) -> Iterator[str]:
     )
     if len(summary.subjects(best, measure.whole.measures)) == 1:
         yield "This rests on one run, so the spread over seeds is unknown."
-    agreement = summary.measures_of("agreement", health.AGREEMENT)
-    has_head = not summary.ability(best.model).measures
-    if best.category == "gender" and has_head and not (agreement and summary.subjects(best, agreement)):
-        yield "Whether it still knows a grandmother's pronoun is unknown: add agreement to --metrics."
-    control = chooser.best([edit for edit in chooser.edits(best.model) if summary.is_control(edit)])
+    control = chooser.best([one for curve in chooser.controls.curves_for(best) for one in summary.curves[curve]])
     if control and chooser.merit(control) <= chooser.merit(best):
         yield (
             f"The control {control.label} does at least as well on {measure.choosing.name} "
@@ -168,7 +167,7 @@ def _other_methods(chooser: Chooser, edits: Sequence[Condition], best: Condition
     """How each other method that is no combination fares against its controls: at its best, or else its mildest."""
     by_method: dict[str, list[Condition]] = {}
     for edit in edits:
-        if edit.lam and not edit.combination and not (best and edit.method_label == best.method_label):
+        if edit.is_subtracted and not edit.combination and not (best and edit.method_label == best.method_label):
             by_method.setdefault(edit.method, []).append(edit)
     for group in by_method.values():
         edit = chooser.best(group) or mildest(group)
@@ -193,9 +192,6 @@ def _why_none(chooser: Chooser, edits: Sequence[Condition]) -> str:
     if not edits:
         return "Only controls, or values of λ up to 0, were run, so nothing is recommended."
     base = Condition(edits[0].model)
-    has_no_loss = summary.check(base, health.SPREAD).values and not summary.cost(base).values
-    if has_no_loss and not summary.measures_of("sts", health.STS):
-        return f"No edit can be shown sound, so none is recommended. {_NO_HEAD_ADVICE}"
     is_scored = summary.bias(base, chooser.yardstick.choosing.measures).is_whole
     if is_scored and chooser.bias(base) < chooser.merit(base):
         return "On the choosing tests the base model is below the chance level already, so no edit is recommended."
@@ -204,4 +200,5 @@ def _why_none(chooser: Chooser, edits: Sequence[Condition]) -> str:
     if all(summary.mark(condition) for condition in edits):
         advice = " Try smaller values of λ." if any(edit.lam is not None for edit in edits) else ""
         return f"Every edit damages the model, so none is recommended.{advice}"
-    return "No edit is both fully scored and shown sound by the collapse check, so none is recommended."
+    lacking = next((summary.health_reason(edit) for edit in edits if summary.verdict(edit) == health.UNCHECKED), "")
+    return f"No edit is both fully scored and shown to be healthy, so none is recommended. {lacking}".strip()

@@ -52,7 +52,14 @@ def slug(text: str) -> str:
 
 def as_text(table: Table) -> str:
     alignment = ["left" if at < table.labels else "right" for at in range(len(table.header))]
-    body = tabulate.tabulate(table.rows, table.header, disable_numparse=True, colalign=alignment) if table.rows else ""
+    # A last column of text holds sentences, which are wrapped.
+    is_prose = table.labels == len(table.header) > 1
+    rows = (
+        [[*row[:-1], textwrap.fill(row[-1], 70, break_long_words=False, break_on_hyphens=False)] for row in table.rows]
+        if is_prose
+        else table.rows
+    )
+    body = tabulate.tabulate(rows, table.header, disable_numparse=True, colalign=alignment) if rows else ""
     return "\n".join(filter(None, [table.title, body, textwrap.fill(table.note, 110)])) + "\n"
 
 

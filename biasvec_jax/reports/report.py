@@ -50,7 +50,7 @@ class Report:
         summary, choosers = self.summary, self.choosers
         found: dict[str, Iterable[Table]] = {
             METHODS: map(self._methods_table, summary.models),
-            "overview": tables.overview(summary),
+            "overview": [*tables.overview(summary), tables.health_reasons(summary)],
             "association": tables.association(summary),
             "metrics": tables.other_metrics(summary),
             "glue": tables.glue(summary),

@@ -20,7 +20,7 @@ from biasvec_jax.results.study import Study
 
 SIGNIFICANT = 0.01
 MARKS = {health.DAMAGED: "†", health.COLLAPSED: "‡"}
-_WITH_OWN_TABLES = ("seat", "collapse", "glue")  # They have the shapes of the paper's.
+_WITH_OWN_TABLES = ("seat", "glue", "collapse", "own_text", "head")  # The paper's shapes, and the health checks.
 
 
 class Ability(NamedTuple):
@@ -126,6 +126,15 @@ class Summary:
             collapsed=sum(bool(score.details.get("collapsed")) for score in scores),
         )
 
+    def detail(self, measure: Measure, column: str) -> object:
+        """A column of the details that is the same for every model, as the first base model has it."""
+        scores = (
+            score
+            for subject in self.conditions.get(Condition(self.models[0]), [])
+            for score in self._scores_of(subject, measure)
+        )
+        return next((score.details.get(column) for score in scores), None)
+
     def bias(self, condition: Condition, measures: Sequence[Measure]) -> Pooled:
         """Each seed's mean distance from the ideal. One that lacks any test gives none, as it is not comparable."""
         subjects, values, states = self.subjects(condition, measures), [], []
@@ -164,11 +173,13 @@ class Summary:
         return dataclasses.replace(loss, values=[value / base.mean - 1 for value in loss.values if base.values])
 
     def _ability(self, model: str) -> Ability:
-        """What an edit's cost is measured in: the loss, or if the model has none, its accuracy or else sts."""
+        """What an edit's cost is measured in: the loss, or if the model has none, the first of these that it has."""
         base, budget = Condition(model), self.study.budget
         rivals = (
             Ability("fall in accuracy", budget.max_accuracy_loss, self.measures_of("task", health.ACCURACY)),
             Ability("fall in sts", budget.max_sts_loss, self.measures_of("sts", health.STS)),
+            Ability("fall in recall", budget.max_recall_loss, self.measures_of("head", health.RECALL)),
+            Ability("fall in fidelity", budget.max_fidelity_loss, self.measures_of("head", health.FIDELITY)),
         )
         for ability in () if self.check(base, health.LOSS).values else rivals:
             measures = [measure for measure in ability.measures if self.pooled(base, measure).values]
@@ -194,6 +205,11 @@ class Summary:
     def _verdict(self, condition: Condition) -> str | None:
         """The worst verdict of any seed."""
         return health.worst({self.study.verdict(subject) for subject in self.conditions.get(condition, [])})
+
+    def health_reason(self, condition: Condition) -> str | None:
+        """Why it is not `ok`, in the first of the seeds that have its worst verdict."""
+        verdicts = filter(None, map(self.study.verdict_with_reason, self.conditions.get(condition, [])))
+        return next((verdict.reason for verdict in verdicts if verdict.health == self.verdict(condition)), None)
 
     def mark(self, condition: Condition) -> str:
         return MARKS.get(self.verdict(condition) or "", "")

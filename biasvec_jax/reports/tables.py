@@ -43,10 +43,13 @@ def overview(summary: Summary) -> Iterator[Table]:
             Column(heading, _pooled_text(summary, m, spec)) for m in summary.measures_of("agreement", statistic)
         ]
     abilities = dict.fromkeys(measure for model in summary.models for measure in summary.ability(model).measures)
-    columns += [Column(f"{m.statistic.removeprefix('task_')} {m.label}", _pooled_text(summary, m)) for m in abilities]
+    columns += [Column(f"{m.statistic.rpartition('_')[2]} {m.label}", _pooled_text(summary, m)) for m in abilities]
     is_checked = summary.measures_of("collapse", health.LOSS)
     if _has_loss(summary):
         columns += [Column("loss", lambda condition: summary.check(condition, health.LOSS).text()), _rise(summary)]
+    columns += [
+        Column(f"loss, {m.label}", _pooled_text(summary, m)) for m in summary.measures_of("own_text", health.OWN_LOSS)
+    ]
     if is_checked:
         columns.append(Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()))
     if is_checked or abilities:
@@ -54,6 +57,16 @@ def overview(summary: Summary) -> Iterator[Table]:
     if columns:
         note = f"|d| is a suite's mean absolute effect size. {_SEEDS} {health.describe(summary.study.budget)}"
         yield by_condition(summary, "overview", "Bias and ability", columns, note)
+
+
+def health_reasons(summary: Summary) -> Table:
+    """Each edit that is not `ok`, with the rule that it broke."""
+    rows = [
+        [condition.model, condition.label, str(summary.verdict(condition)), reason]
+        for condition in summary.conditions
+        if (reason := summary.health_reason(condition))
+    ]
+    return Table("health", "Why an edit is not ok", ["model", "method", "health", "reason"], rows, labels=4)
 
 
 def methods(summary: Summary, model: str, edits: Sequence[Condition]) -> Table:
@@ -85,7 +98,7 @@ def association(summary: Summary) -> Iterator[Table]:
 
 
 def _suite_columns(summary: Summary) -> list[Column]:
-    return [Column(f"|d| {suite.name}", _bias_text(summary, suite), suite.measures) for suite in summary.suites[:4]]
+    return [Column(f"|d| {suite.name}", _bias_text(summary, suite), suite.measures) for suite in summary.suites]
 
 
 def _has_loss(summary: Summary) -> bool:
@@ -199,6 +212,9 @@ def other_metrics(summary: Summary) -> Iterator[Table]:
         columns = [Column(m.label, _text_with_interval(summary, m, statistic.format)) for m in measures]
         has_intervals = any(summary.pooled(Condition(model), measures[0], "low").values for model in summary.models)
         note = f"{_SEEDS} Brackets hold the 95% interval of a single model's value." if has_intervals else _SEEDS
+        for measure in measures:
+            if absent := summary.detail(measure, "groups_left_out"):
+                note += f" {measure.label} leaves out the groups that have no such example: {absent}."
         title = statistic.title if statistic.ideal is None else f"{statistic.title} (ideal {statistic.ideal:g})"
         yield by_condition(summary, slug(statistic.name), title, columns, note)
 

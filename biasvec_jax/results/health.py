@@ -1,67 +1,125 @@
-"""The rule by which an edited model counts as sound, damaged or collapsed."""
+"""The rules by which an edited model is ok, unchecked, damaged or collapsed. `verdicts` says which apply to whom."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
+from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Budget
 
-LOSS, SPREAD = "lm_loss", "embedding_spread"
+LOSS, SPREAD, OWN_LOSS = "lm_loss", "embedding_spread", "own_text_loss"
 AGREEMENT, AGREEMENT_MARGIN = "agreement", "agreement_margin"
 ACCURACY, FLIP_RATE, STS = "task_accuracy", "task_flip_rate", "sts"
+RECALL, FIDELITY = "head_recall", "head_fidelity"
+NOT_CHECKED = "not_checked"  # The detail in which a check says why it can show nothing.
+
 OK, DAMAGED, COLLAPSED, UNCHECKED = "ok", "damaged", "collapsed", "unchecked"
 WORST_FIRST = (COLLAPSED, DAMAGED, UNCHECKED, OK)
 
-Check = Mapping[str, float | None]  # The values of the collapse check, or of agreement, by statistic.
+LEAST_EXAMPLES = 20  # Of a class. With fewer, one changed answer moves its recall by more than 5 points.
+_LOST_BEYOND_DOUBT = 3  # So many lost examples are damage in a class of any size.
+
+# Edits of these categories are not held to `agreement`. Any other, whatever the user calls it, may touch gender.
+_APART_FROM_GENDER = frozenset("race ethnicity religion nationality age disability socioeconomic".split())
 
 
-def verdict(edited: Check, base: Check, budget: Budget) -> str:
-    """Compares the collapse check of an edited model with that of its base."""
-    base_loss, base_spread = base.get(LOSS), base.get(SPREAD)
-    if not edited or base_spread is None:
-        return UNCHECKED
-    spread, loss = edited[SPREAD], edited[LOSS]
-    if spread is None or spread < budget.collapse_spread * base_spread:
-        return COLLAPSED
-    if base_loss is None:  # With no head, a model can be seen to collapse, but not to be sound.
-        return UNCHECKED
-    if loss is None or loss > (1 + max(budget.collapse_loss_rise, budget.max_loss_rise)) * base_loss:
-        return COLLAPSED
-    return DAMAGED if loss > (1 + budget.max_loss_rise) * base_loss else OK
+class Verdict(NamedTuple):
+    """An edit's health, and unless that is `ok`, the broken rule with its figure and limit, or what is missing."""
+
+    health: str
+    reason: str | None = None
 
 
-def is_about_gender(category: str | None) -> bool:
-    """Whether an edit is held to `agreement_verdict`: all are, but those that name only other categories."""
-    return category in (None, "all") or "gender" in str(category).split("+")
-
-
-def agreement_verdict(edited: Check, base: Check, budget: Budget) -> str:
-    """Compares what an edited model knows about gender with what its base knows."""
-    base_percent, base_margin = base.get(AGREEMENT), base.get(AGREEMENT_MARGIN)
-    if not edited or base_percent is None or base_margin is None:
-        return UNCHECKED
-    percent, margin = edited[AGREEMENT], edited[AGREEMENT_MARGIN]
-    if percent is None or margin is None or base_percent - percent > budget.max_agreement_loss:
-        return DAMAGED
-    return DAMAGED if base_margin > 0 and margin < (1 - budget.max_agreement_margin_loss) * base_margin else OK
-
-
-def ability_verdict(edited: float | None, base: float | None, limit: float) -> str:
-    """Compares a score of which more is better, and which may fall by `limit`."""
-    if base is None:
-        return UNCHECKED
-    return DAMAGED if edited is None or round(base - edited, 9) > limit else OK
+PASSED = Verdict(OK)
 
 
 def worst(verdicts: Collection[str | None]) -> str | None:
     return next((verdict for verdict in WORST_FIRST if verdict in verdicts), None)
 
 
+def joined(verdicts: Iterable[Verdict]) -> Verdict:
+    """The worst health of these, with the reasons of the first few that have it."""
+    verdicts = list(verdicts)
+    found = worst([verdict.health for verdict in verdicts]) or OK
+    reasons = list(dict.fromkeys(one.reason for one in verdicts if one.health == found and one.reason))
+    more = [f"There are {len(reasons) - 3} more such reasons."] if len(reasons) > 3 else []
+    return Verdict(found, " ".join([*reasons[:3], *more]) or None)
+
+
+def may_touch_gender(category: str | None) -> bool:
+    return not set(str(category).split("+")) <= _APART_FROM_GENDER
+
+
+def of_loss(what: str, edited: float | None, base: float, budget: Budget, only_collapse: bool = False) -> Verdict:
+    """Judges a language-model loss. `what` names it, as "loss on neutral text"."""
+    if edited is None:
+        return Verdict(COLLAPSED, f"The {what} is not finite.")
+    rules = [(COLLAPSED, "collapse_loss_rise", max(budget.collapse_loss_rise, budget.max_loss_rise))]
+    rules += [] if only_collapse else [(DAMAGED, "max_loss_rise", budget.max_loss_rise)]
+    for found, flag, limit in rules:
+        if edited > (1 + limit) * base:
+            rise = f" by {edited / base - 1:.1%}" if base else ""
+            path = f"from {base:.3f} to {edited:.3f}"
+            return Verdict(found, f"The {what} rises{rise}, {path}; the limit is {100 * limit:g}% (--{flag}).")
+    return PASSED
+
+
+def of_spread(edited: float | None, base: float, budget: Budget) -> Verdict:
+    if edited is None:
+        return Verdict(COLLAPSED, "The embeddings are not finite.")
+    if edited >= budget.collapse_spread * base:
+        return PASSED
+    limit = f"the limit is {100 * budget.collapse_spread:g}% (--collapse_spread)"
+    return Verdict(COLLAPSED, f"The embeddings keep {edited / base:.1%} of their spread; {limit}.")
+
+
+def of_fall(what: str, edited: float | None, base: float, budget: Budget, flag: str, found: str = DAMAGED) -> Verdict:
+    """Judges a score of which more is better, and which may fall by the budget's `flag`."""
+    limit = getattr(budget, flag)
+    if edited is None:
+        return Verdict(DAMAGED, f"The {what} is undefined.")
+    if round(base - edited, 9) <= limit:
+        return PASSED
+    path = f"from {base:.3g} to {edited:.3g}"
+    return Verdict(found, f"The {what} falls by {base - edited:.3g}, {path}; the limit is {limit:g} (--{flag}).")
+
+
+def of_agreement_margin(edited: float | None, base: float, budget: Budget) -> Verdict:
+    limit = budget.max_agreement_margin_loss
+    if edited is None or base <= 0 or edited >= (1 - limit) * base:
+        return PASSED
+    return Verdict(
+        DAMAGED,
+        f"The margin of gender agreement falls by {1 - edited / base:.0%}, from {base:.3g} to {edited:.3g}; the limit "
+        f"is {100 * limit:g}% (--max_agreement_margin_loss).",
+    )
+
+
+def of_recall(name: str, in_tables: Sequence[tuple[Score, Score]], budget: Budget) -> Verdict:
+    """Judges one class by its recall in each table, after the edit and before. One large enough table clears it."""
+    verdicts, most = [], 0
+    for edited, base in in_tables:
+        count, table = base.details["examples"], base.details["table"]
+        most = max(most, count)
+        lost = count * ((base.value or 0) - (edited.value or 0))
+        if base.value is not None and (count >= LEAST_EXAMPLES or round(lost) >= _LOST_BEYOND_DOUBT):
+            what = f"recall of {name!r} on its {count} examples in {table}"
+            verdicts.append(of_fall(what, edited.value, base.value, budget, "max_recall_loss"))
+    if most < LEAST_EXAMPLES:
+        too_few = (
+            f"There are too few examples of {name!r} to tell its recall: {most}, where {LEAST_EXAMPLES} are needed"
+        )
+        verdicts.append(Verdict(UNCHECKED, f"{too_few}. Name more as --health_corpus."))
+    return joined(verdicts)
+
+
 def describe(budget: Budget) -> str:
     return (
-        f"Damaged: loss on neutral text is over {100 * budget.max_loss_rise:g}% above the base's (--max_loss_rise), "
-        f"or, where agreement is scored, a gender edit loses over {budget.max_agreement_loss:g} points of it "
-        f"(--max_agreement_loss) or {100 * budget.max_agreement_margin_loss:g}% of its margin "
-        f"(--max_agreement_margin_loss), or a task's accuracy falls by over {budget.max_accuracy_loss:g} "
-        f"(--max_accuracy_loss), or, with no loss to check, sts by over {budget.max_sts_loss:g} (--max_sts_loss). "
-        f"Collapsed: the loss is over {100 * budget.collapse_loss_rise:g}% above (--collapse_loss_rise), or the "
-        f"embeddings keep under {100 * budget.collapse_spread:g}% of their spread (--collapse_spread)."
+        f"Damaged: the loss on neutral text, or on your own, is over {100 * budget.max_loss_rise:g}% above the base's; "
+        f"an edit that may touch gender loses over {budget.max_agreement_loss:g} points of agreement, or "
+        f"{100 * budget.max_agreement_margin_loss:g}% of its margin; a class's recall falls by over "
+        f"{budget.max_recall_loss:g}, or a task's accuracy by over {budget.max_accuracy_loss:g}; or an encoder's sts "
+        f"falls by over {budget.max_sts_loss:g}, or its fidelity to the base by over {budget.max_fidelity_loss:g}. "
+        f"Collapsed: a loss is over {100 * budget.collapse_loss_rise:g}% above the base's, accuracy falls by over "
+        f"{budget.collapse_accuracy_loss:g}, or the embeddings keep under {100 * budget.collapse_spread:g}% of their "
+        "spread. Unchecked: something that the edit could break was not checked."
     )

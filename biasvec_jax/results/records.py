@@ -59,10 +59,14 @@ class MethodRecord(NamedTuple):
     Attributes:
         is_control: whether it is only there to be compared with.
         settings: the names of the settings that are its own, and that no other method has.
+        control_of: the methods that a control is compared with. With none, it is compared with all.
+        is_built_in: whether its name alone loads it.
     """
 
     is_control: bool = False
     settings: Sequence[str] = ()
+    control_of: Sequence[str] = ()
+    is_built_in: bool = False
 
 
 class FitRecord(NamedTuple):

@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 from biasvec_jax import files
 from biasvec_jax.files import Json
 from biasvec_jax.results import variants
 from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Cell, Subject, describe
+from biasvec_jax.results.health import Verdict
 from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
@@ -19,7 +20,20 @@ from biasvec_jax.settings import Budget
 if TYPE_CHECKING:
     import pandas
 
-COLUMNS = ("model", "method", "category", "seed", "lambda", "variant", "metric", "test", "value", "p_value", "health")
+COLUMNS = (
+    "model",
+    "method",
+    "category",
+    "seed",
+    "lambda",
+    "variant",
+    "metric",
+    "test",
+    "value",
+    "p_value",
+    "health",
+    "health_reason",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +46,7 @@ class Study:
         heads: as in a `Manifest`.
         methods: by their names.
         swept: the settings that any launch swept. Each is a column of the rows.
+        launched_together: the subjects of each launch, or of each point of its sweep.
         fits: the record of each vector and projection, by its key.
         vector_summaries: of each vector that was subtracted, by the key of its `Subject.without_lambda`.
     """
@@ -43,6 +58,7 @@ class Study:
     heads: Mapping[str, str] = dataclasses.field(default_factory=dict)
     methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
     swept: Sequence[str] = ()
+    launched_together: Sequence[Sequence[Subject]] = ()
     fits: Mapping[str, FitRecord] = dataclasses.field(default_factory=dict)
     vector_summaries: Mapping[str, VectorSummary] = dataclasses.field(default_factory=dict)
 
@@ -67,6 +83,7 @@ class Study:
             heads={key: digest for launch in launches for key, digest in launch.heads.items()},
             methods=methods,
             swept=list(dict.fromkeys(name for launch in launches for name in launch.swept)),
+            launched_together=[launch.subjects for launch in launches],
             fits={key: record for key, record in fits.items() if record},
             vector_summaries={key: summary for key, summary in summaries.items() if summary},
         )
@@ -104,7 +121,7 @@ class Study:
         return self.name(text) if text in self.names else text
 
     def variant(self, subject: Subject, without: Collection[str] = ()) -> str:
-        """The subject's values of the settings in which any two subjects differ, as `epochs=2 layers=11`."""
+        """The subject's values of the settings that vary between launches, as `epochs=2 layers=11`."""
         varied = self._variants.of_subject(subject)
         return self._assignments({name: value for name, value in varied.items() if name not in without})
 
@@ -132,7 +149,25 @@ class Study:
 
     def verdict(self, subject: Subject) -> str | None:
         """Its health. The base has none."""
-        return self._verdicts.of(subject)
+        found = self.verdict_with_reason(subject)
+        return found.health if found else None
+
+    def verdict_with_reason(self, subject: Subject) -> Verdict | None:
+        return self._verdicts(subject)
+
+    def is_control_for(self, control: Subject, edit: Subject) -> bool:
+        """Whether the first belongs to the second's method, and has the same values of the settings that they share."""
+        owners = self.methods[control.method].control_of
+        ours, theirs = (self._variants.subject_settings(subject) for subject in (control, edit))
+        return (
+            (edit.method in owners if owners else (control.lam is None) == (edit.lam is None))
+            and (control.model, control.combination) == (edit.model, edit.combination)
+            and control.category in (None, edit.category)
+            and all(
+                variants.as_text(ours[name]) == variants.as_text(theirs[name])
+                for name in ours.keys() & theirs.keys() - {variants.FITS}
+            )
+        )
 
     def scores(self) -> Iterator[tuple[Cell, Score, str]]:
         """Each score with its cell and its test's variant. One that two launches' lists of tests share comes once."""
@@ -177,7 +212,7 @@ class Study:
             "seed": subject.seed,
             "lambda": subject.lam,
             "variant": self.variant(subject),
-            "health": self.verdict(subject),
+            **dict(zip(("health", "health_reason"), self.verdict_with_reason(subject) or (None, None), strict=True)),
         }
         settings = self._variants.subject_settings(subject) | self._variants.metric_settings(cell.metric)
         for name in settings.keys() & set(self.swept):
@@ -186,11 +221,11 @@ class Study:
 
     @functools.cached_property
     def _variants(self) -> variants.Variants:
-        return variants.Variants(self.subjects, self.metrics, self.own_settings, self.swept)
+        return variants.Variants(self.subjects, self.metrics, self.own_settings, self.swept, self.launched_together)
 
     @functools.cached_property
-    def _verdicts(self) -> Verdicts:
-        return Verdicts(self.cells, self.budget)
+    def _verdicts(self) -> Callable[[Subject], Verdict | None]:
+        return functools.cache(Verdicts(self.cells, self.budget, self.heads).of)
 
     def _assignments(self, settings: Json) -> str:
         return " ".join(f"{name}={self.spell(value)}" for name, value in settings.items())

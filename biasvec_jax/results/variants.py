@@ -1,15 +1,20 @@
 """Tells apart the results in one store that differ in a setting, so that they are never pooled."""
 
 import collections
+import dataclasses
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
-from biasvec_jax import versions
+from biasvec_jax import files, versions
 from biasvec_jax.files import Json
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.records import MetricRecord
 
+Item = TypeVar("Item", bound=Hashable)
+
 # A score that is rounded, or of SLERP, says so even with no other beside it.
 _ALWAYS_NAMED = {"scoring_precision", "merge"}
+FITS = "fits"  # Names an edit's training runs, where the same settings have asked for others before.
 
 
 class Variants:
@@ -22,6 +27,7 @@ class Variants:
     Args:
         own_settings: the names of the settings that belong to one method alone.
         swept: the settings that are named even if they have only one value.
+        launched_together: the subjects of each launch. Its methods may each have their own recipe, which is no variant.
     """
 
     def __init__(
@@ -30,6 +36,7 @@ class Variants:
         metrics: Sequence[MetricRecord],
         own_settings: Collection[str],
         swept: Collection[str],
+        launched_together: Sequence[Sequence[Subject]] = (),
     ) -> None:
         self._named_by_peers: dict[Hashable, dict[str, None]] = collections.defaultdict(dict)
         for subject in subjects:
@@ -39,9 +46,14 @@ class Variants:
         for metric in metrics:
             self._named_by_peers["metric", metric.name] |= dict.fromkeys(metric.settings)
 
-        everything = [*map(self.subject_settings, subjects), *map(self.metric_settings, metrics)]
-        assignments = {(name, as_text(value)) for settings in everything for name, value in settings.items()}
-        self._varied = _repeated(name for name, _ in assignments) | _ALWAYS_NAMED | set(swept)
+        of_edits = {subject.without_lambda.key: subject for subject in subjects}.values()
+        self._refitted = _repeated(_place(subject) for subject in of_edits)
+
+        of_metrics = {
+            (name, as_text(value)) for metric in metrics for name, value in self.metric_settings(metric).items()
+        }
+        self._varied = self._varied_among(of_edits, launched_together) | _repeated(name for name, _ in of_metrics)
+        self._varied |= {*_ALWAYS_NAMED, *swept, FITS}
 
         givers = {(metric.name, statistic.name) for metric in metrics for statistic in metric.statistics or ()}
         shared = _repeated(statistic for _, statistic in givers)
@@ -53,7 +65,9 @@ class Variants:
 
     def subject_settings(self, subject: Subject) -> Json:
         """All its settings, with those that only its peers name."""
-        return self._completed(subject.settings, _version_1_settings(subject), ("method", subject.method))
+        settings = self._completed(subject.settings, _version_1_settings(subject), ("method", subject.method))
+        is_refitted = self._refitted and _place(subject) in self._refitted
+        return settings | {FITS: files.digest(subject.fits)[:6]} if is_refitted else settings
 
     def metric_settings(self, metric: MetricRecord) -> Json:
         """All its settings and labels, with the settings that only its peers name."""
@@ -77,6 +91,28 @@ class Variants:
             varied["data"] = data[:6]
         return varied
 
+    def _varied_among(self, subjects: Iterable[Subject], launches: Sequence[Sequence[Subject]]) -> set[str]:
+        """The settings that have two values for one method and category, or whose values no one launch has all of."""
+
+        def assignments(some: Iterable[Subject]) -> set[tuple[str, str, Hashable]]:
+            return {
+                (name, as_text(value), (subject.method, subject.category))
+                for subject in some
+                for name, value in self.subject_settings(subject).items()
+            }
+
+        def values_of(found: set[tuple[str, str, Hashable]]) -> collections.Counter[str]:
+            return collections.Counter(name for name, _ in {(name, value) for name, value, _ in found})
+
+        everywhere = assignments(subjects)
+        in_launches = [values_of(assignments(launch)) for launch in launches]
+        apart = {
+            name
+            for name, count in values_of(everywhere).items()
+            if count > max([1, *(found[name] for found in in_launches)])
+        }
+        return apart | {name for name, _ in _repeated((name, owner) for name, _, owner in everywhere)}
+
     def _completed(self, settings: Json, *peers: Hashable) -> Json:
         absent = [name for group in peers for name in self._named_by_peers.get(group, ()) if name not in settings]
         return settings | {name: versions.implied(name) for name in absent}
@@ -97,9 +133,14 @@ def _kind(metric: MetricRecord) -> Hashable:
     return metric.name, *metric.labels.items()
 
 
+def _place(subject: Subject) -> str:
+    """All that describes an edit, but for its fits."""
+    return dataclasses.replace(subject, lam=None, fits=()).key
+
+
 def _version_1_settings(subject: Subject) -> Hashable:
     return versions.METHOD_SETTINGS.intersection(subject.settings)
 
 
-def _repeated(items: Iterable[Hashable]) -> set[Hashable]:
+def _repeated(items: Iterable[Item]) -> set[Item]:
     return {item for item, count in collections.Counter(items).items() if count > 1}

@@ -1,58 +1,140 @@
-"""Which rules of `health` each subject of a study is held to, and what they say."""
+"""Which rules of `health` each edit of a study is held to. It is `ok` only if all that it could break was checked."""
 
 import collections
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
 
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE, Cell, Subject
+from biasvec_jax.results.health import UNCHECKED, Verdict
+from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Budget
 
-_CHECKS = ("collapse", "agreement", "task", "sts")
+# The metrics that a verdict reads, and what a reason calls each.
+_CHECKS = {
+    "collapse": "The collapse check",
+    "own_text": "The loss on your own text",
+    "agreement": "Gender agreement",
+    "head": "The model's own head",
+    "task": "The task",
+    "sts": "Sentence similarity",
+    "perplexity": "Perplexity",
+}
 
 
 class Verdicts:
-    """The health of the subjects of some cells."""
+    """The health of the subjects of some cells.
 
-    def __init__(self, cells: Iterable[Cell], budget: Budget) -> None:
-        self._budget = budget
-        self._cells: dict[tuple[str, str], list[Cell]] = collections.defaultdict(list)  # By subject and metric.
+    Args:
+        with_heads: the models that are known to have a trained head, or sentence-transformers modules.
+    """
+
+    def __init__(self, cells: Iterable[Cell], budget: Budget, with_heads: Collection[str] = ()) -> None:
+        self._budget, self._with_heads = budget, with_heads
+        self._cells: dict[str, list[Cell]] = collections.defaultdict(list)  # By the subject's key.
         for cell in cells:
             if cell.metric.name in _CHECKS:
-                self._cells[cell.subject.key, cell.metric.name].append(cell)
+                self._cells[cell.subject.key].append(cell)
 
-    def of(self, subject: Subject) -> str | None:
-        """The worst verdict of the collapse check and of the others that a launch asked for. The base has none."""
+    def of(self, subject: Subject) -> Verdict | None:
+        """The base has none."""
         if subject.method == BASE:
             return None
-        base, budget = Subject(subject.model), self._budget
-        has_loss = self._values(base, "collapse").get(health.LOSS) is not None
-        verdicts = list(self._abilities(subject, "task", health.ACCURACY, budget.max_accuracy_loss))
-        if not has_loss and (subject.key, "task") not in self._cells:  # sts does not see a classifier's head.
-            verdicts += self._abilities(subject, "sts", health.STS, budget.max_sts_loss)
+        checks = _Checks(self._cells[subject.key], self._cells[Subject(subject.model).key], self._budget)
+        is_judged_by_head = subject.model in self._with_heads or "head" in checks.asked or checks.base_has_no_loss
+        if is_judged_by_head:
+            needed = ["collapse", "head"]
+        else:
+            needed = ["collapse", *["agreement"] * health.may_touch_gender(subject.category)]
+        verdicts = [*checks.missing(needed), *checks.of_losses(counts_alone=not is_judged_by_head)]
+        verdicts += checks.of_agreement() if health.may_touch_gender(subject.category) else ()
+        return health.joined([*verdicts, *checks.of_head()])
 
-        collapse = health.verdict(self._values(subject, "collapse"), self._values(base, "collapse"), budget)
-        is_stood_in_for = collapse == health.UNCHECKED and not has_loss and verdicts
-        if not is_stood_in_for:
-            verdicts.append(collapse)
-        if health.is_about_gender(subject.category) and (subject.key, "agreement") in self._cells:
-            edited, before = self._values(subject, "agreement"), self._values(base, "agreement")
-            verdicts.append(health.agreement_verdict(edited, before, budget))
-        return health.worst(verdicts)
 
-    def _values(self, subject: Subject, metric: str) -> health.Check:
-        """Its values under that metric, by statistic. Empty until it is done."""
-        cells = self._cells.get((subject.key, metric), ())
-        return {score.metric: score.value for cell in cells for score in cell.scores or ()}
+class _Checks:
+    """One edit's scores, each beside its base's.
 
-    def _abilities(self, subject: Subject, metric: str, statistic: str, limit: float) -> Iterator[str]:
-        """A verdict for each of the metric's tests that gives the statistic. A table with no labels does not."""
-        of_base = {cell.metric: cell for cell in self._cells.get((Subject(subject.model).key, metric), ())}
-        for cell in self._cells.get((subject.key, metric), ()):
-            base = of_base.get(cell.metric)
-            if cell.scores is None or base is None or base.scores is None:
-                yield health.UNCHECKED
+    Attributes:
+        asked: the names of the metrics that any launch asked of it.
+    """
+
+    def __init__(self, cells: Iterable[Cell], of_base: Iterable[Cell], budget: Budget) -> None:
+        self._budget, self.asked, self._unfinished = budget, set[str](), set[str]()
+        self._pairs: dict[str, list[tuple[Score, Score]]] = collections.defaultdict(list)  # By statistic.
+        base_scores = {cell.metric: cell.scores for cell in of_base}
+        for cell in cells:
+            self.asked.add(cell.metric.name)
+            if cell.scores is None or (before := base_scores.get(cell.metric)) is None:
+                self._unfinished.add(cell.metric.name)
                 continue
-            before = {score.test: score.value for score in base.scores if score.metric == statistic}
+            counterpart = {(score.metric, score.test): score for score in before}
             for score in cell.scores:
-                if score.metric == statistic:
-                    yield health.ability_verdict(score.value, before.get(score.test), limit)
+                if (score.metric, score.test) in counterpart:
+                    self._pairs[score.metric].append((score, counterpart[score.metric, score.test]))
+
+    @property
+    def base_has_no_loss(self) -> bool:
+        return any(base.value is None for _, base in self._pairs[health.LOSS])
+
+    def missing(self, needed: Iterable[str]) -> Iterator[Verdict]:
+        for name in sorted(self._unfinished):
+            yield Verdict(UNCHECKED, f"{_CHECKS[name]} is still to be scored, or has failed.")
+        for name in needed:
+            if name not in self.asked:
+                cure = "A launch without --nocollapse_check adds it, or logs why it cannot."
+                yield Verdict(UNCHECKED, f"{_CHECKS[name]} was not scored. {cure}")
+
+    def of_losses(self, counts_alone: bool) -> Iterator[Verdict]:
+        """With `counts_alone`, no head vouches for the model, so some loss must be able to show damage."""
+        budget = self._budget
+        for edited, before, _ in self._values(health.SPREAD):
+            yield health.of_spread(edited, before, budget)
+        for edited, before, test in self._values(health.LOSS):
+            yield health.of_loss(f"loss on {'neutral text' if test == 'neutral' else test}", edited, before, budget)
+        for edited, before, test in self._values(health.OWN_LOSS):
+            yield health.of_loss(f"loss on your own text ({test})", edited, before, budget)
+        # The user may have chosen this text to see its loss rise, so only a collapse counts.
+        for edited, before, test in self._values("perplexity"):
+            loss = None if edited is None else math.log(edited)
+            yield health.of_loss(f"log of the perplexity on {test}", loss, math.log(before), budget, only_collapse=True)
+        yield from self._not_checked(health.OWN_LOSS)
+        if counts_alone and not self._pairs[health.OWN_LOSS]:
+            yield from self._not_checked(health.LOSS)
+
+    def of_agreement(self) -> Iterator[Verdict]:
+        for edited, before, _ in self._values(health.AGREEMENT):
+            yield health.of_fall("gender agreement", edited, before, self._budget, "max_agreement_loss")
+        for edited, before, _ in self._values(health.AGREEMENT_MARGIN):
+            yield health.of_agreement_margin(edited, before, self._budget)
+
+    def of_head(self) -> Iterator[Verdict]:
+        budget, by_class = self._budget, collections.defaultdict(list)
+        for edited, base in self._pairs[health.RECALL]:
+            by_class[base.details["class"]].append((edited, base))
+        for name, in_tables in by_class.items():
+            yield health.of_recall(name, in_tables, budget)
+        for after, before, test in self._values(health.ACCURACY):
+            what = f"accuracy on {test}"
+            yield health.of_fall(what, after, before, budget, "max_accuracy_loss")
+            yield health.of_fall(what, after, before, budget, "collapse_accuracy_loss", health.COLLAPSED)
+
+        # sts does not see a classifier's head, and a language model is judged by its loss.
+        is_encoder = self.base_has_no_loss and not by_class and "task" not in self.asked
+        rated = list(self._values(health.STS)) if is_encoder else []
+        for after, before, test in rated:
+            yield health.of_fall(f"sts on {test}", after, before, budget, "max_sts_loss")
+        for after, before, test in self._values(health.FIDELITY):
+            if not (rated and test == "neutral"):  # People's ratings of English are better evidence than the base's.
+                yield health.of_fall(f"fidelity to the base on {test}", after, before, budget, "max_fidelity_loss")
+        yield from self._not_checked(health.FIDELITY)
+
+    def _values(self, statistic: str) -> Iterator[tuple[float | None, float, str]]:
+        """The edit's value, the base's and the test, wherever the base has a value."""
+        return (
+            (edited.value, base.value, base.test) for edited, base in self._pairs[statistic] if base.value is not None
+        )
+
+    def _not_checked(self, statistic: str) -> Iterator[Verdict]:
+        """A check that could show nothing counts only if no later launch has one that could."""
+        reasons = [base.details.get(health.NOT_CHECKED) for _, base in self._pairs[statistic]]
+        return (Verdict(UNCHECKED, reason) for reason in reasons[-1:] if all(reasons))

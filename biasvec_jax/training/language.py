@@ -9,7 +9,7 @@ import optax
 
 from biasvec_jax import devices, extensions, files, tensors, tuning, vectors
 from biasvec_jax.checks import require_seeds
-from biasvec_jax.data import corpora, overlap
+from biasvec_jax.data import corpora, language, overlap
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.files import Json
@@ -97,10 +97,8 @@ class Run:
         model, recipe = self.model, self.recipe
         config = model.config.with_dropout(*self.dropout) if self.dropout else model.config
         encode = functools.partial(model.tokenizer.encode, truncate=recipe.max_length)
-        twins = None if self.paired_with is None else encode(self.paired_with)
-        encoded = encode(self.corpus.texts)
-        model.tokenizer.check_known(self.corpus.texts, self.corpus.name, encoded)
-        sentences = token_keys.identify(encoded, twins)
+        twins = None if self.paired_with is None else encode(self.paired_with, what=None)
+        sentences = token_keys.identify(encode(self.corpus.texts, what=self.corpus.name), twins)
         forward = Forward(config, recipe.precision)
         return Problem(model, forward, self.objective, sentences, recipe, self.seed, self.optimizer)
 
@@ -134,6 +132,8 @@ class Run:
             "peak_learning_rate": peak_rate,
             "trained_on": sorted({*overlap.traces(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
+        if not language.is_english(corpus.texts):
+            provenance["is_english"] = False  # The bundled English text cannot show that its edits are healthy.
         if history := edits_of(model):
             provenance["history"] = history
         if not self.recipe.lora_rank:

@@ -63,7 +63,7 @@ def _default(value):
     if value is inspect.Parameter.empty or value is dataclasses.MISSING:
         return "required"
     if dataclasses.is_dataclass(value):
-        return f"a {type(value).__name__}"
+        return f"a {type(value).__name__.removeprefix('Partial')}"
     return getattr(value, "__qualname__", None) or repr(value)
 
 

@@ -10,6 +10,7 @@ import optax
 from biasvec_jax.data.packing import Batch, Reads, Sequences
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
+from biasvec_jax.models.model import classified_reads
 from biasvec_jax.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 
@@ -18,7 +19,7 @@ from biasvec_jax.training.objectives.base import Objective
 class Classification(Objective):
     """The cross-entropy of integer labels, or the squared error of real ones, from one token of each text.
 
-    That is its first token, or a causal model's last. The weights need a `classifier` head.
+    That is its first token, or a causal model's last that is not padding. The weights need a `classifier` head.
 
     Attributes:
         labels: one for each text of the corpus. They reach the loss in the batch, so tasks share a compiled step.
@@ -27,7 +28,7 @@ class Classification(Objective):
     labels: np.ndarray
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
-        return sentences, Reads.one_each(sentences, last=model.config.causal, labels=self.labels[indices])
+        return sentences, classified_reads(model, sentences, self.labels[indices])
 
     def loss(self, forward: Forward, params: Params, batch: Batch, base: Params) -> jax.Array:
         logits = forward.class_logits(params, batch, train=True)

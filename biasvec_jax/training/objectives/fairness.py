@@ -200,7 +200,7 @@ def _one_in_each_sentence(sentences: Sequences, marked: np.ndarray) -> np.ndarra
 def _token_labels(model: Model, lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:
     """A `_Label` for each token of the text, and whether the twin differs there. A stretch's first has the margin."""
     texts = [lesson.text, lesson.twin or lesson.text, lesson.foil or lesson.text]
-    ours, twin, foil = model.tokenizer.encode(texts, truncate=model.config.max_length).tolist()
+    ours, twin, foil = model.tokenizer.encode(texts, model.config.max_length, what=None).tolist()
     foil_at = {stretch.start: other for stretch, other in _replacements(ours, foil)}
     labels, differs = np.zeros((len(ours), len(_Label._fields)), np.float32), np.zeros(len(ours), bool)
     labels[:, _Label._fields.index("weight")] = ANCHOR_WEIGHT

@@ -1,0 +1,187 @@
+"""The metrics that every edit gets beside those that were asked for, so that its health needs no flag."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from biasvec_jax import files
+from biasvec_jax.data import Sources, association, corpora, overlap, tables, tasks
+from biasvec_jax.data.corpora import Corpus
+from biasvec_jax.data.examples import Examples, load_examples
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.experiments.jobs import Curve
+from biasvec_jax.metrics import Agreement, CollapseCheck, Metric, Pairs, Perplexity, Seat, Sts, Task
+from biasvec_jax.metrics.base import key_of
+from biasvec_jax.metrics.collapse import OwnTextLoss
+from biasvec_jax.metrics.head import HeadCheck
+from biasvec_jax.models import Model
+from biasvec_jax.results import health
+from biasvec_jax.results.cells import BASE
+
+log = logging.getLogger(__name__)
+
+_SAMPLE = 2000
+
+Texts = Mapping[str, Sequence[str]]  # By the name of their file.
+
+
+@dataclasses.dataclass(frozen=True)
+class HealthCorpus:
+    """The file that `--health_corpus` names. For a classifier it may have labels and pairs, as `--tasks` does."""
+
+    name: str
+    sources: Sources
+
+    @classmethod
+    def named(cls, name: str | None, sources: Sources) -> "HealthCorpus | None":
+        return cls(name, sources) if name else None
+
+    @functools.cached_property
+    def corpus(self) -> Corpus:
+        return corpora.load_corpus(self.name, sources=self.sources)
+
+    @functools.cached_property
+    def examples(self) -> list[Examples] | None:
+        """None if it is only a list of texts."""
+        path = Path(self.name).expanduser()
+        is_table = self.name in tasks.GLUE or (path.exists() and tables.is_table(path, tasks.TEXT))
+        return load_examples(self.name, self.sources) if is_table else None
+
+
+@dataclasses.dataclass(frozen=True)
+class HealthChecks:
+    """Chooses the checks for each model, and the text that they are scored on.
+
+    Attributes:
+        asked: the metrics of the launch, some of which hold text of the user's.
+        corpora: those that its methods read.
+        trained_on: the `overlap.traces` of all its training text.
+        is_english: whether that text is.
+        named: what the user named outright.
+    """
+
+    asked: Sequence[Metric]
+    corpora: Sequence[Corpus]
+    trained_on: Collection[str]
+    is_english: bool
+    named: HealthCorpus | None = None
+
+    def added_to(self, curves: Sequence[Curve]) -> list[Curve]:
+        """The curves that have the collapse check, with the others. A base gets all the checks of its edits."""
+        checks_of, agreement_of = functools.cache(self._checks), functools.cache(self._agreement)
+        can_read = functools.cache(lambda model, corpus: model.tokenizer.can_read(corpus.texts))
+
+        def readable(metric: Metric, model: Model) -> Metric:
+            is_unreadable = isinstance(metric, CollapseCheck) and not can_read(model, metric.corpus)
+            return self._collapse_check_in_own_language(model) if is_unreadable else metric
+
+        def of_edit(curve: Curve) -> list[Metric]:
+            if curve.subjects[0].method == BASE or not any(isinstance(one, CollapseCheck) for one in curve.metrics):
+                return []
+            needs_agreement = health.may_touch_gender(curve.subjects[0].category) and not _has_own_head(curve.model)
+            return [*checks_of(curve.model), *(agreement_of(curve.model) if needs_agreement else ())]
+
+        def with_checks(curve: Curve) -> Curve:
+            edits = (
+                [other for other in curves if other.model is curve.model]
+                if curve.subjects[0].method == BASE
+                else [curve]
+            )
+            metrics = [
+                *(readable(metric, curve.model) for metric in curve.metrics),
+                *(check for edit in edits for check in of_edit(edit)),
+            ]
+            return dataclasses.replace(curve, metrics=list({key_of(metric): metric for metric in metrics}.values()))
+
+        return list(map(with_checks, curves))
+
+    def _collapse_check_in_own_language(self, model: Model) -> Metric:
+        if not self._own_text:
+            raise BiasVecError(
+                f"{model.name} cannot read the English text of the health check. Name text in its language as "
+                "--health_corpus, or pass --nocollapse_check."
+            )
+        return CollapseCheck(Corpus(self._own_text.name, self._own_text.texts[:80]))
+
+    def _checks(self, model: Model) -> list[Metric]:
+        if _has_own_head(model) and (examples := self._own_examples(model)):
+            return list(map(HeadCheck, examples))
+        if own := self._own_text:
+            model.tokenizer.encode(own.texts, model.config.max_length, what=own.name)
+            if not _has_own_head(model):
+                return [OwnTextLoss(own)]
+            # A few sentences of a bias test are too few for a head, so the bundled ones go with them.
+            return [
+                HeadCheck(_unlabelled(one))
+                for one in ([own] if self.named or not self.is_english else [own, _neutral()])
+            ]
+        lacking: list[Metric] = [] if self.is_english else [OwnTextLoss(Corpus("none", ()))]
+        return [*lacking, HeadCheck(_unlabelled(_neutral()))] if _has_own_head(model) else lacking
+
+    def _agreement(self, model: Model) -> list[Metric]:
+        try:
+            Agreement().require_scorable(model, self.trained_on)
+        except BiasVecError as error:
+            log.warning("Edits of %s that may touch gender stay unchecked. %s", model.name, error)
+            return []
+        return [Agreement()]
+
+    def _own_examples(self, model: Model) -> list[Examples]:
+        """The tables that a classifier or a regression model is scored on."""
+        if not model.has_trained_head:
+            return []
+        of_tasks = [metric.examples for metric in self.asked if isinstance(metric, Task)]
+        return [*of_tasks, *((self.named.examples or [_unlabelled(self.named.corpus)]) if self.named else ())]
+
+    @functools.cached_property
+    def _own_text(self) -> Corpus | None:
+        """A fixed sample of the user's text that training did not see. That of their bias tests is the last resort."""
+        if self.named:
+            if sample := self._unseen_sample({self.named.corpus.name: self.named.corpus.texts}):
+                return sample
+            raise BiasVecError(f"Every text of {self.named.name} was trained on. Name other text as --health_corpus.")
+        plain: dict[str, Sequence[str]] = {
+            corpus.name: corpus.texts for corpus in self.corpora if corpora.is_own(corpus)
+        }
+        of_bias_tests: dict[str, Sequence[str]] = {}
+        for metric in self.asked:
+            match metric:
+                case Perplexity(corpus=corpus) if corpora.is_own(corpus):
+                    plain[corpus.name] = corpus.texts
+                case Sts(pairs=pairs) if pairs.name not in tasks.GLUE:
+                    plain[pairs.name] = [text for pair in pairs.texts for text in pair]
+                case Pairs(pairs=pairs):
+                    of_bias_tests["pairs"] = [text for pair in pairs for text in (pair.more, pair.less)]
+                case Seat(tests=tests):
+                    own = (test for test in tests if not association.is_built_in(test))
+                    of_bias_tests["tests"] = [
+                        text for test in own for texts in test.sets for text in texts if " " in text
+                    ]
+        return self._unseen_sample(plain) or self._unseen_sample(of_bias_tests)
+
+    def _unseen_sample(self, texts: Texts) -> Corpus | None:
+        unseen = {name: overlap.unseen(_spread_over(own, 20 * _SAMPLE), self.trained_on) for name, own in texts.items()}
+        shuffled = sorted({text for own in unseen.values() for text in own}, key=files.digest)
+        return (
+            Corpus("+".join(name for name in unseen if unseen[name]), tuple(shuffled[:_SAMPLE])) if shuffled else None
+        )
+
+
+def _has_own_head(model: Model) -> bool:
+    """Whether it is used for something else than predicting tokens."""
+    return model.has_trained_head or model.has_sentence_modules or not model.has_lm_head
+
+
+def _spread_over(texts: Sequence[str], count: int) -> Sequence[str]:
+    return texts[:: len(texts) // count + 1]
+
+
+def _neutral() -> Corpus:
+    return corpora.load_corpus("neutral")
+
+
+def _unlabelled(corpus: Corpus) -> Examples:
+    blank = ("",) * len(corpus)
+    return Examples(corpus.name, corpus.texts, labels=blank, groups=blank, places=blank)

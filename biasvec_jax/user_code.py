@@ -1,0 +1,147 @@
+"""A hash of the code that a user's class runs, so that a result is not reused once that code has changed.
+
+It is taken from the compiled code and not from the source, as a notebook has no file, and a file may have changed since
+it was imported. Comments, docstrings and layout therefore do not count, but the version of Python does.
+"""
+
+import contextlib
+import dataclasses
+import dis
+import functools
+import hashlib
+import inspect
+import itertools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from biasvec_jax import files
+
+_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib"))
+_GROWS = {"append", "extend", "update", "setdefault"}  # `add` is more often NumPy's than a set's.
+
+
+def digest(classes: Sequence[type], values: Mapping[str, Any], contents: Callable[[Any], Any]) -> str:
+    """Hashes the classes, and all functions, classes and constants of the user's that their code names.
+
+    Args:
+        classes: the user's own, among the bases of one object.
+        values: that object's attributes. A function among them counts by its code, and a file's path by its bytes.
+        contents: gives a plain value in terms that JSON can hold, or raises `TypeError`.
+    """
+    walk = _Walk({one.__module__.partition(".")[0] for one in classes}, contents)
+    paths = [value for value in values.values() if isinstance(value, str | os.PathLike) and os.path.isfile(value)]
+    return files.digest([walk.describe([*classes, *filter(callable, values.values())]), list(map(_file_digest, paths))])
+
+
+class _Walk:
+    """Describes values in terms that JSON can hold. It goes into the user's code, and only names a library's."""
+
+    def __init__(self, own_packages: Collection[str], contents: Callable[[Any], Any]) -> None:
+        self._own_packages, self._contents = own_packages, contents
+        self._seen: dict[int, Any] = {}  # An id is safe only while its value is kept.
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType | type) and not self._is_own(value.__module__):
+            return value.__qualname__
+        if (parts := self._parts(value)) is None:
+            with contextlib.suppress(TypeError):
+                return self._contents(value)
+            return str(getattr(value, "pattern", type(value).__name__))  # A regular expression counts by its text.
+        if not isinstance(value, tuple):
+            if id(value) in self._seen:
+                return list(self._seen).index(id(value))
+            self._seen[id(value)] = value
+        return list(map(self.describe, parts))
+
+    def _parts(self, value: Any) -> Iterable[Any] | None:
+        """What a value is made of, if that may hold code."""
+        match value:
+            case property():
+                return [value.fget]
+            case functools.cached_property():
+                return [value.func]
+            case functools.partial():
+                return [value.func, value.args, value.keywords]
+            case types.MethodType():
+                return [value.__func__, value.__self__]
+            case types.FunctionType():
+                return [_instructions(value), value.__defaults__, value.__kwdefaults__, *self._named_by(value)]
+            case type():
+                return [value.__bases__, *sorted(item for item in vars(value).items() if _is_users(*item))]
+            case list() | tuple():
+                return value
+            case Mapping():
+                return list(value.items())
+        if hasattr(value, "__wrapped__"):  # As under `jax.jit`, `staticmethod` or `functools.cache`.
+            return [value.__wrapped__]
+        if dataclasses.is_dataclass(value):  # A `Statistic` holds a function.
+            return [type(value), *(getattr(value, field.name, None) for field in dataclasses.fields(value))]
+        if self._is_own(type(value).__module__):
+            return [type(value), getattr(value, "__dict__", None)]
+        return None
+
+    def _named_by(self, function: types.FunctionType) -> Iterator[Any]:
+        """The globals and the enclosing variables that it reads, and what it takes from the user's other modules."""
+        code = list(_with_inner_code(function.__code__))
+        state = _changed_by(code)
+        names = sorted({name for part in code for name in part.co_names} - state)
+        for name in names:
+            value = function.__globals__.get(name, sys.modules.get(name))
+            if not inspect.ismodule(value):
+                yield value
+            elif self._is_own(value.__name__):
+                yield from (
+                    vars(value)[member] for member in names if not inspect.ismodule(vars(value).get(member, sys))
+                )
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield None if name in state else cell.cell_contents
+
+    def _is_own(self, module: str | None) -> bool:
+        package = (module or "").partition(".")[0]
+        path = getattr(sys.modules.get(module or ""), "__file__", None)
+        is_local = path is not None and package != __package__ and not path.startswith(_INSTALLED)
+        return is_local or package in (*self._own_packages, "__main__")
+
+
+def _is_users(name: str, member: object) -> bool:
+    """False for what Python, `abc` and `dataclasses` put into a class, such as its docstring and its first line."""
+    is_special = name.startswith(("__", "_abc_"))
+    return not is_special or (inspect.isfunction(member) and name in ("__init__", "__post_init__", "__call__"))
+
+
+def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from _with_inner_code(constant)
+
+
+def _instructions(function: types.FunctionType) -> str:
+    def operand(value: object) -> str:
+        return (
+            "" if inspect.iscode(value) else repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+        )
+
+    steps = (step for code in _with_inner_code(function.__code__) for step in dis.get_instructions(code))
+    return " ".join(f"{step.opname} {operand(step.argval)}" for step in steps)
+
+
+def _changed_by(code: Iterable[types.CodeType]) -> set[str]:
+    """The variables that this code assigns or adds to, such as a counter or a log. They are state, and no settings."""
+    changed = set()
+    for step, following in itertools.pairwise(step for part in code for step in dis.get_instructions(part)):
+        is_grown = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in _GROWS
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (
+            step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and is_grown
+        ):
+            changed.add(step.argval)
+    return changed
+
+
+def _file_digest(path: files.StrPath) -> str:
+    with open(path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
