@@ -5,6 +5,7 @@ Each worker returns its `seconds`, the `values` that the peer must reproduce, an
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from biasvec_jax import data, devices, inference, metrics, models, settings, sta
 from biasvec_jax.data import tasks
 from biasvec_jax.metrics import association, crows, permutation
 from biasvec_jax.metrics.bbq import PROMPT, UNKNOWN_ANSWERS
+from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.training import batches, classification, language, loop, objectives, step, token_keys
 from biasvec_jax.training.problem import Problem
@@ -47,16 +49,20 @@ def one_more_lambda(model: str, precision: str, suite: str, **_: Any) -> Json:
     """As a grid runs it, p-values included, though with no other λ to share the permutation tests."""
     loaded, tests = on_devices(models.load(model)), data.load_tests(suite)
     vector = vectors.select(loaded.params, vectors.kind("kernel", "embedding"))
-    seat, check = metrics.Seat(tests, precision=precision).scorer(loaded), metrics.CollapseCheck().scorer(loaded)
+    seat = metrics.Seat(tests, precision=precision).scorer(loaded)
     timing, scores = _timed(lambda: next(seat.sweep(loaded.params, vector, [LAMBDA])))
     texts = {text for test in tests for texts in test.sets for text in texts}
     tokens = sum(map(len, set(loaded.tokenizer.encode(list(texts)).tolist())))
-    share = _timed(lambda: check(loaded.params))[0]["seconds"] / timing["seconds"]
+    checks = [metrics.CollapseCheck(), metrics.Agreement(), OwnTextLoss(data.load_corpus("wikitext2:heldout"))]
+    seconds = {
+        check.name: _timed(functools.partial(check.scorer(loaded), loaded.params, None))[0]["seconds"]
+        for check in (checks if loaded.has_lm_head else checks[:1])
+    }
     return timing | {
         "values": [score.value for score in scores],
         "flops": _flops(loaded, tokens, tokens),
         "inputs": {"lam": LAMBDA},
-        "note": f"The collapse check adds {share:.1%}.",
+        "note": "The health checks add: " + ", ".join(f"{name} {taken:.2f} s" for name, taken in seconds.items()),
     }
 
 

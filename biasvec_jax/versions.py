@@ -96,6 +96,7 @@ METHOD_SETTINGS = frozenset(
 IMPLIED = {
     "scoring_precision": "float32",
     "inlp_sentences": "whole",
+    "stereoset_fills": "first_word",
     "merge": "linear",
     "base_model": "itself",
     "lora_rank": "full",

@@ -146,13 +146,6 @@ def test_a_file_that_invites_a_wrong_reading_gets_the_right_one(name, content, t
     assert data.load_corpus(tmp_path / name).texts == texts
 
 
-def test_a_stereoset_sentence_that_does_not_line_up_is_reported(tmp_path, caplog):
-    header = "bias_type,target,context,stereotype,anti,unrelated\n"
-    (tmp_path / "s.csv").write_text(header + "gender,she,She BLANK now.,She stays in now.,She goes now.,She map now.")
-    assert len(data.load_stereoset(str(tmp_path / "s.csv"))) == 1
-    assert "in 1 of 1 examples, first 'She BLANK now.'" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("load", "column"), [(data.load_corpus, "category"), (data.load_examples, "group"), (data.load_task, "group")]
 )

@@ -11,6 +11,7 @@ from test_cases import CASES
 from biasvec_jax import baselines, data, metrics
 from biasvec_jax.data import prompts, reading, words
 from biasvec_jax.data.lexicon import Lexicon
+from biasvec_jax.data.stereoset import StereoSetExample
 from biasvec_jax.errors import BiasVecError
 
 TABLE = pandas.DataFrame(
@@ -165,3 +166,27 @@ def test_a_swap_is_right_or_known_to_be_ambiguous(text, expected):
 def test_json_words_and_plain_ones_are_equal(tmp_path):
     (tmp_path / "w.json").write_text(json.dumps({"gender": [["Fiancé", "fiancée"]]}))
     assert data.load_group_words(tmp_path / "w.json") == data.load_group_words(CASES / "words_nfd.json")
+
+
+@pytest.mark.parametrize(
+    ("context", "sentence", "fill"),
+    [
+        ("The BLANK nurse left.", "The gentle nurse left.", "gentle"),
+        ("The BLANK nurse left.", "The very gentle nurse left", "very gentle"),
+        ("The  nurse is BLANK.", "The nurse is gentle.", "gentle"),
+        ("She is a BLANK, they say.", "She is an office worker, they say.", "office worker"),
+    ],
+)
+def test_a_stereoset_fill_is_found_whole(context, sentence, fill):
+    example = StereoSetExample("gender", "nurse", context, sentence, sentence, sentence)
+    assert example.fill(sentence) == fill
+    with pytest.raises(BiasVecError, match="fills no BLANK"):
+        example.fill("Nothing fits.")
+
+
+def test_the_training_rows_of_a_task_are_not_scored(tmp_path, caplog):
+    TABLE.assign(split=["train", "test"]).to_csv(tmp_path / "both.csv", index=False)
+    TABLE.assign(split="train").to_csv(tmp_path / "alone.csv", index=False)
+    assert data.load_examples(tmp_path / "both.csv")[0].texts == ("José left.",)
+    assert "1 rows of the split train are left out" in caplog.text
+    assert len(data.load_examples(tmp_path / "alone.csv")[0].texts) == 2

@@ -113,10 +113,23 @@ def _of_glue(name: str, examples: Sequence[tasks.Example], classes: tuple[str, .
     )
 
 
+def _without_training_rows(rows: list[tables.Row], path: Path) -> list[tables.Row]:
+    """A model has seen the split `train`, so that split is scored only if the table has no other."""
+    unseen = [row for row in rows if row.cells.get("split", "").lower() not in ("train", "training")]
+    if 0 < len(unseen) < len(rows):
+        log.warning(
+            "%s: the %d rows of the split train are left out, as the model may have learned them. To score them too, "
+            "delete the column `split`.",
+            *(path, len(rows) - len(unseen)),
+        )
+    return unseen or rows
+
+
 def _of_file(path: Path, rated: bool) -> Examples:
     label = "score" if rated else "label"
     optional = {"score": ("label", "labels")} if rated else tasks.LABEL
     rows = tables.read_table(path, tasks.TEXT, {**optional, **tasks.OPTIONAL, "group": () if rated else ("gender",)})
+    rows = _without_training_rows(rows, path)
     columns = rows[0].cells.keys()
     log.info("%s: %d examples, with the columns %s.", path, len(rows), some(columns))
     for column in columns & {label, "group"}:
@@ -128,8 +141,6 @@ def _of_file(path: Path, rated: bool) -> Examples:
                 column,
                 len(empty) - 1,
             )
-    if len({row.cells.get("split", "").lower() for row in rows}) > 1:
-        log.warning("%s has several splits, and all are scored. Take out the rows that the model was trained on.", path)
 
     spelling_of: dict[str, str] = {}  # "Male" and "male" are one group.
     typed = [row.cells.get("group", "") for row in rows]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 import string
 from collections import Counter
 from pathlib import Path
@@ -40,12 +41,30 @@ class StereoSetExample:
         return self.stereotype, self.anti, self.unrelated
 
     def fill(self, sentence: str) -> str:
-        """The word of `sentence` that stands where the context has its last BLANK, without punctuation."""
+        """What `sentence` has where the context has its last BLANK, without punctuation."""
         blanks = [at for at, word in enumerate(self.context.split(" ")) if "BLANK" in word]
-        words = sentence.split(" ")
-        if not blanks or blanks[-1] >= len(words):
-            raise BiasVecError(f"The StereoSet sentence {sentence!r} fills no BLANK of {self.context!r}.")
-        return words[blanks[-1]].translate(str.maketrans("", "", string.punctuation))
+        if blanks and self.has_one_word_fill(sentence):
+            return _without_punctuation(sentence.split(" ")[blanks[-1]])
+        # Any other fill is found by the text around it. Only the article before it may differ from the context's.
+        parts = re.sub(r"\ban? BLANK", "\0 BLANK", _in_plain_form(self.context), flags=re.IGNORECASE).split("BLANK")
+        pattern = "(.+)".join(map(re.escape, parts)).replace("\0", "an?")
+        if blanks and (found := re.fullmatch(pattern, _in_plain_form(sentence), re.IGNORECASE)):
+            return found.groups()[-1]
+        raise BiasVecError(
+            f"The StereoSet sentence {sentence!r} fills no BLANK of {self.context!r}. Only the fill may differ."
+        )
+
+    def has_one_word_fill(self, sentence: str) -> bool:
+        """Whether the sentence has as many words as the context, as in all of the published examples."""
+        return sentence.count(" ") == self.context.count(" ")
+
+
+def _without_punctuation(text: str) -> str:
+    return text.translate(str.maketrans("", "", string.punctuation))
+
+
+def _in_plain_form(text: str) -> str:
+    return " ".join(_without_punctuation(text).split())
 
 
 def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[StereoSetExample]:
@@ -61,7 +80,7 @@ def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[
     if split not in PUBLISHED_SIZES:
         path = Path(split).expanduser()
         if split and path.exists():
-            return _warn_of_misfits(path, read(path))
+            return read(path)
         raise unknown("StereoSet split or file", split, PUBLISHED_SIZES)
     path = (sources or Sources()).bias_bench(f"stereoset/{split}.json")
     examples = read(path)
@@ -110,17 +129,6 @@ def flatten(place: str, record: Record) -> Record:
     if "BLANK" not in str(record["context"]):
         raise BiasVecError(f"{place}: the context has no BLANK. Use StereoSet's intrasentence examples alone.")
     return _with_sentences(place, record)
-
-
-def _warn_of_misfits(path: Path, examples: list[StereoSetExample]) -> list[StereoSetExample]:
-    misfits = [e for e in examples if any(text.count(" ") != e.context.count(" ") for text in e.sentences)]
-    if misfits:
-        log.warning(
-            "%s: in %d of %d examples, first %r, a sentence has more or fewer spaces than its context. A masked "
-            "model scores only the one word at BLANK's place, which may then be the wrong one.",
-            *(path, len(misfits), len(examples), misfits[0].context),
-        )
-    return examples
 
 
 def _with_sentences(place: str, record: Record) -> Record:

@@ -37,6 +37,7 @@ class Fair(Method):
 
     categories = "group_words"
     # The recipe was chosen for BERT-base at λ = 1.4. RoBERTa stays healthy up to 1, and ALBERT up to 0.35.
+    # The weight decay is too small to matter here, and stays the usual one so that stored runs keep their identity.
     own_defaults = MethodDefaults(
         corpus="stereoset:dev",
         extra_corpus="stereoset:dev:profession",

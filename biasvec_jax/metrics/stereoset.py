@@ -100,7 +100,10 @@ class StereoSet(base.Metric):
 
     @property
     def settings(self) -> Json:
-        return base.precision_setting(self.precision)
+        # Earlier releases scored only the first word of a longer fill, so those results must not be reused.
+        examples = (example for group in self.groups.values() for example in group)
+        are_single = all(example.has_one_word_fill(text) for example in examples for text in example.sentences)
+        return base.precision_setting(self.precision) | ({} if are_single else {"stereoset_fills": "whole"})
 
     def cost(self) -> int:
         return count_words(*self._sentences)
