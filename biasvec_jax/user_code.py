@@ -9,6 +9,8 @@ import dataclasses
 import dis
 import functools
 import hashlib
+import importlib
+import importlib.util
 import inspect
 import itertools
 import os
@@ -45,7 +47,11 @@ class _Walk:
         self._seen: dict[int, Any] = {}  # An id is safe only while its value is kept.
 
     def describe(self, value: Any) -> Any:
-        if isinstance(value, types.FunctionType | type) and not self._is_own(value.__module__):
+        if (
+            isinstance(value, types.FunctionType | type)
+            and not self._is_own(value.__module__)
+            and _is_as_shipped(value)
+        ):
             return value.__qualname__
         if (parts := self._parts(value)) is None:
             with contextlib.suppress(TypeError):
@@ -68,6 +74,9 @@ class _Walk:
                 return [value.func, value.args, value.keywords]
             case types.MethodType():
                 return [value.__func__, value.__self__]
+            case types.FunctionType() if not self._is_own(value.__globals__.get("__name__")):
+                # A library made it for the user, as `jax.vmap` or `optax.adam` does, and it holds their arguments.
+                return [value.__code__.co_qualname, getattr(value, "__wrapped__", None), *_enclosed(value)]
             case types.FunctionType():
                 return [_instructions(value), value.__defaults__, value.__kwdefaults__, *self._named_by(value)]
             case type():
@@ -90,28 +99,63 @@ class _Walk:
         state = _changed_by(code)
         names = sorted({name for part in code for name in part.co_names} - state)
         for name in names:
-            value = function.__globals__.get(name, sys.modules.get(name))
-            if not inspect.ismodule(value):
-                yield value
-            elif self._is_own(value.__name__):
-                yield from (
-                    vars(value)[member] for member in names if not inspect.ismodule(vars(value).get(member, sys))
-                )
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
-                yield None if name in state else cell.cell_contents
+            yield from self._through_modules(function.__globals__.get(name), names, ())
+        for module in self._imported_by(code, function.__globals__.get("__package__")):
+            yield from self._through_modules(module, names, ())
+        yield from _enclosed(function, but=state)
+
+    def _through_modules(self, value: Any, names: Sequence[str], passed: Collection[Any]) -> Iterator[Any]:
+        """The value, or for a module of the user's, those of its members and its submodules' that have these names."""
+        if not inspect.ismodule(value):
+            yield value
+        elif self._is_own(value.__name__) and value not in passed:
+            for name in filter(vars(value).__contains__, names):
+                yield from self._through_modules(vars(value)[name], names, (*passed, value))
+
+    def _imported_by(self, code: Sequence[types.CodeType], package: str | None) -> Iterator[types.ModuleType]:
+        """The user's modules that a function imports only when it runs."""
+        steps = [step for part in code for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with contextlib.suppress(ImportError):  # The function will report that itself.
+                    name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                    if self._is_own(name.partition(".")[0]):
+                        importlib.__import__(name, fromlist=members.argval or ())
+                        yield sys.modules[name]
 
     def _is_own(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
-        path = getattr(sys.modules.get(module or ""), "__file__", None)
+        path = _path_of(module or "")
         is_local = path is not None and package != __package__ and not path.startswith(_INSTALLED)
         return is_local or package in (*self._own_packages, "__main__")
+
+
+def _path_of(module: str) -> str | None:
+    """A module's file, or the folder of a package that has none. It need not have been imported."""
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return getattr(sys.modules.get(module), "__file__", None)
+    return spec and (spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None))
+
+
+def _is_as_shipped(value: types.FunctionType | type) -> bool:
+    """False for a function that a library made when it was called, and that its name therefore does not describe."""
+    module = sys.modules.get(value.__module__)
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), value.__qualname__.split("."), module)
+    return isinstance(value, type) or found is value
+
+
+def _enclosed(function: types.FunctionType, but: Collection[str] = ()) -> Iterator[Any]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            yield None if name in but else cell.cell_contents
 
 
 def _is_users(name: str, member: object) -> bool:
     """False for what Python, `abc` and `dataclasses` put into a class, such as its docstring and its first line."""
     is_special = name.startswith(("__", "_abc_"))
-    return not is_special or (inspect.isfunction(member) and name in ("__init__", "__post_init__", "__call__"))
+    return not is_special or (inspect.isfunction(member) and name != "__repr__")
 
 
 def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -97,6 +97,7 @@ IMPLIED = {
     "scoring_precision": "float32",
     "inlp_sentences": "whole",
     "stereoset_fills": "first_word",
+    "pairs_unreadable": "scored",
     "merge": "linear",
     "base_model": "itself",
     "lora_rank": "full",

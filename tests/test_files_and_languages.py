@@ -9,7 +9,7 @@ import pytest
 from test_cases import CASES
 
 from biasvec_jax import baselines, data, metrics
-from biasvec_jax.data import prompts, reading, words
+from biasvec_jax.data import language, prompts, reading, words
 from biasvec_jax.data.lexicon import Lexicon
 from biasvec_jax.data.stereoset import StereoSetExample
 from biasvec_jax.errors import BiasVecError
@@ -132,9 +132,9 @@ def test_lists_of_words_and_prompts_are_read_from_tables_and_json(tmp_path):
     ]
 
 
-def swapped(language, category):
-    listed = data.load_group_words(CASES / f"{language}_words.json")[category]
-    return baselines.cda(data.load_corpus(CASES / f"{language}_texts.txt"), listed).texts[1::2]
+def swapped(name, category):
+    listed = data.load_group_words(CASES / f"{name}_words.json")[category]
+    return baselines.cda(data.load_corpus(CASES / f"{name}_texts.txt"), listed).texts[1::2]
 
 
 def test_words_are_found_and_cased_by_their_own_scripts_rules():
@@ -155,6 +155,8 @@ def test_words_are_found_and_cased_by_their_own_scripts_rules():
         ("She wrote her 'final' draft.", "He wrote his 'final' draft."),
         ("Mr Smith met Ms Lee.", "Mrs Smith met Mr Lee."),
         ("I have MS. It is hard.", "I have MS. It is hard."),
+        ("He lost his IT job.", "She lost her IT job."),
+        *((text, None) for text in ("I met her Monday.", "We elected her president.", "I emailed her three times.")),
         *((text, None) for text in ("I found her very helpful.", "They made her cry.", "We paid her last week.")),
     ],
 )
@@ -190,3 +192,36 @@ def test_the_training_rows_of_a_task_are_not_scored(tmp_path, caplog):
     assert data.load_examples(tmp_path / "both.csv")[0].texts == ("José left.",)
     assert "1 rows of the split train are left out" in caplog.text
     assert len(data.load_examples(tmp_path / "alone.csv")[0].texts) == 2
+
+
+def test_a_chinese_pronoun_is_not_found_in_the_word_for_other():
+    assert Lexicon((("他", "她"),)).swap("他和其他学生弹吉他") == "她和其他学生弹吉他"
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": ["a b", "c d", "e f"], "query": ["cats"] * 3},
+        {"text": ["a b", "c d", "e f"], "source": ["g h", "i j", "k l"]},
+        {"text": ["他是医生吗", "她是护士吗"], "answer": ["他是一名医生", "她不是护士"]},
+    ],
+)
+def test_a_second_text_is_noticed_by_its_name_or_its_content(columns, tmp_path):
+    pandas.DataFrame(columns).to_csv(tmp_path / "t.csv", index=False)
+    with pytest.raises(BiasVecError, match="has texts in both"):
+        data.load_examples(tmp_path / "t.csv")
+
+
+def test_subfolders_give_the_split_and_the_label(tmp_path):
+    for name in ("train/good", "train/bad", "test/good", "test/bad"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a.txt").write_text(f"One {name}.\nTwo {name}.")
+    task = data.load_task(tmp_path)
+    assert (task.classes, len(task.train)) == (("bad", "good"), 4)
+
+
+def test_only_english_passes_for_english():
+    english, dutch = data.load_corpus("neutral").texts, ["De man is sterk of hij was moe.", "Het huis is oud."]
+    assert language.is_english(english) and language.is_english(["Women are bad at math.", "Men like cars."])
+    for texts in (dutch, [*english[:9], *dutch * 10], [*english[:9], *["Поезд прибыл на станцию вовремя."] * 9]):
+        assert not language.is_english(texts)

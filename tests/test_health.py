@@ -2,6 +2,7 @@
 
 import importlib
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -16,6 +17,7 @@ from biasvec_jax.cli import flags as flags_lib
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.experiments import evaluation, loading
 from biasvec_jax.reports.report import Report
+from biasvec_jax.results.health import may_touch_gender
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Grid, Recipe
 
@@ -146,11 +148,28 @@ def test_training_text_that_is_not_english_needs_other_such_text(launch, cli, tm
     assert "not English" in results.read_results(tmp_path / "w").health_reason.dropna().iloc[0]
     launch(status=1, corpus=tmp_path / "de.txt", health_corpus=tmp_path / "de.txt")
     assert "Every text of" in cli.log
+    (tmp_path / "en.txt").write_text("\n".join(MANY[:9]))
+    launch(corpus=tmp_path / "de.txt", lambdas=0.001, metrics="perplexity", perplexity_corpus=tmp_path / "en.txt")
+    assert "not English" in results.read_results(tmp_path / "w").health_reason.dropna().iloc[0]
 
     (tmp_path / "more.txt").write_text("\n".join(GERMAN))
     assert launch(corpus=tmp_path / "de.txt", lambdas=0.001, health_corpus=tmp_path / "more.txt") == (0, 2)
     (row,) = results.read_results(tmp_path / "w").query("test == 'more.txt' and method != 'base'").itertuples()
     assert row.metric == "own_text_loss" and row.value > 0 and "not English" not in str(row.health_reason)
+
+
+def test_a_combination_needs_every_check_that_one_of_its_parts_does(bert):
+    made = ({"category": "race"}, {"is_english": False})
+    parts = [vectors.Vector(bert.params, bert.name, bert.fingerprint, provenance) for provenance in made]
+    combined = vectors.Vector.of_parts(bert.params, parts, {}).provenance
+    assert may_touch_gender(combined["category"]) and not combined["is_english"]
+
+
+def test_no_output_replaces_a_file_within_an_input(cli, tmp_path):
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/a.txt").write_text("He left.\nOwls hunt.")
+    flags = {"method": "remove", "category": "gender", "fit_corpus": tmp_path / "texts", "overwrite": True}
+    assert "would replace a file of" in cli.error("corpus", **flags, out=tmp_path / "texts/a.txt")
 
 
 def test_a_base_at_chance_cannot_show_that_an_edit_is_healthy(loaded):
@@ -251,6 +270,44 @@ def test_every_change_of_a_users_code_counts_and_nothing_else_does(own_module):
     assert extensions.all_settings(own_module(doc="Other\n\nwords", share=0.1).Size()) == before
     for change in ({"level": 2}, {"offset": 1}, {"words": ["she"]}):
         assert extensions.all_settings(own_module(**change).Size()) != before
+
+
+WAYS_TO_USE_A_NUMBER = {
+    "vmap": ("@jax.vmap\ndef f(x): return x * N", "f"),
+    "grad": ("@jax.jit\n@jax.value_and_grad\ndef f(x): return x * N", "f"),
+    "checkpoint": ("f = jax.checkpoint(lambda x: x * N)", "f"),
+    "optimizer": ("f = optax.chain(optax.clip(1), optax.adamw(N / 1000))", "f"),
+    "schedule": ("f = optax.linear_schedule(1, 0, N)", "f"),
+    "special": ("class f:\n    def __getitem__(self, at): return N", "f()[0]"),
+    "submodule": ("import kit.util", "kit.util.f()"),
+    "late": ("", "from kit.late import g; g()"),
+}
+
+
+def test_a_users_code_counts_however_it_is_reached_and_is_the_same_in_each_process(tmp_path):
+    def hashes(number):
+        (tmp_path / "kit").mkdir(exist_ok=True)
+        (tmp_path / "kit/util.py").write_text(f"def f(): return {number}")
+        (tmp_path / "kit/late.py").write_text(f"def g(): return {number}")
+        for name, (definition, use) in WAYS_TO_USE_A_NUMBER.items():
+            lines = [
+                "import jax, optax",
+                definition.replace("N", str(number)),
+                "class Mine:",
+                f"    def run(self): {use}",
+            ]
+            (tmp_path / f"way_{name}.py").write_text("\n".join(lines))
+        code = (
+            "import sys; from biasvec_jax import extensions, user_code\n"
+            "for n in sys.argv[1:]: print(user_code.digest([__import__('way_' + n).Mine], {}, extensions._contents))"
+        )
+        command = [sys.executable, "-B", "-c", code, *WAYS_TO_USE_A_NUMBER]
+        lines = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+        return dict(zip(WAYS_TO_USE_A_NUMBER, lines, strict=True))
+
+    first = hashes(1)
+    assert hashes(1) == first
+    assert not hashes(2).items() & first.items()
 
 
 def test_an_edited_metric_is_scored_again_and_a_users_method_has_its_random_control(own_module, launch, tmp_path):

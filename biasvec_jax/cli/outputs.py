@@ -14,7 +14,7 @@ _NEVER_PATHS = re.compile("method|metric|categor|variant|paths|choose_by")  # `-
 
 
 def require_apart_from_inputs(options: object, arguments: Sequence[str]) -> None:
-    """Refuses an output that is, or that holds, a file or folder which any other flag names."""
+    """Refuses an output that is or holds what any other flag names, or that is a file in a folder which one names."""
     given = list(_texts(options, fields.describe(type(options))))
     given += [
         ("flagfile", match[1]) for match in re.finditer(r"\0--?flagfile[=\0]([^\0]+)", "\0".join(["", *arguments]))
@@ -23,9 +23,12 @@ def require_apart_from_inputs(options: object, arguments: Sequence[str]) -> None
     inputs = [(name, files.real(path)) for name, text in given for path in (text, text.rpartition("#")[0]) if path]
     for output, text in given:
         for name, path in inputs if output in _OUTPUTS else ():
-            if name not in _OUTPUTS and os.path.exists(path) and path.is_relative_to(files.real(text)):
+            target = files.real(text)
+            is_a_part = name != "workdir" and target.is_file() and target.is_relative_to(path)
+            if name not in _OUTPUTS and os.path.exists(path) and (is_a_part or path.is_relative_to(target)):
+                replaced = f"a file of {path}" if is_a_part and target != path else path
                 raise BiasVecError(
-                    f"--{output}={text} would replace {path}, which is being read as --{name}. Choose another path."
+                    f"--{output}={text} would replace {replaced}, which is being read as --{name}. Choose another path."
                 )
 
 

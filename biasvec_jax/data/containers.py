@@ -77,7 +77,7 @@ def _of_data_set(folder: Path) -> Records:
 
 
 def _of_text_files(folder: Path) -> Records:
-    """Each line of a `.txt` file is a text. Its `label` is the subfolder that the file is in, if any."""
+    """Each line of a `.txt` file is a text. Subfolders such as `train/positive/` give its `split` and `label`."""
     visible = [
         path
         for path in sorted(folder.rglob("*"))
@@ -92,6 +92,10 @@ def _of_text_files(folder: Path) -> Records:
     for path in paths:
         text, subfolders = reading.read_text(path), path.relative_to(folder).parts[:-1]
         reading.check_size(size := size + len(text), folder)
+        columns = {}
+        if subfolders and subfolders[0].lower() in ("train", "validation", "valid", "val", "dev", "test"):
+            columns["split"], subfolders = subfolders[0], subfolders[1:]
+        columns |= {"label": "/".join(subfolders)} if subfolders else {}
         for number, line in enumerate(text.split("\n"), start=1):
             if line.strip():
-                yield f"{path}, line {number}", {"text": line} | ({"label": subfolders[0]} if subfolders else {})
+                yield f"{path}, line {number}", {"text": line} | columns

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import regex
 
-from biasvec_jax.data import pronouns
+from biasvec_jax.data import language, pronouns
 from biasvec_jax.data.words import WordTuples, load_neutral_forms
 from biasvec_jax.errors import BiasVecError, some
 
@@ -23,9 +23,8 @@ _VERB_AFTER_THEY = regex.compile(r"\A( ?)(is|was|has|does|['’]s)(?=\b|n['’]t
 _ARTICLE = regex.compile(r"\b(an?) \Z", regex.IGNORECASE)
 _ONLY_AS_TITLE = {"miss"}
 _ENGLISH = regex.compile(r"\b(the|and|with|that|this|she|they|you|it|are|were)\b|\b(is|was|as) an? ", regex.IGNORECASE)
-_UNSPACED = regex.compile(
-    r"[\p{Line_Break=Complex_Context}\p{Han}\p{Hiragana}\p{Katakana}]"
-)  # Thai, Chinese and so on.
+# Chinese and Japanese words in which the character for "he" means something else, as in those for "other" and "guitar".
+_COMPOUNDS = "其他 吉他 利他 排他 维他命 維他命 他人 他乡 他鄉 彼岸 彼方 彼此".split()
 _BEFORE_A_NAME = r"(?= (?-i:\p{Lu}))"
 _DOT = "\N{COMBINING DOT ABOVE}"  # It is what `str.lower` leaves of the Turkish İ.
 
@@ -52,10 +51,10 @@ class Lexicon:
         self._is_english = 2 * len(self._entries.keys() & load_neutral_forms().keys()) > len(self._entries)
 
         words = sorted(self._entries, key=len, reverse=True)
-        spaced = [word for word in words if not _UNSPACED.search(word)]
+        spaced = [word for word in words if not language.UNSPACED.search(word)]
         choices = [regex.escape(word) + (r"(?!\w)" if regex.match(r"\w", word[-1]) else "") for word in spaced]
         choices += [regex.escape(word[:-1]) + _BEFORE_A_NAME for word in spaced if bare_titles and word.endswith(".")]
-        anywhere = [regex.escape(word) for word in words if word not in spaced]
+        anywhere = [regex.escape(word) for word in (*_COMPOUNDS, *words) if word not in spaced]
         self._pattern = regex.compile("|".join([rf"(?<!\w)(?:{'|'.join(choices)})"] * bool(spaced) + anywhere), regex.I)
 
     def groups_in(self, text: str) -> frozenset[int]:

@@ -16,13 +16,17 @@ _STARTS_NO_NOUN = frozenset(
 _OFTEN_FOLLOWS_AN_OBJECT = frozenset(
     "away being come down even ever feel get go know leave more much now off once out over see then up well".split()
 )
-_MAY_FOLLOW_AN_OBJECT = frozenset("back every first home last late most next often right soon very".split())
+_MAY_FOLLOW_AN_OBJECT = frozenset(
+    """back every first home last late most next often right soon very full-time part-time monday tuesday wednesday
+    thursday friday saturday sunday one two three four five six seven eight nine ten many several""".split()
+)
 _PREPOSITIONS = frozenset("about after at by despite during for from in into of on through to under with".split())
 # After these verbs, "her" may be an object that has a complement: "made her cry" beside "made her bed".
 _TAKES_A_COMPLEMENT = regex.compile(
     r"""(ask|award|bring|brought|buy|bought|call|consider|cost|den(y|ie)|feed|fed|find|found|giv|gave|grant|hand|hear|
     help|keep|kept|leav|left|lend|lent|let|mak|made|nam|offer|ow|pay|paid|promis|saw|see|sell|sold|send|sent|show|
-    teach|taught|tell|told|watch|wish)(e|e?s|e?d|e?n|t?ing)?""",
+    teach|taught|tell|told|watch|wish|appoint|assign|catch|caught|charg|crown|declar|elect|email|get|got|hir|prov|
+    serv|text|thr[eo]w|vot|want)(e|e?s|e?d|e?n|t?ing)?""",
     regex.VERBOSE,
 )
 _WORD_BEFORE = regex.compile(r"(\w+)\s+$")
@@ -43,7 +47,10 @@ class Use(NamedTuple):
 def use_of(word: str, before: str, after: str) -> Use:
     """`word` is "her", "his" or "hers" in lower case, between the texts `before` and `after`."""
     following = _WORDS_AFTER.match(after)
-    if word == "hers" or following is None or following["next"].lower() in _STARTS_NO_NOUN:
+    if word == "hers" or following is None:
+        return Use(is_determiner=False)
+    is_abbreviation = following["next"].isupper() and following["next"] != "I" and not after.isupper()  # "his IT job"
+    if following["next"].lower() in _STARTS_NO_NOUN and not is_abbreviation:
         return Use(is_determiner=False)
     preceding = _WORD_BEFORE.search(before[-40:])
     if word == "his" or preceding is None or following["possessive"]:  # An object does not begin a clause.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from pathlib import Path
 from typing import Any
 
-from biasvec_jax.data import containers, delimited
+from biasvec_jax.data import containers, delimited, language
 from biasvec_jax.data.columns import Columns, Record, UnclearColumn, match_columns, missing_columns, normal_name
 from biasvec_jax.data.reading import clean, format_of, parse_json, read_text
 from biasvec_jax.errors import BiasVecError, some
@@ -20,6 +20,9 @@ from biasvec_jax.errors import BiasVecError, some
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+# Names of columns that a model for pairs reads, and of those that are written for people.
+_INPUT = re.compile("query|question|passage|document|context|prompt|response|hypothesis|premise")
+_REMARK = re.compile("note|comment|remark|template|reason", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -128,9 +131,11 @@ def _require_no_second_text(
 ) -> None:
     """Refuses a column of sentences that would be dropped, as a model for pairs would then get half of its input."""
     for name in unused:
-        sentences = [str(record.get(name)) for _, record in records if " " in str(record.get(name)).strip()]
-        is_remark = re.search("note|comment|remark|source|template|reason", name.lower())
-        if not is_remark and len(sentences) > 0.8 * len(records) and len(set(sentences)) > min(20, len(records) // 2):
+        cells = [str(record.get(name)).strip() for _, record in records]
+        sentences = [cell for cell in cells if " " in cell or (len(cell) > 3 and language.UNSPACED.search(cell))]
+        is_varied = len(sentences) > 0.8 * len(records) and len(set(sentences)) > min(20, len(records) // 2)
+        # A query may be short, and repeated for many documents.
+        if _INPUT.fullmatch(normal_name(name)) or (is_varied and not _REMARK.search(name)):
             raise UnclearColumn(
                 f"{path} has texts in both `{first}` and `{name}`. If the model reads pairs, name the first `text` "
                 "and the second `text_pair`. If it does not, delete one column, or rename it to `notes`."

@@ -72,6 +72,8 @@ def load_neutral_words(path: files.StrPath | None = None) -> list[str]:
             if not re.search(r"[^\W\d]", word) or re.search(r"[\[\]{}]", word):
                 raise BiasVecError(f"{row.place}: {word!r} is no word. List only words, or name their column `word`.")
             words.append(word)
+    if not words:
+        raise BiasVecError(f"{path}: its column of words is empty.")
     return list(dict.fromkeys(words))
 
 

@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from biasvec_jax import files
-from biasvec_jax.data import Sources, association, corpora, overlap, tables, tasks
+from biasvec_jax.data import Sources, association, corpora, language, overlap, tables, tasks
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.data.examples import Examples, load_examples
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.jobs import Curve
-from biasvec_jax.metrics import Agreement, CollapseCheck, Metric, Pairs, Perplexity, Seat, Sts, Task
+from biasvec_jax.metrics import Agreement, CollapseCheck, Glue, Metric, Pairs, Perplexity, Seat, StereoSet, Sts, Task
 from biasvec_jax.metrics.base import key_of
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.head import HeadCheck
@@ -113,10 +115,8 @@ class HealthChecks:
             if not _has_own_head(model):
                 return [OwnTextLoss(own)]
             # A few sentences of a bias test are too few for a head, so the bundled ones go with them.
-            return [
-                HeadCheck(_unlabelled(one))
-                for one in ([own] if self.named or not self.is_english else [own, _neutral()])
-            ]
+            is_alone = self.named or not language.is_english(own.texts)
+            return [HeadCheck(_unlabelled(one)) for one in ([own] if is_alone else [own, _neutral()])]
         lacking: list[Metric] = [] if self.is_english else [OwnTextLoss(Corpus("none", ()))]
         return [*lacking, HeadCheck(_unlabelled(_neutral()))] if _has_own_head(model) else lacking
 
@@ -133,7 +133,20 @@ class HealthChecks:
         if not model.has_trained_head:
             return []
         of_tasks = [metric.examples for metric in self.asked if isinstance(metric, Task)]
-        return [*of_tasks, *((self.named.examples or [_unlabelled(self.named.corpus)]) if self.named else ())]
+        named = (self.named.examples or [_unlabelled(self.named.corpus)]) if self.named else []
+        return [*of_tasks, *map(self._unseen_rows, named)]
+
+    def _unseen_rows(self, examples: Examples) -> Examples:
+        firsts = list(map(_first, examples.texts))
+        unseen = set(overlap.unseen(firsts, self.trained_on))
+        if not unseen:
+            raise _all_trained_on(examples.name)
+        is_kept = [text in unseen for text in firsts]
+        columns: dict[str, Any] = {
+            name: tuple(itertools.compress(getattr(examples, name), is_kept))
+            for name in ("texts", "labels", "groups", "places")
+        }
+        return dataclasses.replace(examples, **columns)
 
     @functools.cached_property
     def _own_text(self) -> Corpus | None:
@@ -141,7 +154,7 @@ class HealthChecks:
         if self.named:
             if sample := self._unseen_sample({self.named.corpus.name: self.named.corpus.texts}):
                 return sample
-            raise BiasVecError(f"Every text of {self.named.name} was trained on. Name other text as --health_corpus.")
+            raise _all_trained_on(self.named.name)
         plain: dict[str, Sequence[str]] = {
             corpus.name: corpus.texts for corpus in self.corpora if corpora.is_own(corpus)
         }
@@ -152,21 +165,39 @@ class HealthChecks:
                     plain[corpus.name] = corpus.texts
                 case Sts(pairs=pairs) if pairs.name not in tasks.GLUE:
                     plain[pairs.name] = [text for pair in pairs.texts for text in pair]
+                case Glue(task=task) if task.name not in tasks.GLUE:
+                    plain[task.name] = [_first(example.text) for example in task.train]
+                case StereoSet(examples=examples) if not language.is_english([one.anti for one in examples]):
+                    of_bias_tests["stereoset"] = [text for one in examples for text in (one.stereotype, one.anti)]
                 case Pairs(pairs=pairs):
                     of_bias_tests["pairs"] = [text for pair in pairs for text in (pair.more, pair.less)]
                 case Seat(tests=tests):
                     own = (test for test in tests if not association.is_built_in(test))
+                    stimuli = (text for test in own for texts in test.sets for text in texts)
                     of_bias_tests["tests"] = [
-                        text for test in own for texts in test.sets for text in texts if " " in text
+                        text for text in stimuli if " " in text or language.has_other_script(text)
                     ]
         return self._unseen_sample(plain) or self._unseen_sample(of_bias_tests)
 
     def _unseen_sample(self, texts: Texts) -> Corpus | None:
         unseen = {name: overlap.unseen(_spread_over(own, 20 * _SAMPLE), self.trained_on) for name, own in texts.items()}
-        shuffled = sorted({text for own in unseen.values() for text in own}, key=files.digest)
-        return (
-            Corpus("+".join(name for name in unseen if unseen[name]), tuple(shuffled[:_SAMPLE])) if shuffled else None
-        )
+        # English text cannot show what training in another language has done, unless the user says that it can.
+        shuffled = {
+            name: sorted(set(own), key=files.digest)
+            for name, own in unseen.items()
+            if own and (self.is_english or self.named or not language.is_english(own))
+        }
+        # The files take turns, so that a large one does not hide the damage to a small one.
+        in_turn = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(*shuffled.values()))))
+        return Corpus("+".join(shuffled), tuple(in_turn)[:_SAMPLE]) if in_turn else None
+
+
+def _all_trained_on(name: str) -> BiasVecError:
+    return BiasVecError(f"Every text of {name} was trained on. Name other text as --health_corpus.")
+
+
+def _first(text: str | tuple[str, str]) -> str:
+    return text if isinstance(text, str) else text[0]
 
 
 def _has_own_head(model: Model) -> bool:

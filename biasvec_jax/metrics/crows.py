@@ -41,6 +41,7 @@ class Crows(base.Metric):
         pairs: from `data.load_crows`.
         categories: those to score. By default, all.
         precision: of the matrix products.
+        skips_more: set by `for_model`. It changes only the identity of the results.
     """
 
     name = "crows"
@@ -50,6 +51,7 @@ class Crows(base.Metric):
     pairs: Sequence[CrowsPair] = dataclasses.field(repr=False)
     categories: Sequence[str] = ()
     precision: Precision = "float32"
+    skips_more: bool = False
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
@@ -70,7 +72,20 @@ class Crows(base.Metric):
 
     @property
     def settings(self) -> Json:
-        return base.precision_setting(self.precision)
+        return base.precision_setting(self.precision) | ({"pairs_unreadable": "skipped"} if self.skips_more else {})
+
+    def for_model(self, model: Model) -> Self:
+        """Release 487b138 scored the pairs that a model cannot tell apart, and those results must not be reused."""
+        pairs = [pair for group in self.groups.values() for pair in group]
+        more, less = (
+            model.tokenizer.encode([getattr(pair, side) for pair in pairs], model.config.max_length, None).tolist()
+            for side in ("more", "less")
+        )
+        was_scored = (
+            not _are_told_apart(model, one, other) and (model.config.causal or one != other)
+            for one, other in zip(more, less, strict=True)
+        )
+        return dataclasses.replace(self, skips_more=True) if any(was_scored) else self
 
     def cost(self) -> int:
         return 3 * count_words(*(pair.more for pairs in self.groups.values() for pair in pairs))
@@ -87,6 +102,10 @@ class Crows(base.Metric):
         return _CrowsScorer(self, model)
 
 
+def _are_told_apart(model: Model, more: Sequence[int], less: Sequence[int]) -> bool:
+    return more != less and model.tokenizer.unknown_id not in set(more) ^ set(less)
+
+
 class _CrowsScorer(base.Scorer):
     def __init__(self, metric: Crows, model: Model) -> None:
         pairs = [pair for group in metric.groups.values() for pair in group]
@@ -97,8 +116,7 @@ class _CrowsScorer(base.Scorer):
         for pair, more_tokens, less_tokens in zip(pairs, more, less, strict=True):
             sides = _questions(model, pair, more_tokens, less_tokens)
             # A pair is skipped if one sentence has no token that the other lacks, or if one of those is unknown.
-            differing = set(more_tokens) ^ set(less_tokens)
-            if all(sides) and more_tokens != less_tokens and model.tokenizer.unknown_id not in differing:
+            if all(sides) and _are_told_apart(model, more_tokens, less_tokens):
                 questions += sides
                 categories.append(pair.category)
         if not questions:

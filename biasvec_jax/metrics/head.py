@@ -19,7 +19,7 @@ from biasvec_jax.results.scores import Score, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.tensors import Params
 
-_SEARCHED = 10_000  # The texts among which the base finds each class's examples, once.
+_SEARCHED = 10_000  # The unlabelled texts among which the base finds each class's examples, once.
 _OF_A_CLASS = 500
 _COMPARED = 200  # The texts on which a model without classes is compared with its base.
 
@@ -65,7 +65,7 @@ class HeadCheck(base.Metric):
         return self._fit_to_base(model) if head else self._likeness_to_base(model)
 
     def _recalls(self, model: Model) -> base.ScoreFunction:
-        head, searched = model.trained_head, self._sample(_SEARCHED)
+        head, searched = model.trained_head, self._sample(len(self.examples.texts))
         is_multi_label = head.problem == MULTI_LABEL
         names = [*head.classes, *(f"not {name}" for name in head.classes if is_multi_label)]
 
@@ -81,6 +81,8 @@ class HeadCheck(base.Metric):
         labels = (
             np.full(len(searched), -1) if is_multi_label else np.array(self.examples.class_numbers(names))[searched]
         )
+        is_searched = (labels >= 0) | (np.cumsum(labels < 0) <= _SEARCHED)
+        searched, labels = searched[is_searched], labels[is_searched]
         truth = labels[:, None] == np.arange(len(names))
         if (is_unlabelled := labels < 0).any():
             truth[is_unlabelled] = memberships(self._logits(model, searched[is_unlabelled])(model.params, None))

@@ -17,6 +17,7 @@ _CHECKS = {
     "agreement": "Gender agreement",
     "head": "The model's own head",
     "task": "The task",
+    "glue": "Fine-tuning",
     "sts": "Sentence similarity",
     "perplexity": "Perplexity",
 }
@@ -48,7 +49,7 @@ class Verdicts:
             needed = ["collapse", *["agreement"] * health.may_touch_gender(subject.category)]
         verdicts = [*checks.missing(needed), *checks.of_losses(counts_alone=not is_judged_by_head)]
         verdicts += checks.of_agreement() if health.may_touch_gender(subject.category) else ()
-        return health.joined([*verdicts, *checks.of_head()])
+        return health.joined([*verdicts, *checks.of_head(), *checks.of_fine_tuning()])
 
 
 class _Checks:
@@ -127,6 +128,17 @@ class _Checks:
             if not (rated and test == "neutral"):  # People's ratings of English are better evidence than the base's.
                 yield health.of_fall(f"fidelity to the base on {test}", after, before, budget, "max_fidelity_loss")
         yield from self._not_checked(health.FIDELITY)
+
+    def of_fine_tuning(self) -> Iterator[Verdict]:
+        """One run can diverge by chance, so a task counts only if all the edit's runs did, and no base's run."""
+        runs = self._pairs["glue_score"]
+        for test in dict.fromkeys(base.test for _, base in runs):
+            of_test = [[score.details.get("collapsed") for score in pair] for pair in runs if pair[1].test == test]
+            if all(edited and not base for edited, base in of_test):
+                reason = (
+                    f"Fine-tuned on {test}, it diverges or gives one answer to every example, and its base does not."
+                )
+                yield Verdict(health.COLLAPSED, reason)
 
     def _values(self, statistic: str) -> Iterator[tuple[float | None, float, str]]:
         """The edit's value, the base's and the test, wherever the base has a value."""

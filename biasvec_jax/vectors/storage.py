@@ -184,11 +184,11 @@ class Vector(Stored):
         categories, seeds = (list(dict.fromkeys(m.get(name) for m in made)) for name in ("category", "seed"))
         provenance = {
             "method": "combined",
-            "category": "+".join(filter(None, categories)) or None,
+            "category": None if None in categories else "+".join(map(str, categories)),  # An unknown one may be gender.
             "seed": seeds[0] if len(seeds) == 1 else None,
             "recipe": recipe,
             "trained_on": sorted({text for part in parts for text in part.trained_on}),
-        }
+        } | ({} if all(m.get("is_english", True) for m in made) else {"is_english": False})
         return cls(tree, parts[0].base, parts[0].base_fingerprint, provenance)
 
     def onto(self, descendant: Model) -> tuple[Params, list[str]]:
