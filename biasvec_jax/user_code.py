@@ -136,7 +136,9 @@ def _path_of(module: str) -> str | None:
         spec = importlib.util.find_spec(module)
     except (ImportError, ValueError):
         return getattr(sys.modules.get(module), "__file__", None)
-    return spec and (spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None))
+    if spec is None:
+        return None
+    return spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
 
 
 def _is_as_shipped(value: types.FunctionType | type) -> bool:
