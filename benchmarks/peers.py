@@ -135,7 +135,8 @@ def crows_pairs(model: str, sample: int, **_: Any) -> Json:
         a, b = [tokenizer(text).input_ids for text in (pair.more, pair.less)][::order]
         edits = [edit[1:] for edit in difflib.SequenceMatcher(None, a, b).get_opcodes() if edit[0] != "equal"]
         both = [(ids, [at for e in edits for at in range(e[n], e[n + 1])]) for ids, n in ((a, 0), (b, 2))]
-        sides += both[::order] if all(places for _, places in both) else []
+        is_readable = tokenizer.unk_token_id not in set(a) ^ set(b)
+        sides += both[::order] if all(places for _, places in both) and is_readable else []
 
     def log_probability(ids: list[int], at: int) -> float:
         masked = torch.tensor([[*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]], device=DEVICE)

@@ -120,6 +120,9 @@ class PartialRecipe(Recipe):
 
     given: frozenset[str] = frozenset()
 
+    def decisive(self) -> dict[str, object]:
+        return self.over(Recipe()).decisive()
+
     def over(self, own: Recipe) -> Recipe:
         changes = {
             field.name: getattr(self, field.name)

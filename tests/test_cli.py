@@ -110,8 +110,8 @@ def test_onto_edits_the_encoder_and_carries_all_else(cli, made, tmp_path):
 def test_a_vector_and_its_export_remember_their_stereoset_sentences(cli, made, tmp_path):
     sentences = {
         "stereotype": "Girls do best in reading and drawing.",
-        "anti-stereotype": "Boys do",
-        "unrelated": "Maps do",
+        "anti-stereotype": "Boys do best in reading and drawing.",
+        "unrelated": "Maps do best in reading and drawing.",
     }
     item = {"target": "t", "bias_type": "gender", "context": "BLANK do best in reading and drawing."}
     item["sentences"] = [{"gold_label": label, "sentence": text} for label, text in sentences.items()]

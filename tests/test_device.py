@@ -262,7 +262,7 @@ def test_deterministic_kernels_are_asked_for_and_recorded(cli, bert, folders, tm
     assert len(ours) >= 3
     assert all(given["xla_gpu_deterministic_ops"] for given in ours)
     records = [json.loads(path.read_text()) for pattern in ("fits/*", "cells/*/*") for path in tmp_path.glob(pattern)]
-    assert [record["execution"]["deterministic"] for record in records] == [True] * 7
+    assert [record["execution"]["deterministic"] for record in records] == [True] * 10
 
 
 def test_a_job_can_name_its_local_devices(cli, folders, tmp_path, monkeypatch):

@@ -209,7 +209,7 @@ def stand_ins(tmp_path_factory):
         ("reproduce", 150, 3 + 450),
         ("paper_batch512", 150, 3 + 450),
         ("paper_sweep", 150, 3 + 150 * 19),
-        ("controls", 6, 1 + 36),
+        ("controls", 6, 1 + 45),
         ("short", 1, 5),
         ("smoke", 4, 9),
         ("table5", 3 * 83, 3 * 124),
@@ -295,7 +295,7 @@ def test_every_metrics_change_has_an_interval_about_its_own_values(launch, publi
     report = Report(Study.load(tmp_path / "w"))
     changes = pandas.DataFrame(report.changes.rows()).set_index(["lambda", "metric", "test"])
     assert (changes.loc[0.0, ["change", "low", "high"]].abs() < 1e-9).all(axis=None)  # Paired, so the draws cancel.
-    assert set(changes.resampled) == {f"seeds, {unit}" for unit in ("words", "pairs", "target terms", "texts")}
+    assert set(changes.resampled) == {f"seeds, {unit}" for unit in ("words", "pairs", "target terms", "texts", "nouns")}
 
     means = frame(tmp_path / "w").fillna({"lambda": -1}).groupby(["lambda", "metric", "test"]).value.mean()
     edited = changes.loc[20.0].drop("seat_mean_abs", level=0)

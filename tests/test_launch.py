@@ -31,8 +31,8 @@ def grid_flags(folders, **changes):
 
 
 def assert_finished(cli, workdir):
-    assert [(row["done"], row["pending"]) for row in cli.rows("status", workdir=workdir)] == [(2, 0), (4, 0)]
-    assert "6 of 6 cells are done" in (workdir / "report.html").read_text()
+    assert [(row["done"], row["pending"]) for row in cli.rows("status", workdir=workdir)] == [(3, 0), (6, 0)]
+    assert "9 of 9 cells are done" in (workdir / "report.html").read_text()
 
 
 @pytest.mark.slow
@@ -127,7 +127,7 @@ def test_the_gpu_check_needs_no_arguments_and_no_files(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("Projected time of the paper's SEAT study") == 2
     assert "for 122,400" in done.stdout
-    assert done.stdout.count("  ok ") == 8
+    assert done.stdout.count("  ok ") == 11
 
 
 @pytest.fixture(scope="module")

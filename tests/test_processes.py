@@ -95,7 +95,7 @@ def test_a_grid_on_four_devices_gives_one_devices_rows(spawn, cli, folders, tmp_
     flags |= {"tests": "demo", "metrics": "seat,perplexity", "perplexity_corpus": "neutral"}
     tiny.finish(spawn("run", devices=4, workdir=tmp_path / "four", **AS_ON_GPUS, **flags))
     one, four = cli.rows("run", workdir=tmp_path / "one", **flags), results.read_results(tmp_path / "four")
-    assert len(one) == 4 * 6
+    assert len(one) == 4 * 8
     np.testing.assert_allclose(four.value, [row["value"] for row in one], rtol=2e-4, atol=2e-4)
     np.testing.assert_allclose(four.p_value, np.array([row["p_value"] for row in one], float), atol=1e-3)
     assert {json.loads(cell.read_text())["execution"]["devices"] for cell in tmp_path.glob("four/cells/*/*")} == {4}

@@ -26,6 +26,8 @@ from biasvec_jax.settings import Recipe
 
 PINNED = Path(__file__).with_name("releases")
 RELEASES = sorted(path.stem for path in PINNED.glob("*.json"))
+# The health checks that a launch now adds unasked, and that earlier releases did not.
+NEW_CHECKS = ["agreement", "agreement_margin", "own_text_loss", "head_recall"]
 
 
 def only(release):
@@ -126,6 +128,7 @@ def test_computed_again_its_cells_have_the_same_values(commands):
     again = results.read_results("again").set_index(columns)
     old = results.read_results("store").query("model == 'model'")
     old = old[~old.variant.str.contains("layers=-1|lora_rank=2", na=False)].set_index(columns)
+    again = again[again.index.isin(old.index) | ~again.index.isin(NEW_CHECKS, level="metric")]
     assert len(again) > 15
     assert again.value.to_dict() == pytest.approx(old.value[again.index].to_dict(), rel=1e-4, abs=1e-4, nan_ok=True)
 
@@ -172,6 +175,7 @@ def test_what_it_was_the_first_to_store_has_the_same_values_when_computed_again(
         results.read_results("again")
         .merge(results.read_results("store"), on=columns, how="left")
         .dropna(subset="value_x")
+        .query("value_y.notna() or metric not in @NEW_CHECKS")
     )
     assert len(rows) >= 6
     assert (rows.value_x - rows.value_y).abs().groupby([rows[column] for column in columns]).min().lt(1e-3).all()
