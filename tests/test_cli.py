@@ -1,6 +1,7 @@
 import dataclasses
 import importlib
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -63,8 +64,9 @@ def test_a_tuned_model_may_come_from_pytorch(cli, made, tmp_path):
 def test_a_vector_is_not_made_of_the_wrong_things(cli, made, tmp_path):
     tuned, out = made["vector"].parent / "tuned", tmp_path / "v"
     assert "Swap the two" in cli.error("vector", model=tuned, tuned=made["model"], out=out)
-    own = {"out": tuned / "model.safetensors", "overwrite": True}
-    assert "holds weights" in cli.error("vector", model=made["model"], tuned=tuned, **own)
+    given = {"model": made["model"], "tuned": tuned, "overwrite": True}
+    assert "is being read as --tuned" in cli.error("vector", **given, out=tuned / "model.safetensors")
+    assert "holds weights" in cli.error("vector", **given, out=shutil.copy(tuned / "model.safetensors", tmp_path))
     for name, folder in (("base", made["model"]), ("tuned", tuned)):
         tiny.torch_model("bert", folder)[0].bfloat16().save_pretrained(tmp_path / name)
     assert "rounded to bfloat16" in cli.error("vector", model=made["model"], tuned=tmp_path / "base", out=out)
