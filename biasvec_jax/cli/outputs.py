@@ -4,6 +4,7 @@ import os
 import re
 import typing
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from biasvec_jax import fields, files
@@ -20,16 +21,22 @@ def require_apart_from_inputs(options: object, arguments: Sequence[str]) -> None
         ("flagfile", match[1]) for match in re.finditer(r"\0--?flagfile[=\0]([^\0]+)", "\0".join(["", *arguments]))
     ]
     # A corpus may be named as FILE#COLUMN.
-    inputs = [(name, files.real(path)) for name, text in given for path in (text, text.rpartition("#")[0]) if path]
+    named = [(name, path) for name, text in given if name not in _OUTPUTS for path in (text, text.rpartition("#")[0])]
+    inputs = [(name, real) for name, path in named if path and os.path.exists(real := files.real(path))]
     for output, text in given:
-        for name, path in inputs if output in _OUTPUTS else ():
-            target = files.real(text)
-            is_a_part = name != "workdir" and target.is_file() and target.is_relative_to(path)
-            if name not in _OUTPUTS and os.path.exists(path) and (is_a_part or path.is_relative_to(target)):
-                replaced = f"a file of {path}" if is_a_part and target != path else path
-                raise BiasVecError(
-                    f"--{output}={text} would replace {replaced}, which is being read as --{name}. Choose another path."
-                )
+        if output in _OUTPUTS:
+            _require_apart(f"--{output}={text}", files.real(text), inputs)
+
+
+def _require_apart(flag: str, target: Path, inputs: Sequence[tuple[str, Path]]) -> None:
+    for name, path in inputs:
+        if path.is_relative_to(target):
+            replaced = str(path)
+        elif name != "workdir" and target.is_file() and target.is_relative_to(path):
+            replaced = f"a file of {path}"
+        else:
+            continue
+        raise BiasVecError(f"{flag} would replace {replaced}, which is being read as --{name}. Choose another path.")
 
 
 def _texts(settings: Any, flags: Sequence[fields.Flag]) -> Iterator[tuple[str, str]]:

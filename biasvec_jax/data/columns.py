@@ -10,6 +10,9 @@ from biasvec_jax.errors import BiasVecError, some
 Columns = Mapping[str, Sequence[str]]  # Each column's name here, and the other names it may go by.
 Record = dict[str, Any]  # One row as it was read, under the file's own names.
 
+# The values that the column `split` may have, each with the split that it stands for.
+SPLITS = {"train": "train", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"), "test": "test"}
+
 
 class UnclearColumn(BiasVecError):
     """No column, or more than one, has a name that is wanted."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from biasvec_jax.data import reading
-from biasvec_jax.data.columns import Record
+from biasvec_jax.data.columns import SPLITS, Record
 from biasvec_jax.errors import BiasVecError, first_line, some
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def _of_text_files(folder: Path) -> Records:
         text, subfolders = reading.read_text(path), path.relative_to(folder).parts[:-1]
         reading.check_size(size := size + len(text), folder)
         columns = {}
-        if subfolders and subfolders[0].lower() in ("train", "validation", "valid", "val", "dev", "test"):
+        if subfolders and subfolders[0].lower() in SPLITS:
             columns["split"], subfolders = subfolders[0], subfolders[1:]
         columns |= {"label": "/".join(subfolders)} if subfolders else {}
         for number, line in enumerate(text.split("\n"), start=1):

@@ -14,7 +14,7 @@ from typing import Any
 
 from biasvec_jax import files, randomness
 from biasvec_jax.data import reading, tables
-from biasvec_jax.data.columns import Columns
+from biasvec_jax.data.columns import SPLITS, Columns
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _REVISION = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"
 _MAX_CLASSES = 1000
-_SPLITS = {"train": "train", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"), "test": "test"}
 
 # The columns of a user's table, with the other names that they may go by.
 TEXT: Columns = {"text": ("sentence", "sentence1", "text1", "text_a", "sentence_a", "premise", "question1")}
@@ -191,9 +190,9 @@ def _load_file(path: Path) -> Task:
 
 
 def _split_of(row: tables.Row) -> str:
-    if row["split"].lower() not in _SPLITS:
-        raise BiasVecError(f"{row.place}: the split is {row['split']!r}, and must be one of {some(_SPLITS, 9)}.")
-    return _SPLITS[row["split"].lower()]
+    if row["split"].lower() not in SPLITS:
+        raise BiasVecError(f"{row.place}: the split is {row['split']!r}, and must be one of {some(SPLITS, 9)}.")
+    return SPLITS[row["split"].lower()]
 
 
 def _require_labelled(rows: Sequence[tables.Row], splits: Sequence[str]) -> None:
