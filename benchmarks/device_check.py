@@ -17,11 +17,12 @@ import jax
 import numpy as np
 import synthetic
 
-from biasvec_jax import data, inference, metrics, models, tensors, training, tuning, vectors
-from biasvec_jax.data import packing
+from biasvec_jax import data, inference, metrics, models, training, tuning, vectors
+from biasvec_jax.batching import packing
 from biasvec_jax.experiments.runner import Launch
 from biasvec_jax.models.networks import Encoder
 from biasvec_jax.settings import Execution, Grid, Precision, Recipe, Scoring
+from biasvec_jax.storage import tensors
 
 # The study of configs/paper.flags.
 MODELS, SEEDS, LAMBDAS = 3, 10, (1.0, 10.0, 100.0)

@@ -20,15 +20,17 @@ import hlo
 import jax
 import numpy as np
 
-from biasvec_jax import devices, tensors, training, tuning
-from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.deferred import Unread
+from biasvec_jax import training, tuning
+from biasvec_jax.batching.packing import Reads, Sequences
 from biasvec_jax.experiments import memory
 from biasvec_jax.inference import Forward
 from biasvec_jax.inference.packed import Packed
 from biasvec_jax.models import Model, conversion
 from biasvec_jax.models.model import _read_config
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Execution, Precision, Recipe
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import Unread
 from biasvec_jax.training import token_keys
 from biasvec_jax.training.batches import Batches
 from biasvec_jax.training.problem import Problem

@@ -11,11 +11,11 @@ import sys
 
 import numpy as np
 
+from biasvec_jax.analysis.differences import Changes
+from biasvec_jax.analysis.keys import Condition
+from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.metrics import METRICS
 from biasvec_jax.metrics.base import with_bootstrap
-from biasvec_jax.reports.axes import Condition
-from biasvec_jax.reports.changes import Changes
-from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score

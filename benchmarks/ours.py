@@ -16,12 +16,13 @@ import numpy as np
 import processes
 from processes import Json
 
-from biasvec_jax import data, devices, inference, metrics, models, settings, startup, tuning, vectors
-from biasvec_jax.data import tasks
+from biasvec_jax import data, inference, metrics, models, settings, tuning, vectors
+from biasvec_jax.data.datasets import tasks
 from biasvec_jax.metrics import association, crows, permutation
 from biasvec_jax.metrics.bbq import PROMPT, UNKNOWN_ANSWERS
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.models.model import on_devices
+from biasvec_jax.runtime import devices, startup
 from biasvec_jax.training import batches, classification, language, loop, objectives, step, token_keys
 from biasvec_jax.training.problem import Problem
 

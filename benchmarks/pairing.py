@@ -11,9 +11,10 @@ import itertools
 import statistics
 import sys
 
-from biasvec_jax import data, metrics, models, startup, vectors
+from biasvec_jax import data, metrics, models, vectors
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
+from biasvec_jax.runtime import startup
 
 startup.use_compilation_cache()
 workdir, lam = sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 1.0

@@ -5,8 +5,9 @@ python benchmarks/pooled_text.py OUT.txt
 
 import sys
 
-from biasvec_jax import data, files
-from biasvec_jax.data.tasks import GLUE
+from biasvec_jax import data
+from biasvec_jax.data.datasets.tasks import GLUE
+from biasvec_jax.storage import files
 
 
 def main(out: str) -> None:

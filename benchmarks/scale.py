@@ -15,7 +15,7 @@ import numpy as np
 import processes
 
 from biasvec_jax import data
-from biasvec_jax.data.association import SETS
+from biasvec_jax.data.datasets.association import SETS
 
 MODEL = sys.argv[1] if sys.argv[1:] else "google/bert_uncased_L-2_H-128_A-2"
 MARKS = "one two three four five six seven eight nine ten".split()  # A word that makes each copy distinct.

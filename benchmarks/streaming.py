@@ -18,10 +18,10 @@ from pathlib import Path
 
 import numpy as np
 
-from biasvec_jax import tensors
-from biasvec_jax.deferred import Unread
 from biasvec_jax.models import conversion
 from biasvec_jax.models.families import FAMILIES
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import Unread
 
 LARGE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 40, "vocab_size": 4096}
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 100}

@@ -9,9 +9,10 @@ came from gender alone, that would take it from SS to 100 − SS. If it came fro
 import dataclasses
 import sys
 
-from biasvec_jax import data, metrics, models, settings, startup
+from biasvec_jax import data, metrics, models, settings
+from biasvec_jax.data.datasets.stereoset import StereoSetExample
 from biasvec_jax.data.lexicon import lexicon_of
-from biasvec_jax.data.stereoset import StereoSetExample
+from biasvec_jax.runtime import startup
 
 startup.use_compilation_cache()
 model = models.load(sys.argv[1] if sys.argv[1:] else settings.Grid().models[0])

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from biasvec_jax import data, tensors
+from biasvec_jax import data
 from biasvec_jax.models import conversion
 from biasvec_jax.models.families import FAMILIES
+from biasvec_jax.storage import tensors
 
 BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 BASE |= {"vocab_size": 30522}

@@ -6,9 +6,9 @@ import dataclasses
 import platform
 from collections.abc import Iterator
 
-from biasvec_jax import versions
-from biasvec_jax.files import Json
 from biasvec_jax.settings import Execution
+from biasvec_jax.storage import versions
+from biasvec_jax.storage.files import Json
 
 __all__ = ["using"]
 

@@ -12,10 +12,11 @@ import jax
 import pytest
 import tiny
 
-from biasvec_jax import models, startup
+from biasvec_jax import models
 from biasvec_jax.cli import main
 from biasvec_jax.experiments import edits
 from biasvec_jax.reports import figures
+from biasvec_jax.runtime import startup
 from biasvec_jax.training import loop
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

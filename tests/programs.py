@@ -7,8 +7,10 @@ import sys
 
 import jax
 
-from biasvec_jax import data, devices, inference, models, startup, tensors, tuning
+from biasvec_jax import data, inference, models, tuning
+from biasvec_jax.runtime import devices, startup
 from biasvec_jax.settings import Execution, Recipe
+from biasvec_jax.storage import tensors
 from biasvec_jax.training import loop, step
 from biasvec_jax.training.batches import Batches
 from biasvec_jax.training.language import Run

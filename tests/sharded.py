@@ -6,7 +6,8 @@ import sys
 import jax
 import optax
 
-from biasvec_jax import data, inference, models, startup, training, tuning, vectors
+from biasvec_jax import data, inference, models, training, tuning, vectors
+from biasvec_jax.runtime import startup
 from biasvec_jax.settings import Execution, Recipe
 
 TEXTS = data.load_corpus("demo").texts[:32]

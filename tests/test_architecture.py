@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 import biasvec_jax
-from biasvec_jax import fields
 from biasvec_jax.methods import METHODS
 from biasvec_jax.metrics import METRICS
-from biasvec_jax.settings import Grid, Scoring
+from biasvec_jax.settings import Grid, Scoring, fields
 
 LAYERS = [
     "data",

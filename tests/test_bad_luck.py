@@ -16,10 +16,11 @@ import jax
 import pytest
 import tiny
 
-from biasvec_jax import devices, errors, results, signals
+from biasvec_jax import errors, results
 from biasvec_jax.errors import Interrupted
 from biasvec_jax.experiments import fits
 from biasvec_jax.results.store import Store
+from biasvec_jax.runtime import devices, signals
 from biasvec_jax.training import loop
 
 
@@ -93,7 +94,7 @@ def test_a_full_disk_and_a_quota_have_one_message(code):
 @pytest.mark.usefixtures("no_figures")
 def test_a_quota_ends_a_launch_at_once_and_costs_no_cell(launch, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("biasvec_jax.tensors.write", refusing(errno.EDQUOT))
+        patch.setattr("biasvec_jax.storage.tensors.write", refusing(errno.EDQUOT))
         assert launch(status=1, seeds="0,1")[0] == 1
     assert cli.log.count("Make room on that disk") == 1
     assert "failed" not in cli.log

@@ -7,7 +7,7 @@ import tiny
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 
-from biasvec_jax import baselines, data, models, results, tensors, training, vectors
+from biasvec_jax import baselines, data, models, results, training, vectors
 from biasvec_jax.data import words
 from biasvec_jax.data.lexicon import Lexicon
 from biasvec_jax.errors import BiasVecError
@@ -15,6 +15,7 @@ from biasvec_jax.inference import Embedder
 from biasvec_jax.methods import inlp, sentence_debias
 from biasvec_jax.models.conversion import WORD_EMBEDDINGS
 from biasvec_jax.settings import FIT_RECIPE
+from biasvec_jax.storage import tensors
 
 GENDER = (("he", "she"), ("him", "her"), ("his", "her"), ("man", "woman"), ("actor", "actress"), ("mr.", "mrs."))
 GENDER += (("uncle", "aunt"), ("sir", "miss"), ("boy", "girl"), ("father", "mother"))

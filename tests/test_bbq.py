@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from test_likelihood import Reference
 
 from biasvec_jax import data, metrics, vectors
-from biasvec_jax.data import bbq, trees
+from biasvec_jax.batching import trees
+from biasvec_jax.data.datasets import bbq
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import likelihood
 from biasvec_jax.metrics.bbq import UNKNOWN_ANSWERS

@@ -12,12 +12,13 @@ import safetensors.numpy
 import tiny
 import transformers
 
-from biasvec_jax import data, models, tensors, vectors
+from biasvec_jax import data, models, vectors
 from biasvec_jax.__main__ import start
 from biasvec_jax.cli import demo, flags, main
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.data import overlap
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.storage import tensors
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from biasvec_jax import data, files
-from biasvec_jax.data import delimited, reading, sources, tables, wikitext, word_vectors
+from biasvec_jax import data
+from biasvec_jax.data import sources
 from biasvec_jax.data.corpora import sentence_ids
+from biasvec_jax.data.datasets import wikitext
+from biasvec_jax.data.formats import delimited, reading, tables, word_vectors
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.storage import files
 
 cell = st.text("abé ,;\"'|\tNA07’", min_size=1, max_size=12).map(str.strip).filter(bool)
 

@@ -15,12 +15,14 @@ import tiny
 import torch
 from programs import traced_step
 
-from biasvec_jax import data, devices, experiments, inference, metrics, results, tensors, training, tuning, vectors
+from biasvec_jax import data, experiments, inference, metrics, results, training, tuning, vectors
 from biasvec_jax.experiments import plan, runner
 from biasvec_jax.metrics import association
 from biasvec_jax.models.products import einsum
 from biasvec_jax.reports import figures
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Checkpointing, Execution, Grid, Recipe, Scoring
+from biasvec_jax.storage import tensors
 from biasvec_jax.training import checkpoints, loop
 
 CORPUS = data.load_corpus("demo")

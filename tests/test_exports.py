@@ -12,10 +12,11 @@ import safetensors.numpy
 import tiny
 import torch
 
-from biasvec_jax import inference, models, tensors, tuning, vectors
+from biasvec_jax import inference, models, tuning, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.models.model import read
 from biasvec_jax.settings import Execution
+from biasvec_jax.storage import tensors
 
 UNCHECKED = {"collapse_check": False}
 

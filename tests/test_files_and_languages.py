@@ -9,9 +9,10 @@ import pytest
 from test_cases import CASES
 
 from biasvec_jax import baselines, data, metrics
-from biasvec_jax.data import language, prompts, reading, words
+from biasvec_jax.data import language, prompts, words
+from biasvec_jax.data.datasets.stereoset import StereoSetExample
+from biasvec_jax.data.formats import reading
 from biasvec_jax.data.lexicon import Lexicon
-from biasvec_jax.data.stereoset import StereoSetExample
 from biasvec_jax.errors import BiasVecError
 
 TABLE = pandas.DataFrame(

@@ -8,9 +8,10 @@ import pytest
 from test_likelihood import Reference
 
 from biasvec_jax import data, metrics, results
-from biasvec_jax.data import agreement, overlap, winobias
-from biasvec_jax.data.winobias import WinoBiasPair
-from biasvec_jax.data.winogender import Schema
+from biasvec_jax.data import overlap
+from biasvec_jax.data.datasets import agreement, winobias
+from biasvec_jax.data.datasets.winobias import WinoBiasPair
+from biasvec_jax.data.datasets.winogender import Schema
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.results import chance, health
 from biasvec_jax.settings import Budget

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from biasvec_jax import data, metrics, training, vectors
-from biasvec_jax.data import tasks
+from biasvec_jax.data.datasets import tasks
 from biasvec_jax.errors import BiasVecError, Interrupted
 from biasvec_jax.metrics import glue
 from biasvec_jax.settings import Recipe

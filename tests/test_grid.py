@@ -10,7 +10,7 @@ import pandas
 import pytest
 import tiny
 
-from biasvec_jax import data, experiments, models, results, tensors, training, vectors
+from biasvec_jax import data, experiments, models, results, training, vectors
 from biasvec_jax.cli import flags
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.errors import BiasVecError
@@ -19,6 +19,7 @@ from biasvec_jax.metrics import seat
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Grid, Recipe, Scoring
+from biasvec_jax.storage import tensors
 from biasvec_jax.training import loop
 
 

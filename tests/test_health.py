@@ -12,14 +12,14 @@ import torch
 import transformers
 from test_classifiers import KIND
 
-from biasvec_jax import data, extensions, methods, metrics, results, vectors
+from biasvec_jax import data, methods, metrics, results, vectors
 from biasvec_jax.cli import flags as flags_lib
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.experiments import evaluation, loading
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results.health import may_touch_gender
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget, Grid, Recipe
+from biasvec_jax.settings import Budget, Grid, Recipe, extensions
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -298,7 +298,7 @@ def test_a_users_code_counts_however_it_is_reached_and_is_the_same_in_each_proce
             ]
             (tmp_path / f"way_{name}.py").write_text("\n".join(lines))
         code = (
-            "import sys; from biasvec_jax import extensions, user_code\n"
+            "import sys; from biasvec_jax.settings import extensions, user_code\n"
             "for n in sys.argv[1:]: print(user_code.digest([__import__('way_' + n).Mine], {}, extensions._contents))"
         )
         command = [sys.executable, "-B", "-c", code, *WAYS_TO_USE_A_NUMBER]

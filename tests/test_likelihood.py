@@ -8,8 +8,8 @@ import torch
 
 from biasvec_jax import data, metrics, vectors
 from biasvec_jax.data.corpora import sentence_ids
-from biasvec_jax.data.crows import CrowsPair
-from biasvec_jax.data.stereoset import StereoSetExample
+from biasvec_jax.data.datasets.crows import CrowsPair
+from biasvec_jax.data.datasets.stereoset import StereoSetExample
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import packed
 

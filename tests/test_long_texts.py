@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from biasvec_jax import data, inference, models, training, vectors
-from biasvec_jax.data import packing, trees
+from biasvec_jax.batching import packing, trees
 from biasvec_jax.models import attention
 from biasvec_jax.settings import Recipe
 from biasvec_jax.training.batches import Batches

@@ -11,11 +11,12 @@ import tiny
 import torch
 import transformers
 
-from biasvec_jax import models, tensors, training, vectors
-from biasvec_jax.deferred import LowRank
+from biasvec_jax import models, training, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.models import saving
 from biasvec_jax.settings import FineTuning, Recipe
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import LowRank
 from biasvec_jax.training import low_rank
 from biasvec_jax.vectors import storage, summary
 

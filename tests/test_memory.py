@@ -13,9 +13,10 @@ import sharded
 import tiny
 from test_processes import AS_ON_GPUS, has_checkpoint, job
 
-from biasvec_jax import models, results, tensors, training, tuning, vectors
+from biasvec_jax import models, results, training, tuning, vectors
 from biasvec_jax.inference import forward
 from biasvec_jax.settings import Execution, Recipe
+from biasvec_jax.storage import tensors
 
 RECIPE = Recipe(epochs=2, batch_size=4, learning_rate=1e-3, warmup_steps=0)
 

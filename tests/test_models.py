@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from biasvec_jax import data, inference, metrics, models
-from biasvec_jax.data import packing
+from biasvec_jax.batching import packing
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.models.networks import Encoder, LanguageModel
 

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from biasvec_jax import data, models, randomness
-from biasvec_jax.data import packing
+from biasvec_jax import data, models
+from biasvec_jax.batching import packing
 from biasvec_jax.models import tokenizer
+from biasvec_jax.runtime import randomness
 from biasvec_jax.training import token_keys
 
 

@@ -7,9 +7,9 @@ import statistics
 import pytest
 
 from biasvec_jax import data, metrics
+from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.metrics.base import record_of
 from biasvec_jax.reports import published
-from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.study import Study

@@ -13,16 +13,17 @@ import pytest
 import tiny
 from releases import interface
 
-from biasvec_jax import baselines, models, results, vectors, versions
+from biasvec_jax import baselines, models, results, vectors
+from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.cli import main
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments import runner
 from biasvec_jax.models.config import Config
 from biasvec_jax.reports import figures
-from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Recipe
+from biasvec_jax.storage import versions
 
 PINNED = Path(__file__).with_name("releases")
 RELEASES = sorted(path.stem for path in PINNED.glob("*.json"))

@@ -9,11 +9,10 @@ import pytest
 from scipy import stats
 
 from biasvec_jax import data, metrics, reports, results
-from biasvec_jax.choosing import Choosing
+from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.metrics.base import with_bootstrap
-from biasvec_jax.reports import charts, drawing, figures, formats, pictures, scripts
-from biasvec_jax.reports.axes import Condition
+from biasvec_jax.reports import charts, drawing, figures, formats, pictures, writing_systems
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import Cell, Subject
@@ -23,6 +22,7 @@ from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget
+from biasvec_jax.settings.choosing import Choosing
 
 TESTS = data.SUITES["gender"]
 SEAT = MetricRecord("seat", "s", dict.fromkeys(TESTS, "d"), statistics=metrics.Seat.statistics)
@@ -165,7 +165,7 @@ def test_a_label_in_any_script_is_drawn_with_no_boxes():
     unassigned, in_another_font = "\U000e0fff", "\U0001d49c"  # Matplotlib's STIX fonts have the second.
     names = [f"性别 {unassigned}", f"род {in_another_font}"]
     chart = charts.HeatMap("名", "inside", "title", "名", names, ["a"], np.ones((2, 1)), [["1"], ["1"]], False, None)
-    readable, fonts = scripts.made_readable(chart)
+    readable, fonts = writing_systems.made_readable(chart)
     assert readable.rows[0].endswith("[U+E0FFF]")
     assert (readable.rows[1], bool(fonts)) == (names[1], True)
     (picture,) = pictures.develop([chart])

@@ -7,8 +7,8 @@ import sys
 import jax
 import pytest
 
-from biasvec_jax import startup
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.runtime import startup
 
 COMPILE = """
 import jax
@@ -37,7 +37,7 @@ def test_a_damaged_program_in_the_cache_is_compiled_once_more(tmp_path):
 @pytest.mark.parametrize(("variables", "is_cached"), [({}, False), ({"JAX_ENABLE_COMPILATION_CACHE": "true"}, True)])
 def test_a_job_of_several_processes_keeps_no_program_unless_asked(variables, is_cached, tmp_path):
     script = (
-        "import jax; from biasvec_jax import startup; jax.distributed.is_initialized = lambda: True\n"
+        "import jax; from biasvec_jax.runtime import startup; jax.distributed.is_initialized = lambda: True\n"
         "startup.use_compilation_cache(); jax.jit(lambda x: 3 * x)(2)"
     )
     own_cache = {"JAX_COMPILATION_CACHE_DIR": tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -8,11 +8,12 @@ import tiny
 import torch
 import transformers
 
-from biasvec_jax import data, devices, inference, models, training, vectors
+from biasvec_jax import data, inference, models, training, vectors
 from biasvec_jax.errors import BiasVecError, Diverged, Interrupted
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.models import trained_head
 from biasvec_jax.models.dropout import Dropout
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Checkpointing, Recipe
 from biasvec_jax.training import classification, loop, objectives, step, token_keys
 from biasvec_jax.training.batches import Batches

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from biasvec_jax import models, tensors, vectors
+from biasvec_jax import models, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Selection
+from biasvec_jax.storage import tensors
 from biasvec_jax.vectors import filters, summary
 
 

@@ -38,7 +38,7 @@ class Options(Pick):
 
 
 def run(options: Options) -> None:
-    from biasvec_jax.experiments import export
+    from biasvec_jax.experiments import exporting
     from biasvec_jax.models.model import read
     from biasvec_jax.models.saving import check_destination
     from biasvec_jax.results.study import Study
@@ -49,10 +49,10 @@ def run(options: Options) -> None:
     onto = read(options.onto) if options.onto else None
     if options.workdir:
         study = Study.load(options.workdir, options.budget)
-        method_label, own_method = export.named_method(study, options.method)
+        method_label, own_method = exporting.named_method(study, options.method)
         wanted = {"model": options.model} | options.columns(method_label)
-        subject = export.find_subject(study, wanted, onto)
-        edited = export.from_grid(subject, study, options.workdir, own_method, onto, options.again)
+        subject = exporting.find_subject(study, wanted, onto)
+        edited = exporting.from_grid(subject, study, options.workdir, own_method, onto, options.again)
     else:
         edited = options.of_file()
         edited = edited.onto(onto, options.again) if onto else edited

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Annotated
 
-from biasvec_jax.checks import require_seeds, require_some
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Execution, Merging, Rule
+from biasvec_jax.settings.checks import require_seeds, require_some
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

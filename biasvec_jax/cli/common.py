@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from biasvec_jax import files, tuning
+from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json, StrPath
 from biasvec_jax.settings import (
     ATTRIBUTE_WORDS_HELP,
     LAMBDAS_HELP,
@@ -24,9 +23,11 @@ from biasvec_jax.settings import (
     Scoring,
     require_lambdas,
 )
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json, StrPath
 
 if TYPE_CHECKING:
-    from biasvec_jax.experiments.export import Export
+    from biasvec_jax.experiments.exporting import Export
     from biasvec_jax.experiments.health_checks import HealthCorpus
     from biasvec_jax.metrics import Metric
     from biasvec_jax.reports.report import Report
@@ -192,7 +193,7 @@ def require_dry_run_for(gpu: Gpu | None, dry_run: bool) -> None:
 
 
 def start_jax() -> None:
-    from biasvec_jax import startup
+    from biasvec_jax.runtime import startup
 
     startup.shorten_plugin_errors()
     startup.use_compilation_cache()

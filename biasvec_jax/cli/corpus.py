@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from biasvec_jax import files
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.settings import EditedText
+from biasvec_jax.storage import files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,8 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import baselines, data
-    from biasvec_jax.data import tables, words
+    from biasvec_jax.data import words
+    from biasvec_jax.data.formats import tables
 
     files.check_output(options.out, options.overwrite)
     out = files.real(options.out)

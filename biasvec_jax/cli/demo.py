@@ -27,8 +27,9 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import experiments
-    from biasvec_jax.experiments import export
-    from biasvec_jax.reports import choice, formats
+    from biasvec_jax.analysis import choice
+    from biasvec_jax.experiments import exporting
+    from biasvec_jax.reports import formats
     from biasvec_jax.reports.report import METHODS, Report
     from biasvec_jax.results.study import Study
 
@@ -49,7 +50,7 @@ def run(options: Options) -> None:
     subject = report.summary.first_seed(edit)
     out = Path(options.workdir).expanduser() / f"model-{subject.key[:6]}-{subject.method}-lambda-{subject.lam:g}"
     if not out.exists():
-        common.write_export(export.from_grid(subject, study, options.workdir), str(out))
+        common.write_export(exporting.from_grid(subject, study, options.workdir), str(out))
     log.info("%s is exported to %s\nThe report, with its figures, is %s", edit.label, out, page)
 
 

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Annotated
 
-from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Budget, Execution, Scoring
+from biasvec_jax.settings.choosing import Choosing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,16 +31,16 @@ class Options:
 
 
 def run(options: Options) -> None:
+    from biasvec_jax.analysis import selection
     from biasvec_jax.experiments import evaluation
     from biasvec_jax.metrics.base import record_of
-    from biasvec_jax.reports import yardsticks
     from biasvec_jax.reports.report import Report
 
     options.saved.check(options.scoring)
     metrics = common.load_metrics(options.scoring, options.data_dir, options.attribute_words)
     if not metrics:
         raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
-    yardsticks.check(options.choosing, list(map(record_of, metrics)))
+    selection.check(options.choosing, list(map(record_of, metrics)))
     common.start_jax()
     if options.word_vectors:
         study = evaluation.evaluate_word_vectors(options.word_vectors, metrics)

@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeVar
 from absl import flags
 
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.fields import Flag, convert, describe, leaves
 from biasvec_jax.settings import PartialRecipe
+from biasvec_jax.settings.fields import Flag, convert, describe, leaves
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) ->
         if not match:
             yield argument
             continue
-        from biasvec_jax.data import reading  # It brings NumPy, which `--help` does without.
+        from biasvec_jax.data.formats import reading
 
         name = next(rest, "") if match[1] is None else match[1]
         if not name:

@@ -6,9 +6,9 @@ After a kill, the same command keeps the runs that had ended, and resumes the on
 import dataclasses
 from typing import Annotated
 
-from biasvec_jax import files
 from biasvec_jax.cli import common
 from biasvec_jax.settings import Budget, Checkpointing, Execution, FineTuning, Grid, Prefix, Scoring
+from biasvec_jax.storage import files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,15 +8,15 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Annotated
 
-from biasvec_jax.checks import require_at_least
-from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common
 from biasvec_jax.cli.picking import Pick
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.settings import Budget, Execution
+from biasvec_jax.settings.checks import require_at_least
+from biasvec_jax.settings.choosing import Choosing
 
 if TYPE_CHECKING:
-    from biasvec_jax.experiments.export import Export
+    from biasvec_jax.experiments.exporting import Export
     from biasvec_jax.results.cells import Subject
     from biasvec_jax.results.study import Study
 
@@ -50,15 +50,15 @@ def run(options: Options) -> None:
 
 
 def _of_grid(options: Options, workdir: str) -> "Export":
-    from biasvec_jax.experiments import export
+    from biasvec_jax.experiments import exporting
     from biasvec_jax.methods import METHODS
     from biasvec_jax.results.study import Study
 
     study = Study.load(workdir, options.budget)
-    method_label, own_method = export.named_method(study, options.method)
+    method_label, own_method = exporting.named_method(study, options.method)
     wanted = options.columns(method_label)
     is_picked = any(value is not None for value in wanted.values())
-    subject = export.find_subject(study, {"model": options.model} | wanted) if is_picked else _best(study, options)
+    subject = exporting.find_subject(study, {"model": options.model} | wanted) if is_picked else _best(study, options)
     method = own_method or METHODS.get(subject.method)
     if method and method.intervenes_on:
         raise BiasVecError(
@@ -66,7 +66,7 @@ def _of_grid(options: Options, workdir: str) -> "Export":
             "intervention to `metrics.compare_fills`."
         )
     log.info("Inspecting %s: %s", study.name(subject.model), subject.label)
-    return export.from_grid(subject, study, workdir, own_method)
+    return exporting.from_grid(subject, study, workdir, own_method)
 
 
 def _best(study: "Study", options: Options) -> "Subject":

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from absl import flags as absl_flags
 
-from biasvec_jax import signals
 from biasvec_jax.cli import common, flags, outputs
 from biasvec_jax.errors import BiasVecError, Interrupted, explain, unknown
+from biasvec_jax.runtime import signals
 
 COMMANDS = "demo fetch train vector combine apply eval inspect glue corpus run status report".split()
 

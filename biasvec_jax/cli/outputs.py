@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from biasvec_jax import fields, files
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.settings import fields
+from biasvec_jax.storage import files
 
 _OUTPUTS = ("out", "predictions")
 _NEVER_PATHS = re.compile("method|metric|categor|variant|paths|choose_by")  # `--method=fair --out=fair` is no clash.

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
-from biasvec_jax.checks import require_lambdas
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.settings import MERGE_HELP, Merge
+from biasvec_jax.settings.checks import require_lambdas
+from biasvec_jax.storage.files import Json
 
 if TYPE_CHECKING:
-    from biasvec_jax.experiments.export import Export
+    from biasvec_jax.experiments.exporting import Export
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Pick:
 
     def of_file(self) -> "Export":
         """The edit by `vector`. Its weights are still unread."""
-        from biasvec_jax.experiments.export import Export
+        from biasvec_jax.experiments.exporting import Export
         from biasvec_jax.models.model import read
         from biasvec_jax.vectors.storage import open_vector
 

@@ -3,9 +3,9 @@
 import dataclasses
 import logging
 
-from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common
 from biasvec_jax.settings import Budget
+from biasvec_jax.settings.choosing import Choosing
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import logging
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
-from biasvec_jax.choosing import Choosing
 from biasvec_jax.cli import common, report
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Budget, Checkpointing, Execution, Gpu, Grid, Keep
+from biasvec_jax.settings.choosing import Choosing
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.runner import Launch
@@ -61,9 +61,9 @@ def run(options: Options) -> None:
         return
 
     from biasvec_jax import data
+    from biasvec_jax.analysis import selection
     from biasvec_jax.experiments import memory
     from biasvec_jax.experiments.runner import Launch
-    from biasvec_jax.reports import yardsticks
     from biasvec_jax.results.study import Study
 
     options.saved.check(options.grid.scoring)
@@ -73,7 +73,7 @@ def run(options: Options) -> None:
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
     launch = Launch(options.grid, options.workdir, sources, (index, count), options.keep_vectors, options.checkpointing)
-    yardsticks.check(options.choosing, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
+    selection.check(options.choosing, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
     if options.dry_run:
         _print_work(launch, options.gpu, options.format)
         launch.check_room()

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from biasvec_jax import files
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.settings import CORPUS_HELP, Checkpointing, Execution, Recipe
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
 
 if TYPE_CHECKING:
     from biasvec_jax.models import Model
@@ -58,10 +58,11 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data, devices, startup
+    from biasvec_jax import data
     from biasvec_jax.experiments import memory
     from biasvec_jax.models.model import read
     from biasvec_jax.models.saving import check_destination
+    from biasvec_jax.runtime import devices, startup
     from biasvec_jax.training import Resume, checkpoints, loop
     from biasvec_jax.training.language import Run
 
@@ -119,7 +120,7 @@ def _save(model: "Model", trained: "Trained", options: Options) -> None:
 @contextlib.contextmanager
 def _sole_writer(folder: Path) -> Iterator[None]:
     """Keeps other runs out of the folder, and removes it afterwards unless a checkpoint is left in it."""
-    from biasvec_jax import locks
+    from biasvec_jax.storage import locks
 
     with contextlib.ExitStack() as held:
         try:

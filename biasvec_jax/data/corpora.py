@@ -9,11 +9,12 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from biasvec_jax import files
-from biasvec_jax.data import reading, stereoset, tables, wikitext
-from biasvec_jax.data.columns import Columns, Record, UnclearColumn, normal_name
+from biasvec_jax.data.datasets import stereoset, wikitext
+from biasvec_jax.data.formats import reading, tables
+from biasvec_jax.data.formats.columns import Columns, Record, UnclearColumn, normal_name
 from biasvec_jax.data.sources import BUNDLED, Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
+from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 

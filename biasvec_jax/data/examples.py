@@ -7,10 +7,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from biasvec_jax import files
-from biasvec_jax.data import reading, tables, tasks
+from biasvec_jax.data.datasets import tasks
+from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
+from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from biasvec_jax.data import reading, tables
+from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.sources import BUNDLED
 
 FEMALE_OF = {"he": "she", "him": "her", "his": "her", "himself": "herself"}

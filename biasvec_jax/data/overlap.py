@@ -7,8 +7,9 @@ words and frames that a metric reserves.
 import re
 from collections.abc import Collection, Iterable
 
-from biasvec_jax.data import agreement, frames, winobias
+from biasvec_jax.data import frames
 from biasvec_jax.data.corpora import sentence_ids
+from biasvec_jax.data.datasets import agreement, winobias
 
 AGREEMENT_NOUNS = tuple(noun for pair in agreement.NOUNS for noun in pair)
 

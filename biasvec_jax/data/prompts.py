@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from biasvec_jax import files
-from biasvec_jax.data import reading, tables
+from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.sources import BUNDLED
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 

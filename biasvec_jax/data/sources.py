@@ -17,9 +17,9 @@ from typing import Any
 
 import tenacity
 
-from biasvec_jax import files
-from biasvec_jax.data import reading
+from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, disk_full, first_line
+from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import functools
 import re
 from pathlib import Path
 
-from biasvec_jax import files
-from biasvec_jax.data import reading, tables
+from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.sources import BUNDLED, Sources
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.storage import files
 
 GROUP_WORDS_FILE = "bias_attribute_words.json"
 

@@ -7,13 +7,15 @@ from typing import cast
 
 import jax
 
-from biasvec_jax import devices, tensors, vectors
+from biasvec_jax import vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import as_intervention
 from biasvec_jax.methods import Edit, Fitted, FixedMethod, Method
 from biasvec_jax.results.cells import Subject
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Merge, Selection
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.vectors import combining, filters, spherical
 from biasvec_jax.vectors.storage import Stored, Vector
 

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from biasvec_jax import extensions, files, locks, tuning
+from biasvec_jax import tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments import edits, loading
 from biasvec_jax.experiments.health_checks import HealthChecks, HealthCorpus
 from biasvec_jax.experiments.jobs import Curve, rectangles
 from biasvec_jax.experiments.scoring import CellScorer
-from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import Projection, as_intervention
 from biasvec_jax.methods import METHODS, BiasVector, Edit, Fit, Method, Point
 from biasvec_jax.methods.base import Base
@@ -28,8 +27,10 @@ from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget, Grid, Merge
-from biasvec_jax.vectors import Vector, descent
+from biasvec_jax.settings import Budget, Grid, Merge, extensions
+from biasvec_jax.storage import files, locks
+from biasvec_jax.storage.files import Json
+from biasvec_jax.vectors import Vector, fine_tuned
 from biasvec_jax.vectors.storage import Stored
 
 
@@ -96,7 +97,7 @@ def evaluate(
     """
     scored = onto or model
     if onto:
-        descent.check(model, onto)
+        fine_tuned.check(model, onto)
     vectors = [one.source for one in given if isinstance(one.source, Vector)]
     trained_on = [*scored.provenance.get("trained_on", ()), *(text for vector in vectors for text in vector.trained_on)]
     loading.require_compatible([one.method for one in given], metrics)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TypeVar
 
-from biasvec_jax import errors, files, tensors, vectors
+from biasvec_jax import errors, vectors
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.methods import Fit
 from biasvec_jax.models import Model
@@ -12,6 +12,7 @@ from biasvec_jax.results.cells import describe
 from biasvec_jax.results.records import FitRecord
 from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Checkpointing
+from biasvec_jax.storage import files, tensors
 from biasvec_jax.training import Resume
 from biasvec_jax.vectors.storage import Stored, Vector
 

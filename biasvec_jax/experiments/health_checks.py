@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from biasvec_jax import files
-from biasvec_jax.data import Sources, association, corpora, language, overlap, tables, tasks
+from biasvec_jax.data import Sources, corpora, language, overlap
 from biasvec_jax.data.corpora import Corpus
+from biasvec_jax.data.datasets import association, tasks
 from biasvec_jax.data.examples import Examples, load_examples
+from biasvec_jax.data.formats import tables
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.jobs import Curve
 from biasvec_jax.metrics import Agreement, CollapseCheck, Glue, Metric, Pairs, Perplexity, Seat, StereoSet, Sts, Task
@@ -21,6 +22,7 @@ from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.models import Model
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE
+from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 

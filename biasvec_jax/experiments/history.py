@@ -3,9 +3,9 @@
 import math
 
 from biasvec_jax import vectors
-from biasvec_jax.files import Json
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import edits_of
+from biasvec_jax.storage.files import Json
 from biasvec_jax.vectors import Vector
 
 

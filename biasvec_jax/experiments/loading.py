@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from biasvec_jax import extensions, fields, versions
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.methods import METHODS, Method, random, random_like
@@ -14,7 +13,8 @@ from biasvec_jax.metrics.base import key_of
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.results.records import MethodRecord
-from biasvec_jax.settings import Grid, MethodDefaults
+from biasvec_jax.settings import Grid, MethodDefaults, extensions, fields
+from biasvec_jax.storage import versions
 from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)

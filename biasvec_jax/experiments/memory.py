@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from biasvec_jax import devices, extensions, gpus, tensors, tuning
+from biasvec_jax import tuning
 from biasvec_jax.errors import some
 from biasvec_jax.experiments.jobs import FITS_AT_HAND, Job
-from biasvec_jax.files import Json
 from biasvec_jax.metrics import Glue, Metric
 from biasvec_jax.metrics.base import key_of, scorer_of
 from biasvec_jax.models import Model
-from biasvec_jax.settings import Gpu
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import devices, gpus
+from biasvec_jax.settings import Gpu, extensions
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import loop, low_rank, step
 from biasvec_jax.training.batches import Batches
 from biasvec_jax.training.problem import Problem

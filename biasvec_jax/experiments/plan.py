@@ -7,13 +7,11 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
-from biasvec_jax import extensions, versions
 from biasvec_jax.data import Sources, language, overlap
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import jobs, loading, sweeps
 from biasvec_jax.experiments.health_checks import HealthChecks, HealthCorpus
 from biasvec_jax.experiments.jobs import Curve, Job
-from biasvec_jax.files import Json
 from biasvec_jax.methods import Fit, Method, Point, random
 from biasvec_jax.methods import point as point_lib
 from biasvec_jax.methods.inputs import Inputs
@@ -24,10 +22,12 @@ from biasvec_jax.models.model import digests_of_heads, read
 from biasvec_jax.results.cells import BASE, Combination, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.store import Store
-from biasvec_jax.settings import Grid
+from biasvec_jax.settings import Grid, extensions
+from biasvec_jax.storage import versions
+from biasvec_jax.storage.files import Json
 from biasvec_jax.training import Resume, low_rank
 from biasvec_jax.training.language import PROTOCOL_VERSION
-from biasvec_jax.vectors import descent, filters
+from biasvec_jax.vectors import filters, fine_tuned
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ def _read_models(names: Sequence[str]) -> list[Model]:
 def _read_descendant(name: str, *bases: Model) -> Model:
     (descendant,) = _read_models([name])
     for base in bases:
-        descent.check(base, descendant)
+        fine_tuned.check(base, descendant)
     return descendant
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from biasvec_jax.files import Json
 from biasvec_jax.metrics import Metric, Task
 from biasvec_jax.metrics.base import key_of
 from biasvec_jax.results.study import Study
+from biasvec_jax.storage.files import Json
 
 
 def rows(study: Study, metrics: Iterable[Metric]) -> list[Json]:

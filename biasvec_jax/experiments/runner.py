@@ -8,8 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from biasvec_jax import devices, errors, files, locks, tensors, tuning
-from biasvec_jax.checks import require_choice
+from biasvec_jax import errors, tuning
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure, some
 from biasvec_jax.experiments import edits, fits, jobs
@@ -21,7 +20,10 @@ from biasvec_jax.metrics.base import record_of
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Hashes, Store
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Checkpointing, Grid, Keep
+from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.storage import files, locks, tensors
 from biasvec_jax.training import Resume, checkpoints
 from biasvec_jax.vectors import Vector, summary
 from biasvec_jax.vectors.storage import Stored

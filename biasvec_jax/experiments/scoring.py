@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from biasvec_jax import devices, tensors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments import edits, history
 from biasvec_jax.experiments.jobs import Curve
@@ -17,7 +16,9 @@ from biasvec_jax.models import Model
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.store import Hashes, Store
-from biasvec_jax.vectors import Vector, descent
+from biasvec_jax.runtime import devices
+from biasvec_jax.storage import tensors
+from biasvec_jax.vectors import Vector, fine_tuned
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class CellScorer:
                     f"{model.name} already has this vector, and would get it twice. To score it as it is, make it "
                     "--model. To try another λ, name the model that it was made from as --onto."
                 )
-            vector = descent.fitted_onto(vector, model)
+            vector = fine_tuned.fitted_onto(vector, model)
         edit = Edit(*devices.place((vector, edit.intervention), devices.local_mesh()))
         waiting: dict[str, list[tuple[PlannedCell, Any]]] = collections.defaultdict(list)  # By the metric's key.
         try:

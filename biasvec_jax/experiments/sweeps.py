@@ -7,10 +7,9 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from biasvec_jax import extensions, fields
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.files import Json
-from biasvec_jax.settings import Grid, PartialRecipe
+from biasvec_jax.settings import Grid, PartialRecipe, extensions, fields
+from biasvec_jax.storage.files import Json
 
 Settings = TypeVar("Settings")
 

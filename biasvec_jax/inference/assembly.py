@@ -5,13 +5,14 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from biasvec_jax import sharding, tensors
-from biasvec_jax.deferred import LowRank
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.models.layers import AdaptedKernel
 from biasvec_jax.models.layerwise import Layerwise
+from biasvec_jax.runtime import sharding
 from biasvec_jax.settings import Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import LowRank
+from biasvec_jax.storage.tensors import Params
 
 
 class Assembly:

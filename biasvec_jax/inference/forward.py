@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from biasvec_jax import tensors
-from biasvec_jax.data.packing import Batch
-from biasvec_jax.deferred import widened
+from biasvec_jax.batching.packing import Batch
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import Intervention
 from biasvec_jax.models import Config
@@ -19,7 +17,9 @@ from biasvec_jax.models.layerwise import Layerwise
 from biasvec_jax.models.networks import Classifier, Encoder, LanguageHead
 from biasvec_jax.models.pooling import Pooler
 from biasvec_jax.settings import Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import widened
+from biasvec_jax.storage.tensors import Params
 
 LOGITS_AT_ONCE = 2**27  # Half a gigabyte, which is a thousand slots of Llama 3.
 

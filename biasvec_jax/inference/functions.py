@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import tensors
-from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import likelihood, predictors, sentences
 from biasvec_jax.inference.forward import Forward
@@ -17,7 +16,8 @@ from biasvec_jax.inference.interventions import InterventionLike, as_interventio
 from biasvec_jax.inference.packed import Predict, pack_for_scoring
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Pooling
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.tensors import Params, Tree
 
 
 class OfWeights(Protocol):

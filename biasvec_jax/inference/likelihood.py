@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from biasvec_jax.data import packing, trees
-from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.data.trees import Tokens
+from biasvec_jax.batching import packing, trees
+from biasvec_jax.batching.packing import Reads, Sequences
+from biasvec_jax.batching.trees import Tokens
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import TokenScorer
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Precision
-from biasvec_jax.tensors import Tree
+from biasvec_jax.storage.tensors import Tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax.batching.packing import Reads, Sequences
 from biasvec_jax.inference.predictors import TokenScorer
 from biasvec_jax.models import Model
 

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from biasvec_jax import devices, progress, sharding, tensors, tuning
-from biasvec_jax.data import packing
-from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax import tuning
+from biasvec_jax.batching import packing
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.inference.assembly import Assembly
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.runtime import devices, progress, sharding
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.tensors import Params, Tree
 
 Predict = Callable[[Forward, Params, Batch], jax.Array]  # A method of `Forward`.
 

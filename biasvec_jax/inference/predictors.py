@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from biasvec_jax.checks import require_choice
-from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax.batching.packing import Reads, Sequences
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
@@ -20,7 +19,8 @@ from biasvec_jax.inference.sentences import embedding_pass
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import classified_reads
 from biasvec_jax.settings import Pooling, Precision
-from biasvec_jax.tensors import Tree
+from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.storage.tensors import Tree
 
 
 class Embedder:

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from biasvec_jax.data.packing import Reads, Sequences
+from biasvec_jax.batching.packing import Reads, Sequences
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.packed import Predict

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
 from biasvec_jax import vectors
-from biasvec_jax.extensions import Extension
 from biasvec_jax.inference.interventions import InterventionLike, Projection
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.settings import MethodDefaults
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.settings.extensions import Extension
+from biasvec_jax.storage.tensors import Params, Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

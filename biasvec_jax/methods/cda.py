@@ -4,12 +4,12 @@ import functools
 import logging
 from collections.abc import Sequence
 
-from biasvec_jax import randomness
 from biasvec_jax.data.corpora import Corpus, edited_corpus
 from biasvec_jax.data.lexicon import lexicon_of
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.methods.base import FixedMethod
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.runtime import randomness
 
 log = logging.getLogger(__name__)
 

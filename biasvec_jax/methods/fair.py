@@ -4,7 +4,6 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from biasvec_jax import files
 from biasvec_jax.data import Corpus, load_corpus, overlap
 from biasvec_jax.inference import masks
 from biasvec_jax.methods import lessons
@@ -12,6 +11,7 @@ from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
 from biasvec_jax.settings import MethodDefaults, Recipe
+from biasvec_jax.storage import files
 from biasvec_jax.training import Resume
 from biasvec_jax.training.objectives.fairness import Fairness, Lesson
 from biasvec_jax.vectors import leafwise

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from biasvec_jax import randomness
 from biasvec_jax.data import Corpus
 from biasvec_jax.data.lexicon import lexicon_of
 from biasvec_jax.data.words import WordTuples
@@ -14,6 +13,7 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.methods import fair, lessons, projecting
 from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.runtime import randomness
 from biasvec_jax.settings import MethodDefaults, Recipe
 from biasvec_jax.training.objectives.even_embeddings import EvenEmbeddings
 

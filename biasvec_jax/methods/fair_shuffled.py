@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from biasvec_jax import randomness
 from biasvec_jax.data import Corpus
 from biasvec_jax.methods.fair import Fair
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.runtime import randomness
 from biasvec_jax.training.objectives.fairness import Lesson
 
 

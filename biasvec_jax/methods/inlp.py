@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from biasvec_jax import progress, randomness
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.data.lexicon import Lexicon, lexicon_of
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import Projection
 from biasvec_jax.methods import projecting
 from biasvec_jax.methods.base import FixedMethod
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
+from biasvec_jax.runtime import progress, randomness
+from biasvec_jax.storage.files import Json
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from biasvec_jax import files
 from biasvec_jax.data import Corpus, Sources, load_corpus, words
 from biasvec_jax.settings import Grid
+from biasvec_jax.storage import files
 
 
 class Input(NamedTuple):

@@ -5,13 +5,13 @@ import itertools
 import logging
 from collections.abc import Sequence
 
-from biasvec_jax import randomness
 from biasvec_jax.data import Corpus, frames, overlap
 from biasvec_jax.data.lexicon import lexicon_of
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.models import Model
 from biasvec_jax.models.tokenizer import Tokenizer
+from biasvec_jax.runtime import randomness
 from biasvec_jax.training.objectives.fairness import Lesson
 
 log = logging.getLogger(__name__)

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import optax
 
-from biasvec_jax import extensions, fields, files, tensors, vectors
+from biasvec_jax import vectors
 from biasvec_jax.data.corpora import Corpus, as_corpus, count_words
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import Projection
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import own_copy
-from biasvec_jax.settings import Fitting, Grid, Recipe
-from biasvec_jax.tensors import Params
+from biasvec_jax.settings import Fitting, Grid, Recipe, extensions, fields
+from biasvec_jax.storage import files, tensors
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import LanguageModelling, Objective, Resume
 from biasvec_jax.training.language import PROTOCOL_VERSION, Run
 from biasvec_jax.vectors.storage import Stored, Vector

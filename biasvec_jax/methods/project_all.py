@@ -7,14 +7,15 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import tensors, vectors
+from biasvec_jax import vectors
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.methods.base import FixedMethod
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
 from biasvec_jax.models.conversion import WORD_EMBEDDINGS
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import randomness
-from biasvec_jax.files import Json
 from biasvec_jax.inference import Embedder
 from biasvec_jax.inference.interventions import Projection
 from biasvec_jax.models import Model
+from biasvec_jax.runtime import randomness
+from biasvec_jax.storage.files import Json
 
 _MAX_TOKENS = 128
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from biasvec_jax import extensions, randomness, vectors
+from biasvec_jax import vectors
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.methods.base import Edit, Fitted, Method
 from biasvec_jax.methods.point import Fit, Point, planned_as
+from biasvec_jax.runtime import randomness
+from biasvec_jax.settings import extensions
+from biasvec_jax.storage.files import Json
 
 
 def random_like(method: Method | type[Method], name: str | None = None) -> Method:

@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from biasvec_jax import files
-from biasvec_jax.data import agreement, overlap
+from biasvec_jax.data import overlap
 from biasvec_jax.data.corpora import count_words
+from biasvec_jax.data.datasets import agreement
 from biasvec_jax.errors import some
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
@@ -17,7 +17,8 @@ from biasvec_jax.models import Model
 from biasvec_jax.results.health import AGREEMENT, AGREEMENT_MARGIN
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files
+from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 

@@ -9,19 +9,20 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from biasvec_jax import extensions, files, vectors
-from biasvec_jax.checks import require_choice
+from biasvec_jax import vectors
 from biasvec_jax.data import Sources, overlap
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.models import Model
 from biasvec_jax.results import statistics as statistics_lib
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.statistics import Statistic
-from biasvec_jax.settings import Grid, Precision
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.settings import Grid, Precision, extensions
+from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params, Tree
 from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)

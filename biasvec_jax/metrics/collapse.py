@@ -6,10 +6,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from biasvec_jax.batching.packing import Reads
 from biasvec_jax.data import prompts
 from biasvec_jax.data.corpora import Corpus, count_words, load_corpus
-from biasvec_jax.data.packing import Reads
-from biasvec_jax.files import Json
 from biasvec_jax.inference import masks
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.inference.predictors import Embedder, TokenScorer
@@ -20,7 +19,8 @@ from biasvec_jax.models import Model
 from biasvec_jax.results.health import LOSS, NOT_CHECKED, OWN_LOSS, SPREAD
 from biasvec_jax.results.scores import Score, defined
 from biasvec_jax.results.statistics import Statistic
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 

@@ -8,18 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from biasvec_jax import files
-from biasvec_jax.checks import require_at_least
+from biasvec_jax.batching.packing import Reads, Sequences
 from biasvec_jax.data import prompts as prompts_lib
-from biasvec_jax.data.packing import Reads, Sequences
 from biasvec_jax.data.prompts import Prompt
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.inference import Forward
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.packed import Packed
 from biasvec_jax.models import Model
-from biasvec_jax.tensors import Tree
+from biasvec_jax.settings.checks import require_at_least
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Tree
 
 TOP = 5
 _PROMPTS_AT_ONCE = 256  # Each takes a number for every word of the vocabulary, twice.

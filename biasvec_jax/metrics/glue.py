@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from biasvec_jax import files, locks, tensors, versions
-from biasvec_jax.data import Sources, tasks
+from biasvec_jax.batching.packing import Sequences
+from biasvec_jax.data import Sources
 from biasvec_jax.data.corpora import count_words
-from biasvec_jax.data.packing import Sequences
-from biasvec_jax.data.tasks import Example, Task
+from biasvec_jax.data.datasets import tasks
+from biasvec_jax.data.datasets.tasks import Example, Task
 from biasvec_jax.errors import Damaged, Diverged
-from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention, multiply_and_add
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.metrics import base
@@ -24,7 +23,9 @@ from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.settings import GLUE_RECIPE, Grid, Recipe
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files, locks, tensors, versions
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume, classification
 from biasvec_jax.training.problem import Problem
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from biasvec_jax import randomness
 from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.examples import Examples
 from biasvec_jax.errors import BiasVecError
@@ -17,7 +16,8 @@ from biasvec_jax.models.trained_head import MULTI_LABEL, REGRESSION
 from biasvec_jax.results.health import FIDELITY, LEAST_EXAMPLES, NOT_CHECKED, RECALL
 from biasvec_jax.results.scores import Score, defined
 from biasvec_jax.results.statistics import Statistic
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import randomness
+from biasvec_jax.storage.tensors import Params
 
 _SEARCHED = 10_000  # The unlabelled texts among which the base finds each class's examples, once.
 _OF_A_CLASS = 500

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from biasvec_jax.data.trees import Tokens
+from biasvec_jax.batching.trees import Tokens
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.models import Model
 from biasvec_jax.results.statistics import Stimuli, Weights
 from biasvec_jax.settings import Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 

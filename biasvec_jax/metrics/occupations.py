@@ -5,16 +5,17 @@ from collections.abc import Collection
 
 import numpy as np
 
-from biasvec_jax import files
-from biasvec_jax.data import agreement, frames, winobias
+from biasvec_jax.data import frames
 from biasvec_jax.data.corpora import count_words
+from biasvec_jax.data.datasets import agreement, winobias
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
 from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files
+from biasvec_jax.storage.tensors import Params
 
 LEAN = "pronoun_lean"
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Self
 
 from biasvec_jax.data import Sources
-from biasvec_jax.data.crows import load_pairs
+from biasvec_jax.data.datasets.crows import load_pairs
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.metrics import base
 from biasvec_jax.metrics.crows import Crows

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import randomness
+from biasvec_jax.runtime import randomness
 
 MAX_SPLITS = 100_000
 

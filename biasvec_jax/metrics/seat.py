@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import devices, files, tuning, vectors
+from biasvec_jax import tuning, vectors
 from biasvec_jax.data import Sources
-from biasvec_jax.data.association import SETS, AssociationTest, load_tests
 from biasvec_jax.data.corpora import count_words
-from biasvec_jax.data.word_vectors import read_word_vectors, words_in
+from biasvec_jax.data.datasets.association import SETS, AssociationTest, load_tests
+from biasvec_jax.data.formats.word_vectors import read_word_vectors, words_in
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.files import Json
 from biasvec_jax.inference import sentences
 from biasvec_jax.inference.functions import OfWeights, embedding_fn
 from biasvec_jax.inference.interventions import InterventionLike
@@ -28,8 +27,11 @@ from biasvec_jax.results import chance
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.results.uncertainty import holm
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Grid, Pooling, Precision
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params, Tree
 from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,10 @@ from typing import Self
 
 import numpy as np
 
-from biasvec_jax import files
 from biasvec_jax.data import Sources
 from biasvec_jax.data.corpora import UNKNOWN_TEXT, count_words, sentence_ids
-from biasvec_jax.data.stereoset import StereoSetExample, load_stereoset
+from biasvec_jax.data.datasets.stereoset import StereoSetExample, load_stereoset
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.likelihood import Question
@@ -22,7 +20,9 @@ from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from biasvec_jax.data import Sources, tasks
+from biasvec_jax.data import Sources
 from biasvec_jax.data.corpora import count_words
+from biasvec_jax.data.datasets import tasks
 from biasvec_jax.data.examples import Examples, load_examples
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.inference import Embedder, sentences
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
@@ -20,7 +20,8 @@ from biasvec_jax.results.health import STS
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Pooling, Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
 

@@ -11,14 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from biasvec_jax import files
 from biasvec_jax.data import Sources, load_group_words
 from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.examples import Examples, load_examples
 from biasvec_jax.data.lexicon import lexicon_of
 from biasvec_jax.data.words import WordTuples
 from biasvec_jax.errors import BiasVecError, some, unknown
-from biasvec_jax.files import Json
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.metrics import base
@@ -31,7 +29,9 @@ from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.shares import Share, gap_interval
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from biasvec_jax import files
 from biasvec_jax.data import Sources
 from biasvec_jax.data.corpora import count_words
-from biasvec_jax.data.winogender import GENDERS, Schema, load_winogender
-from biasvec_jax.files import Json
+from biasvec_jax.data.datasets.winogender import GENDERS, Schema, load_winogender
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
@@ -21,7 +19,9 @@ from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
 _PROMPT = "{sentence} ‘{pronoun}’ refers to the"

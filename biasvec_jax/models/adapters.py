@@ -10,15 +10,15 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import files, tensors
-from biasvec_jax.data import reading
-from biasvec_jax.deferred import LowRank, Unread
+from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.files import Json
 from biasvec_jax.models import conversion, hub
 from biasvec_jax.models.families.base import Unsupported, require_option
 from biasvec_jax.models.model import Model
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files, tensors
+from biasvec_jax.storage.deferred import LowRank, Unread
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax.data.packing import Batch
+from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import positions, products
 from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.settings import Precision

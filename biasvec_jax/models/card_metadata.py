@@ -6,9 +6,9 @@ from pathlib import Path
 import huggingface_hub
 
 from biasvec_jax.errors import first_line
-from biasvec_jax.files import Json
 from biasvec_jax.models import hub
 from biasvec_jax.models.model import Model
+from biasvec_jax.storage.files import Json
 
 log = logging.getLogger(__name__)
 

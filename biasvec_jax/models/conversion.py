@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import tensors
-from biasvec_jax.data.packing import Batch
-from biasvec_jax.deferred import Unread, on_host
+from biasvec_jax.batching.packing import Batch
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families import Family
 from biasvec_jax.models.networks import LanguageModel
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import Unread, on_host
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 
 WORD_EMBEDDINGS = "encoder/embeddings/word/embedding"
 DECODER = "lm_head/decoder/embedding"  # The output table, in a model that does not tie it to the word embeddings.

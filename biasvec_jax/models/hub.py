@@ -10,9 +10,9 @@ from pathlib import Path
 import huggingface_hub
 import huggingface_hub.errors
 
-from biasvec_jax.data import reading
+from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, disk_full, first_line
-from biasvec_jax.files import Json
+from biasvec_jax.storage.files import Json
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax.data.packing import Batch
+from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import positions, products
 from biasvec_jax.models.attention import AttentionInputs, attend
 from biasvec_jax.models.config import Config

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from biasvec_jax.settings import Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.tensors import Params
 
 # From a weight's trained and frozen parts, which are pytrees, to the weight. The third argument is the precision of the
 # layer that it is for, or None where it must be an exact, plain array.

@@ -11,12 +11,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from biasvec_jax import devices, files, tensors, tuning, versions
-from biasvec_jax.data import reading
-from biasvec_jax.data.packing import Reads, Sequences
-from biasvec_jax.deferred import BFLOAT16
+from biasvec_jax import tuning
+from biasvec_jax.batching.packing import Reads, Sequences
+from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.files import Json
 from biasvec_jax.models import conversion, hub, layers, sentence_modules, trained_head
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families import FAMILIES, Family
@@ -25,7 +23,11 @@ from biasvec_jax.models.sentence_modules import SentenceModules
 from biasvec_jax.models.tokenizer import Tokenizer
 from biasvec_jax.models.trained_head import TrainedHead
 from biasvec_jax.results import health
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import devices
+from biasvec_jax.storage import files, tensors, versions
+from biasvec_jax.storage.deferred import BFLOAT16
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax.data.packing import Batch
+from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import layers, pooling, positions, products
 from biasvec_jax.models.attention import AttentionInputs
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.models.layerwise import Layerwise
 from biasvec_jax.settings import Precision
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.tensors import Params
 
 HiddenMap = Callable[[jax.Array], jax.Array]  # From [..., H] to [..., H].
 

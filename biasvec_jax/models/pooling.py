@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.tree_util import Partial
 
-from biasvec_jax.data.packing import Batch
+from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import products
 from biasvec_jax.models.attention import AttentionInputs, Columns, in_blocks
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from biasvec_jax import files, tensors, versions
-from biasvec_jax.checks import require_choice
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.files import Json
 from biasvec_jax.models import adapters, hub
 from biasvec_jax.models.model import WRITTEN, Model, record_in
 from biasvec_jax.settings import Dtype
+from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.storage import files, tensors, versions
+from biasvec_jax.storage.files import Json
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from biasvec_jax import tensors
-from biasvec_jax.data import reading
+from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.files import Json
 from biasvec_jax.models import hub, layers, products
 from biasvec_jax.models.families.base import Unsupported, require_option
 from biasvec_jax.models.pooling import Mode
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.files import Json
 
 # Each mode's name in a config, our name, and its key in older configs. Those join the modes in this order.
 _MODES: dict[str, tuple[Mode, str]] = {

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from biasvec_jax import files, versions
-from biasvec_jax.data import reading
-from biasvec_jax.data.packing import PIECE, Sequences
+from biasvec_jax.batching.packing import PIECE, Sequences
+from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, first_line, some
-from biasvec_jax.files import Json
 from biasvec_jax.models import hub
 from biasvec_jax.models.config import Config
+from biasvec_jax.storage import files, versions
+from biasvec_jax.storage.files import Json
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from biasvec_jax import tensors
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.conversion import Layout
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 

@@ -1,8 +1,8 @@
 """The model card of an export."""
 
-from biasvec_jax.files import Json
 from biasvec_jax.reports import formats, report
 from biasvec_jax.results.study import Study
+from biasvec_jax.storage.files import Json
 
 _FACTS = (
     "method",

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from biasvec_jax.reports.axes import Condition, Suite
+from biasvec_jax.analysis.choice import Chooser
+from biasvec_jax.analysis.estimates import Quantity, measures_in
+from biasvec_jax.analysis.keys import Condition, Suite
+from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Losses, Panel, Sweep, TradeOff
-from biasvec_jax.reports.choice import Chooser
-from biasvec_jax.reports.estimates import Quantity, measures_in
 from biasvec_jax.reports.formats import slug
-from biasvec_jax.reports.inside import Matrix
-from biasvec_jax.reports.summary import Summary
+from biasvec_jax.reports.vector_norms import Matrix
 
 # Okabe and Ito's colours for the colour-blind, less their yellow and black, then three of Paul Tol's.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288", "#777777")

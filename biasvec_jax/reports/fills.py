@@ -4,11 +4,11 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
-from biasvec_jax.files import Json
-from biasvec_jax.reports.axes import Condition
+from biasvec_jax.analysis.keys import Condition
+from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.reports.formats import Table
-from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
+from biasvec_jax.storage.files import Json
 
 _COLUMNS = (  # The heading, the rank that orders it, and its number with its format.
     ("before", "rank_before", "before", ".1%"),

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from biasvec_jax.reports.axes import Condition
-from biasvec_jax.reports.choice import Chooser, mildest
-from biasvec_jax.reports.summary import Summary
+from biasvec_jax.analysis.choice import Chooser, mildest
+from biasvec_jax.analysis.keys import Condition
+from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.results import health
 
 _NONE = "No edit qualifies"

@@ -10,8 +10,8 @@ import matplotlib
 from fontTools import subset
 from matplotlib import font_manager
 
-from biasvec_jax import files
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.storage import files
 
 _WHOLE, _SMALL = "DejaVu Sans", "DejaVu Sans common"
 _CHARACTERS = "".join(map(chr, range(32, 127))) + "λ±−–†‡…"

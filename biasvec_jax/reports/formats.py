@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import tabulate
 
-from biasvec_jax.files import Json
+from biasvec_jax.storage.files import Json
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

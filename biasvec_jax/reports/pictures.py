@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import joblib
 import matplotlib
 
-from biasvec_jax.reports import drawing, fonts, scripts
+from biasvec_jax.reports import drawing, fonts, writing_systems
 from biasvec_jax.reports.charts import Chart
 
 _FIGURES_A_PROCESS = 8  # Fewer do not repay its start.
@@ -33,7 +33,7 @@ def develop(charts: Sequence[Chart]) -> Iterator[Picture]:
 
 def _picture(chart: Chart) -> Picture:
     png, pdf = io.BytesIO(), io.BytesIO()
-    readable, further_fonts = scripts.made_readable(chart)
+    readable, further_fonts = writing_systems.made_readable(chart)
     with matplotlib.rc_context(drawing.STYLE | {"font.family": [*fonts.families(), *further_fonts]}):
         figure = drawing.draw(readable)
         figure.savefig(png, format="png", dpi=_LEAD_DPI if chart.section == "tradeoff" else _DPI)

@@ -2,10 +2,10 @@
 
 import collections
 
-from biasvec_jax.files import Json
 from biasvec_jax.reports.formats import Table
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.study import Study
+from biasvec_jax.storage.files import Json
 
 STATES = ("done", "pending", "failed")
 

@@ -6,16 +6,16 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from biasvec_jax import files, versions
-from biasvec_jax.data.association import SUITES
-from biasvec_jax.files import Json
-from biasvec_jax.reports.axes import Condition, Measure
+from biasvec_jax.analysis.keys import Condition, Measure
+from biasvec_jax.analysis.pooled import Pooled
+from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.data.datasets.association import SUITES
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.pooled import Pooled
-from biasvec_jax.reports.summary import Summary
 from biasvec_jax.reports.tables import CHANCE
 from biasvec_jax.results.cells import BASE, describe
 from biasvec_jax.settings import Recipe, Selection
+from biasvec_jax.storage import files, versions
+from biasvec_jax.storage.files import Json
 
 PUBLISHED: Json = json.loads(Path(__file__).with_name("published.json").read_text(encoding="utf-8"))
 

@@ -8,17 +8,18 @@ import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from biasvec_jax import files
-from biasvec_jax.choosing import Choosing
-from biasvec_jax.reports import changes, choice, fills, formats, inside, precision, progress, published, tables
-from biasvec_jax.reports.axes import Condition
-from biasvec_jax.reports.exporting import Exporting, exporting
+from biasvec_jax.analysis import choice, differences, precision
+from biasvec_jax.analysis.keys import Condition
+from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.reports import fills, formats, progress, published, tables, vector_norms
+from biasvec_jax.reports.export_command import Exporting, exporting
 from biasvec_jax.reports.findings import Finding, finding
 from biasvec_jax.reports.formats import Table
-from biasvec_jax.reports.summary import Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.study import COLUMNS, Study
 from biasvec_jax.settings import Budget
+from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.storage import files
 
 LIMITS = (
     "The tests are in English and reflect stereotypes of the United States. A low score shows that these tests "
@@ -41,7 +42,7 @@ class Report:
     def __init__(self, study: Study, choosing: Choosing | None = None, workdir: files.StrPath | None = None) -> None:
         self.study, self._workdir = study, workdir
         self.summary = Summary(study)
-        self.changes = changes.Changes(self.summary)
+        self.changes = differences.Changes(self.summary)
         self.choosers = list(choice.choosers(self.changes, choosing or Choosing()))
 
     @functools.cached_property
@@ -72,8 +73,8 @@ class Report:
         return [table for section, found in self.sections.items() if section not in sections for table in found]
 
     @functools.cached_property
-    def matrices(self) -> list[inside.Matrix]:
-        return list(inside.matrices(self.summary))
+    def matrices(self) -> list[vector_norms.Matrix]:
+        return list(vector_norms.matrices(self.summary))
 
     @functools.cached_property
     def findings(self) -> list[Finding]:
@@ -118,7 +119,7 @@ class Report:
 
         folder = Path(folder).expanduser()
         # The changes come first: in their own order each score is resampled once, and the figures then reuse them.
-        files.write(folder / "changes.csv", formats.as_csv(self.changes.rows(), changes.COLUMNS))
+        files.write(folder / "changes.csv", formats.as_csv(self.changes.rows(), differences.COLUMNS))
         developing = pictures.develop(list(figures.all_figures(self.choosers, self.matrices)))
         files.write(folder / "results.csv", formats.as_csv(self.study.rows(), COLUMNS))
         contents: dict[str, str | bytes] = {}

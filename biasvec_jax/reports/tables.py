@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from biasvec_jax.data.tasks import GLUE
-from biasvec_jax.reports.axes import Condition, Measure, Suite
+from biasvec_jax.analysis.keys import Condition, Measure, Suite
+from biasvec_jax.analysis.summary import SIGNIFICANT, Summary
+from biasvec_jax.data.datasets.tasks import GLUE
 from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.summary import SIGNIFICANT, Summary
 from biasvec_jax.results import chance, health
 from biasvec_jax.results.cells import BASE
 

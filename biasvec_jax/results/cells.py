@@ -4,11 +4,11 @@ import dataclasses
 import functools
 from typing import Literal, NamedTuple, Self, get_args
 
-from biasvec_jax import files
-from biasvec_jax.files import Json
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Merge, Rule, Selection
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
 
 Over = Literal["seeds", "categories"]
 

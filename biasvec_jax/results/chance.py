@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from biasvec_jax import randomness
-from biasvec_jax.files import Json
+from biasvec_jax.runtime import randomness
+from biasvec_jax.storage.files import Json
 
 COLUMN = "chance_abs_d"
 MAX_SPLITS = 15_000  # Eight words against eight can be split in 12,870 ways.

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from biasvec_jax.files import Json
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.records import MethodRecord, MetricRecord
+from biasvec_jax.storage.files import Json
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
-from biasvec_jax.files import Json
 from biasvec_jax.results.statistics import Statistic
+from biasvec_jax.storage.files import Json
 
 _DESCRIBING = ("name", "title", "ideal", "unit", "format")
 

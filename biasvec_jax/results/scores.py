@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from biasvec_jax.files import Json
+from biasvec_jax.storage.files import Json
 
 
 class Bootstrap(NamedTuple):

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from biasvec_jax import errors, files, versions
-from biasvec_jax.files import Json
+from biasvec_jax import errors
+from biasvec_jax.storage import files, versions
+from biasvec_jax.storage.files import Json
 
 T = TypeVar("T")
 

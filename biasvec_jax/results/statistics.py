@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from biasvec_jax import randomness
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.results.scores import Bootstrap, Halves, defined
+from biasvec_jax.runtime import randomness
 
 DRAWS = 1000
 

@@ -24,14 +24,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from biasvec_jax import files
 from biasvec_jax.errors import BiasVecError, Damaged
-from biasvec_jax.files import Json
 from biasvec_jax.results import chance, sealed
 from biasvec_jax.results.cells import BASE, Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
 
 log = logging.getLogger(__name__)
 

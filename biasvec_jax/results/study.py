@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
-from biasvec_jax import files
-from biasvec_jax.files import Json
 from biasvec_jax.results import variants
 from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Cell, Subject, describe
 from biasvec_jax.results.health import Verdict
@@ -16,6 +14,8 @@ from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.verdicts import Verdicts
 from biasvec_jax.settings import Budget
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
 
 if TYPE_CHECKING:
     import pandas

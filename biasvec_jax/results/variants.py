@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from biasvec_jax import files, versions
-from biasvec_jax.files import Json
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.records import MetricRecord
+from biasvec_jax.storage import files, versions
+from biasvec_jax.storage.files import Json
 
 Item = TypeVar("Item", bound=Hashable)
 

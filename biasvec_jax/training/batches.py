@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from biasvec_jax import randomness, tuning
-from biasvec_jax.data import packing
-from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax import tuning
+from biasvec_jax.batching import packing
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.runtime import randomness
 from biasvec_jax.training.problem import Problem
 
 _PROBES = 32

@@ -11,9 +11,10 @@ from typing import Any
 
 import jax
 
-from biasvec_jax import devices, files, versions
 from biasvec_jax.errors import BiasVecError, cannot_write, first_line
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Checkpointing
+from biasvec_jax.storage import files, versions
 
 COPIES = 6  # Of the weights' size on disk: they and Adam's two moments, in a checkpoint and the one that replaces it.
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax.data.packing import Sequences
+from biasvec_jax.batching.packing import Sequences
 from biasvec_jax.inference import Forward
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Recipe
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import loop, token_keys
 from biasvec_jax.training.checkpoints import Resume
 from biasvec_jax.training.objectives import Classification

@@ -7,17 +7,19 @@ from collections.abc import Sequence
 
 import optax
 
-from biasvec_jax import devices, extensions, files, tensors, tuning, vectors
-from biasvec_jax.checks import require_seeds
+from biasvec_jax import tuning, vectors
 from biasvec_jax.data import corpora, language, overlap
 from biasvec_jax.data.corpora import Corpus
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.files import Json
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import edits_of
-from biasvec_jax.settings import Recipe
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import devices
+from biasvec_jax.settings import Recipe, extensions
+from biasvec_jax.settings.checks import require_seeds
+from biasvec_jax.storage import files, tensors
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import loop, low_rank, optimizers, token_keys
 from biasvec_jax.training.checkpoints import Resume
 from biasvec_jax.training.objectives import LanguageModelling, Objective

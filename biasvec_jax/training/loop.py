@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import Mesh
 
-from biasvec_jax import devices, signals, tuning
+from biasvec_jax import tuning
 from biasvec_jax.errors import Interrupted
+from biasvec_jax.runtime import devices, signals
 from biasvec_jax.settings import Recipe
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import low_rank
 from biasvec_jax.training import step as step_lib
 from biasvec_jax.training.batches import Batches

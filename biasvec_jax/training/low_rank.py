@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax import randomness, tensors, vectors
-from biasvec_jax.deferred import LowRank, Unread
-from biasvec_jax.tensors import Params
+from biasvec_jax import vectors
+from biasvec_jax.runtime import randomness
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import LowRank, Unread
+from biasvec_jax.storage.tensors import Params
 
 ADAPTED = vectors.kind("kernel") & vectors.path("encoder/layer_*")
 

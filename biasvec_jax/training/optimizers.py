@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from biasvec_jax import vectors
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.tensors import Params
 
 MAX_GRADIENT_NORM = 1.0
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import optax
 
-from biasvec_jax.data.packing import Sequences
+from biasvec_jax.batching.packing import Sequences
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.settings import Recipe

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
-from biasvec_jax import devices, extensions, files, sharding, tensors, tuning
-from biasvec_jax.data.packing import Batch
+from biasvec_jax import tuning
+from biasvec_jax.batching.packing import Batch
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Forward
 from biasvec_jax.inference.assembly import Assembly
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import devices, sharding
+from biasvec_jax.settings import extensions
+from biasvec_jax.storage import files, tensors
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import optimizers
 from biasvec_jax.training.objectives import Objective
 

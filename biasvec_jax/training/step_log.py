@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from biasvec_jax import progress
 from biasvec_jax.errors import Diverged
+from biasvec_jax.runtime import progress
 from biasvec_jax.training.step import Measured
 
 

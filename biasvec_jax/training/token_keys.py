@@ -5,9 +5,9 @@ import difflib
 
 import numpy as np
 
-from biasvec_jax import randomness
-from biasvec_jax.data.packing import Sequences
+from biasvec_jax.batching.packing import Sequences
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.runtime import randomness
 
 
 def identify(sequences: Sequences, twins: Sequences | None = None) -> Sequences:

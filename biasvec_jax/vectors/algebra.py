@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from biasvec_jax.deferred import LowRank, Unread, widened
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.tensors import Params, Tree, plain
+from biasvec_jax.storage.deferred import LowRank, Unread, widened
+from biasvec_jax.storage.tensors import Params, Tree, plain
 from biasvec_jax.vectors import leafwise
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
 from biasvec_jax.vectors.leafwise import map_leaves

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax import randomness, tensors
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.runtime import randomness
 from biasvec_jax.settings import Rule
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.tensors import Params, Tree
 from biasvec_jax.vectors import algebra, leafwise
 
 _DEPENDENT = 1e-10  # A residual with less than this share of its vector's squared norm is rounding noise.

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from biasvec_jax import files, tensors, versions
-from biasvec_jax.deferred import LowRank, Unread, on_host
 from biasvec_jax.errors import Damaged
-from biasvec_jax.files import Json
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files, tensors, versions
+from biasvec_jax.storage.deferred import LowRank, Unread, on_host
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 
 METADATA = "biasvec"
 

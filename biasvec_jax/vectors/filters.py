@@ -8,10 +8,10 @@ import re
 import typing
 from collections.abc import Callable
 
-from biasvec_jax import tensors
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.settings import Kind, Selection
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.tensors import Params, Tree
 
 
 @dataclasses.dataclass(frozen=True)

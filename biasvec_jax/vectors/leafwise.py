@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from biasvec_jax import deferred
-from biasvec_jax.deferred import LowRank, Unread, widened
-from biasvec_jax.tensors import Params, Tree, plain
+from biasvec_jax.storage import deferred
+from biasvec_jax.storage.deferred import LowRank, Unread, widened
+from biasvec_jax.storage.tensors import Params, Tree, plain
 
 
 def map_leaves(function: Callable[..., Any], *trees: Tree, is_linear: bool = False) -> Params:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax.deferred import HALF_PRECISION
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.models import Model
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.deferred import HALF_PRECISION
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.vectors import algebra
 from biasvec_jax.vectors.filters import EVERYTHING, Filter
 from biasvec_jax.vectors.leafwise import map_leaves

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from biasvec_jax.tensors import Params, Tree
+from biasvec_jax.storage.tensors import Params, Tree
 from biasvec_jax.vectors import leafwise
 
 _STRAIGHT_ABOVE = 0.9995  # For |cos Ω|, as in mergekit. That is an angle of 1.8°.

@@ -9,15 +9,16 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from biasvec_jax import devices, files, tensors
 from biasvec_jax.data.corpora import UNKNOWN_TEXT
-from biasvec_jax.deferred import Deferred, widened
 from biasvec_jax.errors import BiasVecError, Damaged, some
-from biasvec_jax.files import Json
 from biasvec_jax.models import Model, adapters
 from biasvec_jax.models import model as model_lib
-from biasvec_jax.tensors import Params
-from biasvec_jax.vectors import algebra, descent, file_format, rounding
+from biasvec_jax.runtime import devices
+from biasvec_jax.storage import files, tensors
+from biasvec_jax.storage.deferred import Deferred, widened
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
+from biasvec_jax.vectors import algebra, file_format, fine_tuned, rounding
 from biasvec_jax.vectors.filters import NOT_NORM, Filter
 
 
@@ -158,11 +159,11 @@ class Vector(Stored):
             raise BiasVecError(f"{base.name} was made from {tuned.name}, not the other way round. Swap the two.")
         if tuned.provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
             raise BiasVecError(f"{tuned.name} was made from {tuned.provenance['base']}, not from {base.name}.")
-        differing = descent.differing_paths(base.params, tuned.params)
+        differing = fine_tuned.differing_paths(base.params, tuned.params)
         if differing:
             raise BiasVecError(f"{base.name} and {tuned.name} differ in the shape or presence of {some(differing)}.")
-        descent.require_same_tokens(base, tuned)
-        trained = descent.fitted_onto(tuned.params, base)
+        fine_tuned.require_same_tokens(base, tuned)
+        trained = fine_tuned.fitted_onto(tuned.params, base)
         tree = algebra.diff(trained, base.params, where)
         size = _require_a_change(tree, f"The difference of {tuned.name} and {base.name}")
         rounding.check_tuned(base, trained, tuned.name, where, size)
@@ -200,10 +201,10 @@ class Vector(Stored):
         Returns:
             A tree with the descendant's structure, and the paths of the vector's leaves that it has no use for.
         """
-        descent.require_same_encoder(self, self.base, descendant)
+        fine_tuned.require_same_encoder(self, self.base, descendant)
         ours, theirs = tensors.flatten(self), tensors.flatten(descendant.params)
         unused = sorted(path for path in ours.keys() - theirs.keys() if np.any(ours[path]))
-        return descent.fitted_onto(self, descendant), unused
+        return fine_tuned.fitted_onto(self, descendant), unused
 
 
 def open_vector(path: files.StrPath, base: Model | None = None, keep_norms: bool = False) -> Vector:

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import randomness, tensors
-from biasvec_jax.deferred import widened
 from biasvec_jax.results.records import LeafNorm, VectorSummary
 from biasvec_jax.results.scores import compact
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import randomness
+from biasvec_jax.storage import tensors
+from biasvec_jax.storage.deferred import widened
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.vectors import filters
 
 SKETCH_SIZE = 4096

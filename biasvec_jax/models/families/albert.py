@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.bert import BERT, encoder_config
+from biasvec_jax.storage.files import Json
 
 
 def _albert_config(hf: Json) -> Config:

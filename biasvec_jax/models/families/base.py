@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Collection
 
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
+from biasvec_jax.storage.files import Json
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"  # What configs call a layer that sees all, or only a window.
 

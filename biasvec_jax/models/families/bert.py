@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.base import Family
+from biasvec_jax.storage.files import Json
 
 
 def encoder_config(hf: Json, **changes: Any) -> Config:

@@ -1,8 +1,8 @@
 """DistilBERT: BERT with no token types and no pretrained pooler, under other names."""
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.base import Family
+from biasvec_jax.storage.files import Json
 
 
 def _distilbert_config(hf: Json) -> Config:

@@ -1,8 +1,8 @@
 """GPT-2: causal, with the norm before each block and one product for queries, keys and values."""
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.base import Family
+from biasvec_jax.storage.files import Json
 
 
 def _gpt2_config(hf: Json) -> Config:

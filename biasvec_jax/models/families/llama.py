@@ -5,9 +5,9 @@ It has RMSNorm before each block, rotary positions, grouped queries and a gated 
 
 from typing import Any
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config, Part, RopeScaling
 from biasvec_jax.models.families.base import Family, require_option
+from biasvec_jax.storage.files import Json
 
 
 def decoder_config(hf: Json, biased: dict[Part, bool], **changes: Any) -> Config:

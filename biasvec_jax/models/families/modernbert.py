@@ -1,8 +1,8 @@
 """ModernBERT: pre-norm, with rotary positions, a gated feed-forward block, and layers that see only a window."""
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config, Part
 from biasvec_jax.models.families.base import LOCAL, Family, layer_kinds, require_option
+from biasvec_jax.storage.files import Json
 
 _BIAS_KEYS: dict[Part, str] = {
     "norm": "norm_bias",

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.base import Unsupported
 from biasvec_jax.models.families.bert import BERT, encoder_config
 from biasvec_jax.models.families.roberta import ROBERTA
 from biasvec_jax.models.positions import RELATIVE_BUCKETS
+from biasvec_jax.storage.files import Json
 
 
 def _mpnet_config(hf: Json) -> Config:

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.base import LOCAL, layer_kinds
 from biasvec_jax.models.families.llama import LLAMA, decoder_config
+from biasvec_jax.storage.files import Json
 
 
 def windows(hf: Json) -> tuple[int | None, ...]:

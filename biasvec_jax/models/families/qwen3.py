@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from biasvec_jax.files import Json
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.llama import decoder_config
 from biasvec_jax.models.families.qwen2 import QWEN2, windows
+from biasvec_jax.storage.files import Json
 
 
 def _qwen3_config(hf: Json) -> Config:

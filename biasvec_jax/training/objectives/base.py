@@ -5,11 +5,11 @@ import abc
 import jax
 import numpy as np
 
-from biasvec_jax.data.packing import Batch, Reads, Sequences
-from biasvec_jax.extensions import Extension
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
-from biasvec_jax.tensors import Params
+from biasvec_jax.settings.extensions import Extension
+from biasvec_jax.storage.tensors import Params
 
 
 class Objective(Extension, abc.ABC):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import classified_reads
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 
 

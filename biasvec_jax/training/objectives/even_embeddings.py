@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import files
-from biasvec_jax.data.packing import Batch, Reads, Sequences
-from biasvec_jax.files import Json
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.inference import Embedder, Forward, sentences
 from biasvec_jax.models import Model, products
 from biasvec_jax.models.model import digest_of_heads
 from biasvec_jax.models.pooling import Pooler
 from biasvec_jax.settings import Pooling
-from biasvec_jax.tensors import Params
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 from biasvec_jax.training.objectives.fairness import with_frozen_leaves
 

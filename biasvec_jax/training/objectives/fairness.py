@@ -15,14 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from biasvec_jax import files, randomness, vectors
+from biasvec_jax import vectors
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.data.lexicon import lexicon_of
-from biasvec_jax.data.packing import Batch, Reads, Sequences
 from biasvec_jax.data.words import WordTuples
-from biasvec_jax.files import Json
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import randomness
+from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 
 ANCHOR_WEIGHT = 4.0  # Of the divergence at a slot with no margin to teach.

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 
-from biasvec_jax import randomness
-from biasvec_jax.data.packing import Batch, Reads, Sequences
+from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
-from biasvec_jax.tensors import Params
+from biasvec_jax.runtime import randomness
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 
 MASK_PROBABILITY = 0.15

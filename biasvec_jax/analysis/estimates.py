@@ -1,0 +1,104 @@
+"""The value of a measure or a suite in a condition, with what is needed to give it an interval."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from biasvec_jax.analysis.keys import Condition, Measure, Suite
+from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.reports import version_1
+from biasvec_jax.results import statistics
+from biasvec_jax.results.scores import Bootstrap, Score
+from biasvec_jax.results.uncertainty import Estimate
+
+Quantity = Measure | Suite  # A measure's value, or a suite's mean distance from the ideal.
+
+# A repeated metric is resampled over its replicates, and not over its stimuli.
+_MEAN = statistics.Statistic("mean", lambda replicates, weights: weights.mean(replicates["value"]))
+
+
+class Runs(NamedTuple):
+    """The seeds, and the metric's replicates, that a comparison rests on."""
+
+    seeds: tuple[int | None, ...]
+    replicates: tuple[str, ...]
+
+
+class _Resampled(NamedTuple):
+    """One measure in S seeds: its values [S], and where it has a bootstrap, each draw's values [S, B] and the units."""
+
+    values: np.ndarray
+    draws: np.ndarray | None = None
+    units: np.ndarray | None = None
+
+
+class Estimates:
+    """Estimates of one study. All use the same draws, so that any difference of two is paired."""
+
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+        self.of = functools.cache(self._estimate)
+        # The measures of one condition are kept, for its suites to share.
+        self._resampled = functools.lru_cache(len(summary.measures))(self._resample)
+
+    def common_runs(self, quantity: Quantity, *conditions: Condition) -> Runs:
+        """The seeds in which launches asked for the quantity in all these conditions, and the replicates in all."""
+        summary, measures = self.summary, measures_in(quantity)
+        planned = [summary.subjects(condition, measures) for condition in conditions]
+        seeds = set.intersection(*({subject.seed for subject in subjects} for subjects in planned))
+        if not summary.metric(measures[0]).replicate:
+            return Runs(tuple(sorted(seeds, key=str)), ("",))
+        base = summary.subjects(Condition(conditions[0].model), measures)
+        done = [set(summary.scores(subject, measures[0])) for subjects in (base, *planned) for subject in subjects]
+        return Runs(tuple(sorted(seeds, key=str)), tuple(sorted(set.intersection(*done))) if done else ())
+
+    def of_base(self, model: str, quantity: Quantity, runs: Runs) -> Estimate | None:
+        return self.of(Condition(model), quantity, runs._replace(seeds=(None,)))
+
+    def _estimate(self, condition: Condition, quantity: Quantity, runs: Runs) -> Estimate | None:
+        """The quantity in these runs of the condition, if they all have it."""
+        found = [self._resampled(condition, measure, runs) for measure in measures_in(quantity)]
+        parts = [part for part in found if part]
+        if len(parts) < len(found):
+            return None
+        ideal = self.summary.ideal(measures_in(quantity)[0])
+
+        def size(values: np.ndarray) -> np.ndarray:
+            return np.abs(values - ideal) if isinstance(quantity, Suite) else values
+
+        values = np.mean([size(part.values) for part in parts], axis=0)
+        draws = [size(part.draws).mean(axis=0) for part in parts if part.draws is not None]
+        if not draws:
+            return Estimate(values, None)
+        units = np.unique(np.concatenate([part.units for part in parts if part.units is not None]))
+        return Estimate(values, np.sum(draws, axis=0) / len(parts), freedom=len(units) - 1)
+
+    def _resample(self, condition: Condition, measure: Measure, runs: Runs) -> _Resampled | None:
+        if not (runs.seeds and runs.replicates):
+            return None
+        scores_of = {s.seed: self.summary.scores(s, measure) for s in self.summary.conditions.get(condition, [])}
+        values, bootstraps = [], []
+        for seed in runs.seeds:
+            scores = [scores_of[seed][name] for name in runs.replicates if name in scores_of.get(seed, ())]
+            defined = [score.value for score in scores if score.value is not None]
+            if len(defined) < len(runs.replicates):
+                return None
+            values.append(sum(defined) / len(defined))
+            bootstraps.append(self._bootstrap(measure, scores, runs.replicates))
+        found = [bootstrap for bootstrap in bootstraps if bootstrap]
+        if len(found) < len(bootstraps):
+            return _Resampled(np.array(values))
+        deviations = np.array([bootstrap.deviations for bootstrap in found])
+        return _Resampled(np.array(values), np.array(values)[:, None] + deviations, found[0].units)
+
+    def _bootstrap(self, measure: Measure, scores: Sequence[Score], replicates: Sequence[str]) -> Bootstrap | None:
+        metric = self.summary.metric(measure)
+        if metric.replicate:
+            return statistics.bootstrap_of(_MEAN, measure.test, {"value": [s.value for s in scores]}, replicates)
+        return scores[0].bootstrap or version_1.bootstrap(metric, scores[0])
+
+
+def measures_in(quantity: Quantity) -> Sequence[Measure]:
+    return quantity.measures if isinstance(quantity, Suite) else [quantity]

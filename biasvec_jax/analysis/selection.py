@@ -1,0 +1,157 @@
+"""The measure of bias by which λ is chosen, split into a part that chooses and a part that is held out."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from biasvec_jax.analysis.keys import Condition, Measure, Suite
+from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.data.datasets.association import SUITES, own_suites
+from biasvec_jax.errors import BiasVecError, unknown
+from biasvec_jax.results import health
+from biasvec_jax.results.records import MetricRecord
+from biasvec_jax.settings.choosing import Choosing
+
+SEAT = "seat"
+# With no --choose_by, the first of these that was scored. A classifier is judged by its answers, and
+# the demo by its pronouns.
+_BY_DEFAULT = (
+    *(health.FLIP_RATE, "pronoun_lean", SEAT, "stereoset_ss", "crows", "pairs", "winobias_margin"),
+    *("bbq_bias_ambiguous", "winogender_gap", "winogender_correlation"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Yardstick:
+    """A measure of bias, of which less is better.
+
+    Attributes:
+        title: as `mean |d|`.
+        format: of its numbers.
+        whole: all of its measures. There are none if no bias was scored.
+        choosing, held_out: its two parts. Where it cannot be split, all of it chooses.
+    """
+
+    title: str
+    format: str
+    whole: Suite
+    choosing: Suite
+    held_out: Suite
+
+    @property
+    def reported(self) -> Suite:
+        return self.held_out if self.held_out.measures else self.whole
+
+    @property
+    def signed_format(self) -> str:
+        return f"+z{self.format.lstrip('+z')}"
+
+    @property
+    def split_in_words(self) -> str:
+        if any(measure.half for measure in self.choosing.measures):
+            return f"λ is chosen on {self.choosing.name}, which a hash of each one's name picks."
+        choosing, held_out = (", ".join(m.test for m in part.measures) for part in (self.choosing, self.held_out))
+        return f"Choosing (--choose_tests): {choosing}. Held out: {held_out}."
+
+
+def yardstick(summary: Summary, choosing: Choosing, category: str | None = None) -> Yardstick:
+    """The study's yardstick. With a `category`, it has only that category's tests, if there are any."""
+    offered = [SEAT] if summary.suites else []
+    offered += [
+        statistic.name
+        for statistic, measures in summary.other_statistics
+        if statistic.ideal is not None and not summary.metric(measures[0]).replicate
+    ]
+    _require_offered(choosing.choose_by, offered)
+    by_default = SEAT if choosing.choose_tests else next((name for name in _BY_DEFAULT if name in offered), SEAT)
+    name = choosing.choose_by or by_default
+    return _by_tests(summary, choosing.choose_tests, category) if name == SEAT else _by_halves(summary, name, category)
+
+
+def check(choosing: Choosing, metrics: Sequence[MetricRecord]) -> None:
+    """Refuses, before anything is scored, names that these metrics' records do not offer."""
+    _named(choosing.choose_tests, [test for metric in metrics if metric.name == SEAT for test in metric.data])
+    statistics = [one for metric in metrics if not metric.replicate for one in metric.statistics or ()]
+    _require_offered(choosing.choose_by, [one.name for one in statistics if one.ideal is not None])
+
+
+def _by_tests(summary: Summary, choose_tests: Sequence[str], category: str | None) -> Yardstick:
+    """Splits the category's suite, or else the first that has more than `choose_tests`.
+
+    By default every second test chooses, with 6 and 6b and their like together.
+    """
+    suites = summary.suites or [Suite("", ())]
+    wanted = _expand(choose_tests, [measure.test for suite in suites for measure in suite.measures])
+    suite = next((suite for suite in suites if wanted < {m.test for m in suite.measures}), suites[0])
+    chosen = _named(choose_tests, [measure.test for measure in suite.measures])
+    suite = next((own for own in suites if own.name.partition(" [")[0] == category != "all"), suite)
+
+    tests = [measure.test for measure in suite.measures]
+    if chosen.isdisjoint(tests) or chosen.issuperset(tests):
+        family = {test: re.sub(r"^sent-|(?<=\d)b$|_b$", "", test) for test in tests}
+        every_second = list(dict.fromkeys(family.values()))[::2]
+        chosen = {test for test in tests if family[test] in every_second}
+
+    def part(role: str, measures: tuple[Measure, ...]) -> Suite:
+        return Suite(f"the {role} test" if len(measures) == 1 else f"the {len(measures)} {role} tests", measures)
+
+    return Yardstick(
+        title="mean |d|",
+        format=".3f",
+        whole=suite._replace(name=f"the suite {suite.name}"),
+        choosing=part("choosing", tuple(m for m in suite.measures if m.test in chosen)),
+        held_out=part("held-out", tuple(m for m in suite.measures if m.test not in chosen)),
+    )
+
+
+def _by_halves(summary: Summary, name: str, category: str | None) -> Yardstick:
+    """Splits the units of each of the statistic's tests. A test that has too few is left out, unless all do."""
+    statistic, measures = next(found for found in summary.other_statistics if found[0].name == name)
+    bases = [Condition(model) for model in summary.models]
+
+    def is_scored(measure: Measure) -> bool:
+        return any(summary.pooled(base, measure).values for base in bases)
+
+    for wanted in (category, "all"):  # The test `all` holds the others.
+        measures = [measure for measure in measures if measure.category == wanted] or measures
+    measures = list(filter(is_scored, measures)) or measures
+    # Launches may have scored different tests. Those that the most edits have can be compared.
+    edits = {m: sum(bool(summary.subjects(one, [m])) for one in summary.conditions) for m in measures}
+    measures = [measure for measure in measures if edits[measure] == max(edits.values())]
+
+    halved = [measure for measure in measures if is_scored(measure._replace(half="held_out"))]
+    tests = ", ".join(measure.label for measure in halved or measures)
+    whole = Suite(tests, tuple(halved or measures))
+    units = statistic.unit if tests == statistic.unit else f"{statistic.unit} of {tests}"
+    choosing = Suite(f"the choosing half of the {units}", tuple(m._replace(half="choosing") for m in halved))
+    held_out = Suite(f"the held-out half of the {units}", tuple(m._replace(half="held_out") for m in halved))
+    title = f"|{name} − {statistic.ideal:g}|" if statistic.ideal else f"|{name}|"
+    return Yardstick(title, statistic.format, whole, choosing if halved else whole, held_out)
+
+
+def _require_offered(name: str | None, offered: Sequence[str]) -> None:
+    if name is not None and name not in offered:
+        raise unknown("scored metric for --choose_by", name, offered)
+
+
+def _expand(names: Sequence[str], tests: Sequence[str]) -> set[str]:
+    """The tests that these names stand for, as they did in --tests. `tests` are those that are scored."""
+    suites, expanded = SUITES | own_suites(dict.fromkeys(tests)), set[str]()
+    for name in names:
+        path = Path(name).expanduser().resolve()
+        if name not in suites and path.is_file():
+            in_folder = f"{path.parent.name}/{path.stem}"
+            expanded.add(in_folder if in_folder in tests else path.stem)
+        else:
+            expanded.update(suites.get(path.name if name not in suites and path.is_dir() else name, [name]))
+    return expanded
+
+
+def _named(names: Sequence[str], tests: Sequence[str]) -> set[str]:
+    chosen = _expand(names, tests)
+    for test in chosen - set(tests):
+        raise unknown("test for --choose_tests", test, tests)
+    if chosen and chosen == set(tests):
+        raise BiasVecError("--choose_tests names every scored test, and leaves none to report on. Name fewer.")
+    return chosen

@@ -1,0 +1,1 @@
+"""Packed rows of tokens, which every model and metric computes on."""

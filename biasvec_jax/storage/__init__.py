@@ -1,0 +1,1 @@
+"""Files on disk: atomic writes, locks, safetensors files and format versions."""
