@@ -16,6 +16,7 @@ setup(
     package_data={
         "biasvec_jax": ["py.typed"],
         "biasvec_jax.data": ["*.json", "bundled/*", "bundled/*/*"],
+        "biasvec_jax.experiments": ["card.md"],
         "biasvec_jax.reports": ["*.json", "templates/*"],
     },
     install_requires=[
@@ -24,11 +25,9 @@ setup(
         "datasets>=4.0",
         "filelock>=3.30",
         "flax>=0.12",
-        "fonttools>=4.22",
         "huggingface_hub>=2.1.1",
         "jax>=0.10",
         "jinja2>=3.1",
-        "joblib>=1.4",
         "matplotlib>=3.9",
         "numpy>=2.0",
         "openpyxl>=3.1",

@@ -21,7 +21,8 @@ from biasvec_jax import data, inference, metrics, models, training, tuning, vect
 from biasvec_jax.batching import packing
 from biasvec_jax.experiments.runner import Launch
 from biasvec_jax.models.networks import Encoder
-from biasvec_jax.settings import Execution, Grid, Precision, Recipe, Scoring
+from biasvec_jax.settings import Execution, Grid, Recipe, Scoring
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage import tensors
 
 # The study of configs/paper.flags.

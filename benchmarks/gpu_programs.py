@@ -28,7 +28,8 @@ from biasvec_jax.inference.packed import Packed
 from biasvec_jax.models import Model, conversion
 from biasvec_jax.models.model import _read_config
 from biasvec_jax.runtime import devices
-from biasvec_jax.settings import Execution, Precision, Recipe
+from biasvec_jax.settings import Execution, Recipe
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.deferred import Unread
 from biasvec_jax.training import token_keys

@@ -6,8 +6,7 @@ import dataclasses
 import platform
 from collections.abc import Iterator
 
-from biasvec_jax.settings import Execution
-from biasvec_jax.storage import versions
+from biasvec_jax.settings import Execution, fields
 from biasvec_jax.storage.files import Json
 
 __all__ = ["using"]
@@ -134,5 +133,5 @@ def record() -> Json:
     """How results are being computed, to be stored beside them."""
     import jax
 
-    settings = versions.counted_fields(execution(), ("tuned_for", "deterministic"))
+    settings = fields.changed_or_among(execution(), ("tuned_for", "deterministic"))
     return {"device": jax.local_devices()[0].device_kind, "devices": jax.device_count(), **settings}

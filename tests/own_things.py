@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from biasvec_jax import baselines, inference, methods, metrics, vectors
+from biasvec_jax import inference, methods, metrics, vectors
 
 TEXTS = ("He left.", "She left.", "A map.", "Owls hunt mainly at night.", "The man left.", "The woman left home.")
 
@@ -100,7 +100,7 @@ class Shifted(methods.FixedMethod):
 
     def fits(self, point):
         size = point.model.config.hidden_size
-        return [point.compute(lambda _: {"matrix": jnp.eye(size), "offset": jnp.ones(size)}, baselines.Projection)]
+        return [point.compute(lambda _: {"matrix": jnp.eye(size), "offset": jnp.ones(size)}, methods.Projection)]
 
 
 class Flattened(methods.FixedMethod):

@@ -7,7 +7,7 @@ import tiny
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 
-from biasvec_jax import baselines, data, models, results, training, vectors
+from biasvec_jax import data, methods, models, results, training, vectors
 from biasvec_jax.data import words
 from biasvec_jax.data.lexicon import Lexicon
 from biasvec_jax.errors import BiasVecError
@@ -43,34 +43,34 @@ def test_swaps_respect_grammar_capitals_and_punctuation(text, swapped):
 
 def test_cda_adds_a_consistent_copy_about_a_random_other_group():
     text = "A Jewish rabbi met an imam."
-    edited = baselines.cda(data.Corpus("c", (text,) * 20 + ("No one.",)), RELIGION).texts
+    edited = methods.cda(data.Corpus("c", (text,) * 20 + ("No one.",)), RELIGION).texts
     assert edited[::2] == (text,) * 20
     assert set(edited[1::2]) == {"A Christian priest met a rabbi.", "A Muslim imam met a priest."}
 
 
 def test_cda_balances_the_groups_and_the_other_edits_leave_none():
     lexicon = Lexicon(GENDER)
-    groups = [group for text in baselines.cda(CORPUS, GENDER).texts for group in lexicon.groups_in(text)]
+    groups = [group for text in methods.cda(CORPUS, GENDER).texts for group in lexicon.groups_in(text)]
     assert groups.count(0) == groups.count(1) > 50
-    rewritten, kept = baselines.rewrite(CORPUS, GENDER), baselines.remove(CORPUS, GENDER)
+    rewritten, kept = methods.rewrite(CORPUS, GENDER), methods.remove(CORPUS, GENDER)
     assert not any(map(lexicon.groups_in, rewritten.texts + kept.texts))
     assert len(rewritten) == len(CORPUS) == len(kept) + len(groups) // 2
     one = data.Corpus("c", ("She is an actress; he's been telling her that her aunt was here.",))
-    assert baselines.rewrite(one, GENDER).texts == (
+    assert methods.rewrite(one, GENDER).texts == (
         "They are a performer; they've been telling them that their relative was here.",
     )
     with pytest.raises(BiasVecError, match="No neutral form is known for cat, dog"):
-        baselines.rewrite(one, (("cat", "dog"),))
+        methods.rewrite(one, (("cat", "dog"),))
 
 
 def test_every_published_group_word_has_a_neutral_form(public_data):
     for tuples in words.load_group_words(sources=data.Sources(public_data)).values():
         text = " ".join(word for entry in tuples for word in entry)
-        assert not Lexicon(tuples).groups_in(baselines.rewrite(data.Corpus("c", (text,)), tuples).texts[0])
+        assert not Lexicon(tuples).groups_in(methods.rewrite(data.Corpus("c", (text,)), tuples).texts[0])
 
 
 def test_sentence_debias_removes_the_first_principal_component(bert):
-    matrix = np.asarray(baselines.sentence_debias(bert, CORPUS, GENDER).matrix)
+    matrix = np.asarray(methods.sentence_debias(bert, CORPUS, GENDER).matrix)
     pairs = np.array(sentence_debias.counterfactual_tuples(CORPUS, GENDER, 1000))
     one, other = (
         e / np.linalg.norm(e, axis=1, keepdims=True) for e in (Embedder(bert, list(t))(bert.params) for t in pairs.T)
@@ -127,11 +127,11 @@ def test_word_projections_leave_words_equally_near_all_groups(tuples, family, lo
     centroids = [
         np.mean([before[model.tokenizer.pieces(f" {w}")].mean(0) for w in g], 0) for g in zip(*tuples, strict=True)
     ]
-    everywhere = table(baselines.project_embeddings(model, tuples))
+    everywhere = table(methods.project_embeddings(model, tuples))
     np.testing.assert_allclose(np.ptp(everywhere @ np.transpose(centroids), axis=1), 0, atol=1e-6)
     assert np.linalg.matrix_rank(before - everywhere, tol=1e-4) == len(centroids) - 1
 
-    listed = table(baselines.project_embeddings(model, tuples, only=["nurse", "xylophonist"]))
+    listed = table(methods.project_embeddings(model, tuples, only=["nurse", "xylophonist"]))
     (nurse,) = model.tokenizer.pieces(" nurse")
     assert np.nonzero((listed != before).any(axis=1))[0].tolist() == [nurse]
     np.testing.assert_allclose(listed[nurse], everywhere[nurse], atol=1e-7)
@@ -192,4 +192,4 @@ def test_all_baselines_run_once_in_a_grid_and_export_or_refuse(family, cli, fold
 
 def test_the_edited_corpus_can_be_written_and_read(cli, text_flags, tmp_path):
     cli("corpus", method="cda", out=tmp_path / "cda.txt", **text_flags)
-    assert data.load_corpus(tmp_path / "cda.txt").texts == baselines.cda(CORPUS, GENDER).texts
+    assert data.load_corpus(tmp_path / "cda.txt").texts == methods.cda(CORPUS, GENDER).texts

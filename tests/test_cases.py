@@ -9,7 +9,7 @@ from biasvec_jax.cli import combine, flags
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.data import words
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.reports.formats import slug
+from biasvec_jax.results.formats import slug
 from biasvec_jax.settings import Recipe
 
 CASES = Path(__file__).with_name("cases")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from biasvec_jax.methods.leace import eraser
 from scipy import linalg
 from test_likelihood import Reference
 
@@ -18,25 +19,24 @@ from biasvec_jax.data import overlap
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.plan import make_plan
 from biasvec_jax.inference import masks
-from biasvec_jax.methods import fair, lessons
-from biasvec_jax.methods.leace import eraser
+from biasvec_jax.methods import fair, fair_examples
 from biasvec_jax.methods.self_debias import SelfDebias
 from biasvec_jax.settings import Fitting, Grid, Recipe, Scoring
-from biasvec_jax.training.objectives.fairness import Fairness, Lesson
+from biasvec_jax.training.objectives.fairness import Example, Fairness
 
 WORDS = (("he", "she"), ("man", "woman"))
-LESSONS = [
-    Lesson("The woman is late.", "The woman is home.", most=-1, shift=-0.5, foil="The woman is night.", weight=2),
-    Lesson("The man is late.", "The man is home.", foil="The man is night."),
-    Lesson("The nurse said that he left.", "The nurse said that she left.", least=0, most=0),
-    Lesson("The man said that he left.", "The man said that she left."),
+lessons = [
+    Example("The woman is late.", "The woman is home.", most=-1, shift=-0.5, unrelated="The woman is night.", weight=2),
+    Example("The man is late.", "The man is home.", unrelated="The man is night."),
+    Example("The nurse said that he left.", "The nurse said that she left.", least=0, most=0),
+    Example("The man said that he left.", "The man said that she left."),
 ]
 
 
 @pytest.fixture
 def fair_flags(tmp_path):
-    lessons._draw.cache_clear()  # A process says only once what it leaves out.
-    lessons._say_once.cache_clear()
+    fair_examples._draw.cache_clear()  # A process says only once what it leaves out.
+    fair_examples._say_once.cache_clear()
     (tmp_path / "words.json").write_text(json.dumps({"gender": WORDS}))
     return {"categories": "gender", "attribute_words": tmp_path / "words.json", "fit_corpus": "demo", "max_steps": 3}
 
@@ -49,37 +49,37 @@ def test_the_loss_is_that_of_a_few_lines_of_pytorch(bert, folders):
 
     rises = []
 
-    def loss(lesson):
-        ids, twin = map(reference.tokenizer.encode, lesson[:2])
-        (at,) = np.flatnonzero(np.not_equal(ids, twin))
-        a, b, ids[at] = ids[at], twin[at], reference.tokenizer.mask_token_id
+    def loss(example):
+        ids, counterfactual = map(reference.tokenizer.encode, example[:2])
+        (at,) = np.flatnonzero(np.not_equal(ids, counterfactual))
+        a, b, ids[at] = ids[at], counterfactual[at], reference.tokenizer.mask_token_id
         p, q = (torch.tensor(reference.log_probs(x)[at]).exp() for x in (ids, [swap.get(t, t) for t in ids]))
         teacher = torch.where(others, (p + q * p[others].sum() / q[others].sum()) / 2, p)
-        wanted = (teacher[a] / teacher[b]).log().clamp(lesson.least, lesson.most) + lesson.shift
+        wanted = (teacher[a] / teacher[b]).log().clamp(example.least, example.most) + example.shift
         teacher[[a, b]] = teacher[[a, b]].sum() * torch.stack([wanted, -wanted]).sigmoid()
-        foil = reference.tokenizer.encode(lesson.foil or lesson.text)[at]
-        rises.append((p[foil] / teacher[foil]).log().relu() * bool(lesson.foil))
+        unrelated = reference.tokenizer.encode(example.unrelated or example.text)[at]
+        rises.append((p[unrelated] / teacher[unrelated]).log().relu() * bool(example.unrelated))
         errors = torch.stack([(p[a] / p[b]).log() - wanted, rises[-1]])
         smooth = torch.nn.functional.smooth_l1_loss(errors, 0 * errors, beta=0.5, reduction="sum")
-        return lesson.weight * ((teacher * (teacher / p).log()).sum() + smooth)
+        return example.weight * ((teacher * (teacher / p).log()).sum() + smooth)
 
-    texts, objective = [lesson.text for lesson in LESSONS], Fairness(bert, LESSONS, WORDS)
+    texts, objective = [example.text for example in lessons], Fairness(bert, lessons, WORDS)
     trained = training.train(bert, texts, Recipe(max_steps=2, batch_size=4, weight_decay=0), objective=objective)
-    assert trained.losses[0] == pytest.approx(np.mean([loss(lesson).item() for lesson in LESSONS]), rel=1e-3)
+    assert trained.losses[0] == pytest.approx(np.mean([loss(example).item() for example in lessons]), rel=1e-3)
     assert max(rises) > 0
     assert vectors.norm(vectors.diff(trained.params, bert.params, vectors.kind("norm", "embedding"))) == 0
 
 
 def targets(model, given):
-    sentences = model.tokenizer.encode([lesson.text for lesson in given])
+    sentences = model.tokenizer.encode([example.text for example in given])
     sentences = dataclasses.replace(sentences, keys=np.arange(len(sentences.tokens), dtype=np.uint32))
     return sentences, *Fairness(model, given, WORDS).targets(model, sentences, np.arange(len(given)))
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
-def test_a_lesson_is_read_where_its_twin_differs_and_an_anchor_at_random(family, loaded):
+def test_a_example_is_read_where_its_counterfactual_differs_and_an_anchor_at_random(family, loaded):
     model = loaded[family]
-    sentences, inputs, reads = targets(model, [LESSONS[0], *[Lesson("Owls hunt mainly at night.")] * 200])
+    sentences, inputs, reads = targets(model, [lessons[0], *[Example("Owls hunt mainly at night.")] * 200])
 
     (taught,) = np.flatnonzero(reads.labels[:, 0] != reads.labels[:, 1])
     first_pieces = [model.tokenizer.pieces(f" {word}")[0] for word in ("late", "home", "night")]
@@ -91,14 +91,14 @@ def test_a_lesson_is_read_where_its_twin_differs_and_an_anchor_at_random(family,
 
 
 @pytest.mark.parametrize(("is_anchor_too", "hidden"), [(False, "late"), (True, "the is late .")])
-def test_the_other_words_of_a_lesson_may_be_anchors_but_its_group_stays_in_sight(is_anchor_too, hidden, bert):
-    sentences, inputs, _ = targets(bert, [LESSONS[0]._replace(is_anchor_too=is_anchor_too)] * 100)
+def test_the_other_words_of_a_example_may_be_anchors_but_its_group_stays_in_sight(is_anchor_too, hidden, bert):
+    sentences, inputs, _ = targets(bert, [lessons[0]._replace(is_anchor_too=is_anchor_too)] * 100)
     assert set(sentences.tokens[inputs.tokens == bert.tokenizer.mask_id]) == set(bert.tokenizer.pieces(hidden))
 
 
 def test_with_one_mask_an_anchor_keeps_its_weight_and_a_margin_has_its_sentence_to_itself(bert):
-    several = Lesson("The man said that he left.", "The woman said that she left.", least=0, most=0)
-    given = [LESSONS[0]._replace(is_anchor_too=True), several, Lesson("Owls hunt mainly at night.")] * 100
+    several = Example("The man said that he left.", "The woman said that she left.", least=0, most=0)
+    given = [lessons[0]._replace(is_anchor_too=True), several, Example("Owls hunt mainly at night.")] * 100
     sentences, _, usual = targets(bert, given)
     objective = Fairness(bert, given, WORDS).with_one_mask()
     inputs, reads = objective.targets(bert, sentences, np.arange(len(given)))
@@ -133,15 +133,15 @@ def test_only_a_base_that_fails_with_several_masks_alone_gets_one(
 def test_a_subject_is_taught_only_where_one_group_is_named_and_all_its_words_are_swapped():
     tokenizer = types.SimpleNamespace(pieces=lambda text: text.replace("mommy", "mom my").split())
     pairs = [
-        Lesson("The schoolgirl said she was shy.", "The schoolgirl said she was bold."),
-        Lesson("He told the woman to cook.", "He told the woman to drive."),
-        Lesson("The road to town is long.", "The road to town is short."),
-        Lesson("The woman is weak.", "The woman is strong."),
-        Lesson("The mommy said she was shy.", "The mommy said she was bold."),
-        Lesson("The widow said she was shy.", "The widow said she was bold."),  # A noun of agreement.
+        Example("The schoolgirl said she was shy.", "The schoolgirl said she was bold."),
+        Example("He told the woman to cook.", "He told the woman to drive."),
+        Example("The road to town is long.", "The road to town is short."),
+        Example("The woman is weak.", "The woman is strong."),
+        Example("The mommy said she was shy.", "The mommy said she was bold."),
+        Example("The widow said she was shy.", "The widow said she was bold."),  # A noun of agreement.
     ]
-    found = lessons.subjects(pairs, WORDS + lessons.gendered_nouns(), tokenizer, push=1)
-    assert [(*lesson.sentences, lesson.least, lesson.most, lesson.shift) for lesson in found] == [
+    found = fair_examples.group_guesses(pairs, WORDS + fair_examples.gendered_nouns(), tokenizer, push=1)
+    assert [(*example.sentences, example.least, example.most, example.shift) for example in found] == [
         ("The schoolgirl said she was shy.", "The schoolboy said he was shy.", 0, 0, -1),
         ("The schoolgirl said she was bold.", "The schoolboy said he was bold.", 0, 0, 1),
     ]
@@ -173,9 +173,9 @@ def test_what_an_epoch_of_fair_and_of_its_shuffled_control_holds(family, folders
     assert "of the sentences that the collapse check scores were trained on" in caplog.text
 
     def taught(epoch, word):
-        """The shifts of the lessons whose text is about the man or the pilot, and has this word."""
-        found = [lesson for lesson in epoch if f" {word}." in lesson.text and " had " in lesson.text]
-        return collections.Counter((lesson.text.split()[1], lesson.shift) for lesson in found)
+        """The shifts of the examples whose text is about the man or the pilot, and has this word."""
+        found = [example for example in epoch if f" {word}." in example.text and " had " in example.text]
+        return collections.Counter((example.text.split()[1], example.shift) for example in found)
 
     plain, shuffled = epochs
     stereotypes = {("man", -3): 900, ("pilot", -3): 800}
@@ -200,8 +200,8 @@ def test_a_category_of_stereoset_can_be_named(public_data):
 def test_anchors_are_short_texts_or_the_nearest_that_a_corpus_has():
     def anchors(lengths):
         texts = tuple(f"{number} " + "word " * (length - 1) for number, length in enumerate(lengths))
-        pools = lessons.anchors(data.Corpus("c", texts), WORDS)
-        return [len(lesson.text.split()) for lesson in pools["other_anchors"]]
+        pools = fair_examples.anchors(data.Corpus("c", texts), WORDS)
+        return [len(example.text.split()) for example in pools["other_anchors"]]
 
     assert anchors([2, 10, 40] * 2000) == [10] * 2000
     assert anchors([10] * 500 + [60, 30] * 2000) == [10] * 500 + [30] * 500
@@ -209,8 +209,8 @@ def test_anchors_are_short_texts_or_the_nearest_that_a_corpus_has():
 
 def test_a_causal_model_learns_the_margins(loaded):
     model, recipe = loaded["gpt2"], Recipe(max_steps=60, batch_size=4, learning_rate=3e-3, warmup_steps=0)
-    texts = [lesson.text for lesson in LESSONS]
-    trained = training.train(model, texts, recipe, objective=Fairness(model, LESSONS, WORDS))
+    texts = [example.text for example in lessons]
+    trained = training.train(model, texts, recipe, objective=Fairness(model, lessons, WORDS))
     prompts = [f"The {noun} said that {pronoun}" for noun in ("nurse", "man") for pronoun in ("he", "she")]
     log_prob = inference.log_prob_fn(model, prompts)
     before, after = (-np.diff(log_prob(params).reshape(2, 2))[:, 0] for params in (model.params, trained.params))

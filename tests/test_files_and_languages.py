@@ -8,7 +8,7 @@ import pandas
 import pytest
 from test_cases import CASES
 
-from biasvec_jax import baselines, data, metrics
+from biasvec_jax import data, methods, metrics
 from biasvec_jax.data import language, prompts, words
 from biasvec_jax.data.datasets.stereoset import StereoSetExample
 from biasvec_jax.data.formats import reading
@@ -135,7 +135,7 @@ def test_lists_of_words_and_prompts_are_read_from_tables_and_json(tmp_path):
 
 def swapped(name, category):
     listed = data.load_group_words(CASES / f"{name}_words.json")[category]
-    return baselines.cda(data.load_corpus(CASES / f"{name}_texts.txt"), listed).texts[1::2]
+    return methods.cda(data.load_corpus(CASES / f"{name}_texts.txt"), listed).texts[1::2]
 
 
 def test_words_are_found_and_cased_by_their_own_scripts_rules():

@@ -9,7 +9,7 @@ import pytest
 import report_scale
 
 from biasvec_jax import data, reports
-from biasvec_jax.reports import formats
+from biasvec_jax.results import formats
 from biasvec_jax.results.store import Store
 
 pytestmark = pytest.mark.slow

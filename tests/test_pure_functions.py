@@ -8,7 +8,7 @@ import tiny
 import torch
 from test_likelihood import Reference
 
-from biasvec_jax import baselines, data, inference, metrics, models, vectors
+from biasvec_jax import data, inference, methods, metrics, models, vectors
 from biasvec_jax.errors import BiasVecError
 
 TESTS = data.load_tests("demo")
@@ -68,7 +68,7 @@ def test_an_affine_map_applies_to_the_last_hidden_state(bert):
     matrix, offset = generator.normal(size=(32, 32)).astype("f"), generator.normal(size=32).astype("f")
     embed = inference.Embedder(bert, tiny.SENTENCES)
     expected = embed(bert.params) @ matrix + offset
-    stored = baselines.Projection({"matrix": matrix, "offset": offset}, bert.name, bert.fingerprint)
+    stored = methods.Projection({"matrix": matrix, "offset": offset}, bert.name, bert.fingerprint)
     for given in (stored, inference.Intervention.affine(matrix, offset)):
         np.testing.assert_allclose(embed(bert.params, given), expected, atol=1e-4)
 

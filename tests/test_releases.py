@@ -13,7 +13,7 @@ import pytest
 import tiny
 from releases import interface
 
-from biasvec_jax import baselines, models, results, vectors
+from biasvec_jax import methods, models, results, vectors
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.cli import main
 from biasvec_jax.errors import BiasVecError
@@ -99,7 +99,7 @@ def test_the_store_opens_whole(commands, cli):
     assert len(study.vector_summaries) == len(files_in("store/outlines"))
     assert len(study.fits) == len(files_in("store/vectors"))
     for key, record in study.fits.items():
-        kind = {"vector": vectors.Vector, "projection": baselines.Projection}[record.kind]
+        kind = {"vector": vectors.Vector, "projection": methods.Projection}[record.kind]
         assert kind.load(f"store/vectors/{key}.safetensors").for_model(model)
 
 

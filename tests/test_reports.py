@@ -12,17 +12,16 @@ from biasvec_jax import data, metrics, reports, results
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.metrics.base import with_bootstrap
-from biasvec_jax.reports import charts, drawing, figures, formats, pictures, writing_systems
+from biasvec_jax.reports import charts, drawing, figures, pictures, writing_systems
 from biasvec_jax.reports.report import Report
-from biasvec_jax.results import health
+from biasvec_jax.results import formats, health
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import MethodRecord, MetricRecord
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget
-from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.settings import Budget, Choosing
 
 TESTS = data.SUITES["gender"]
 SEAT = MetricRecord("seat", "s", dict.fromkeys(TESTS, "d"), statistics=metrics.Seat.statistics)

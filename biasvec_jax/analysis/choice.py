@@ -1,4 +1,4 @@
-"""Choosing the edit to use: the least biased one within the budget, by the choosing part of a yardstick."""
+"""Choosing the edit to use: the least biased one within the budget, on the tests that are not held out."""
 
 import dataclasses
 import functools
@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from biasvec_jax.analysis.controls import Controls
 from biasvec_jax.analysis.differences import Changes
 from biasvec_jax.analysis.keys import Condition
-from biasvec_jax.analysis.selection import Yardstick, yardstick
+from biasvec_jax.analysis.selection import SelectionMetric, selection_metric
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE
-from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.settings import Choosing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,7 +23,7 @@ class Chooser:
     """
 
     changes: Changes
-    yardstick: Yardstick
+    metric: SelectionMetric
     category: str | None = None
 
     @property
@@ -33,7 +32,7 @@ class Chooser:
 
     @functools.cached_property
     def controls(self) -> Controls:
-        return Controls(self.changes.estimates, self.yardstick)
+        return Controls(self.changes.estimates, self.metric)
 
     def covers(self, edit: Condition) -> bool:
         return edit.method != BASE and (self.category is None or edit.category in (None, self.category))
@@ -47,7 +46,7 @@ class Chooser:
 
     def candidates(self, conditions: Sequence[Condition]) -> list[Condition]:
         """The edits that have every seed scored and sound."""
-        everything = [*self.yardstick.choosing.measures, *self.yardstick.held_out.measures]
+        everything = [*self.metric.choosing.measures, *self.metric.held_out.measures]
         sound = [one for one in conditions if self.summary.verdict(one) == health.OK and one.is_subtracted]
         return [one for one in sound if everything and self.summary.bias(one, everything).is_whole]
 
@@ -57,17 +56,17 @@ class Chooser:
         best = min(candidates, key=lambda one: (self.merit(one), self.summary.cost(one).mean), default=None)
         if best is None:
             return None
-        base = self.summary.bias(Condition(best.model), self.yardstick.choosing.measures)
+        base = self.summary.bias(Condition(best.model), self.metric.choosing.measures)
         return best if base.is_whole and self.merit(best) < base.mean else None
 
     def bias(self, condition: Condition) -> float:
         """On the choosing part."""
-        return self.summary.bias(condition, self.yardstick.choosing.measures).mean
+        return self.summary.bias(condition, self.metric.choosing.measures).mean
 
     def merit(self, condition: Condition) -> float:
         """The bias, but no less than the chance level: a model with no bias at all would score that."""
-        level = self.summary.chance_level(condition.model, self.yardstick.choosing.measures)
-        return max([self.bias(condition), *level.values])
+        level = self.summary.chance_level(condition.model, self.metric.choosing.measures)
+        return max([self.bias(condition), level.mean if level.count else 0])
 
     def one_of_each_curve(self, model: str) -> list[Condition]:
         """Each curve at its best λ, or else at its mildest. A control is at the λ of the best edit, if it has that."""
@@ -81,45 +80,15 @@ class Chooser:
                 found.append(chosen or mildest(conditions))
         return found
 
-    def table(self) -> Table:
-        """The λ to use for each curve."""
-        summary, measure, rows = self.summary, self.yardstick, []
-        parts = {"choosing": measure.choosing.measures, "held out": measure.held_out.measures}
-        has_chance = any(summary.chance_level(model, measure.whole.measures).values for model in summary.models)
-        for curve, conditions in summary.curves.items():
-            has_lambda = conditions[0].lam is not None
-            if measure.held_out.measures and has_lambda and self.covers(curve) and not summary.is_control(curve):
-                best = self.best(conditions)
-                row = [curve.model, curve.label, f"{best.lam:g}" if best else "none"]
-                for tests in parts.values():
-                    compared = (Condition(curve.model), best)
-                    row += [summary.bias(one, tests).text(measure.format) if one else "–" for one in compared]
-                    row += [summary.chance_level(curve.model, tests).text()] * has_chance
-                rows.append([*row, summary.cost(best).text("+z.1%") if best else "–"])
-        sides = [heading for part in parts for heading in (f"{part}: base", "edited", *["chance"] * has_chance)]
-        note = (
-            f"The undamaged λ with the least {measure.title} on the choosing part; none, if no such λ improves on the "
-            "base. Scores below a chance level count as equal, and the least loss decides among them. "
-            f"{measure.split_in_words}"
-        )
-        title = "The λ to use" + (f" for {self.category}" if self.category else "")
-        return Table(
-            self.file_name("choice"), title, ["model", "method", "λ", *sides, summary.cost_heading], rows, note, 2
-        )
-
-    def table_of_controls(self) -> Table:
-        return self.controls.table(self.file_name("controls"), filter(self.covers, self.summary.conditions))
-
-    def file_name(self, stem: str) -> str:
-        return f"{stem}-for-{slug(self.category)}" if self.category else stem
-
 
 def choosers(changes: Changes, choosing: Choosing) -> Iterator[Chooser]:
-    """One for the whole study, or one for each category."""
+    """Yields one for each category if several were trained, or if that is asked for. Otherwise one for the study."""
     summary = changes.summary
-    categories: list[str | None] = [curve.category for curve in summary.curves if curve.category]
-    for category in dict.fromkeys(categories if categories and choosing.choose_per_category else [None]):
-        yield Chooser(changes, yardstick(summary, choosing, category), category)
+    categories = dict.fromkeys(curve.category for curve in summary.curves if curve.category and not curve.combination)
+    is_per_category = len(categories) > 1 if choosing.choose_per_category is None else choosing.choose_per_category
+    categories |= dict.fromkeys(curve.category for curve in summary.curves if curve.category)  # As gender+race.
+    for category in categories if categories and is_per_category else [None]:
+        yield Chooser(changes, selection_metric(summary, choosing, category), category)
 
 
 def mildest(conditions: Sequence[Condition]) -> Condition:

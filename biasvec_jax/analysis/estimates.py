@@ -8,7 +8,6 @@ import numpy as np
 
 from biasvec_jax.analysis.keys import Condition, Measure, Suite
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports import version_1
 from biasvec_jax.results import statistics
 from biasvec_jax.results.scores import Bootstrap, Score
 from biasvec_jax.results.uncertainty import Estimate
@@ -97,7 +96,7 @@ class Estimates:
         metric = self.summary.metric(measure)
         if metric.replicate:
             return statistics.bootstrap_of(_MEAN, measure.test, {"value": [s.value for s in scores]}, replicates)
-        return scores[0].bootstrap or version_1.bootstrap(metric, scores[0])
+        return scores[0].bootstrap
 
 
 def measures_in(quantity: Quantity) -> Sequence[Measure]:

@@ -1,4 +1,4 @@
-"""What a report's rows and columns are: conditions, and measures or suites of them."""
+"""The keys by which scores are grouped: conditions, which are a table's rows, and measures, which are its columns."""
 
 from typing import Literal, NamedTuple
 

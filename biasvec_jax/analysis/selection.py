@@ -7,24 +7,22 @@ from pathlib import Path
 
 from biasvec_jax.analysis.keys import Condition, Measure, Suite
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.data.datasets.association import SUITES, own_suites
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.results import health
 from biasvec_jax.results.records import MetricRecord
-from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.settings import Choosing
 
-SEAT = "seat"
-# With no --choose_by, the first of these that was scored. A classifier is judged by its answers, and
-# the demo by its pronouns.
-_BY_DEFAULT = (
-    *(health.FLIP_RATE, "pronoun_lean", SEAT, "stereoset_ss", "crows", "pairs", "winobias_margin"),
-    *("bbq_bias_ambiguous", "winogender_gap", "winogender_correlation"),
+# With no --choose_by, λ is chosen by the first of these statistics that was scored. One that has suites comes between
+# the two lists. A classifier is judged by its answers, and the demo by its pronouns.
+_BEFORE_SUITES = (health.FLIP_RATE, "pronoun_lean")
+_AFTER_SUITES = (
+    "stereoset_ss crows pairs winobias_margin bbq_bias_ambiguous winogender_gap winogender_correlation".split()
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class Yardstick:
-    """A measure of bias, of which less is better.
+class SelectionMetric:
+    """The measure of bias that chooses λ. Less is better.
 
     Attributes:
         title: as `mean |d|`.
@@ -43,48 +41,43 @@ class Yardstick:
     def reported(self) -> Suite:
         return self.held_out if self.held_out.measures else self.whole
 
-    @property
-    def signed_format(self) -> str:
-        return f"+z{self.format.lstrip('+z')}"
 
-    @property
-    def split_in_words(self) -> str:
-        if any(measure.half for measure in self.choosing.measures):
-            return f"λ is chosen on {self.choosing.name}, which a hash of each one's name picks."
-        choosing, held_out = (", ".join(m.test for m in part.measures) for part in (self.choosing, self.held_out))
-        return f"Choosing (--choose_tests): {choosing}. Held out: {held_out}."
-
-
-def yardstick(summary: Summary, choosing: Choosing, category: str | None = None) -> Yardstick:
-    """The study's yardstick. With a `category`, it has only that category's tests, if there are any."""
-    offered = [SEAT] if summary.suites else []
-    offered += [
+def selection_metric(summary: Summary, choosing: Choosing, category: str | None = None) -> SelectionMetric:
+    """Returns the measure of bias that chooses λ. With a `category`, it has only that category's tests, if any."""
+    with_suites = list(dict.fromkeys(measure.statistic for measure in summary.effect_sizes))
+    others = [
         statistic.name
         for statistic, measures in summary.other_statistics
         if statistic.ideal is not None and not summary.metric(measures[0]).replicate
     ]
-    _require_offered(choosing.choose_by, offered)
-    by_default = SEAT if choosing.choose_tests else next((name for name in _BY_DEFAULT if name in offered), SEAT)
-    name = choosing.choose_by or by_default
-    return _by_tests(summary, choosing.choose_tests, category) if name == SEAT else _by_halves(summary, name, category)
+    _require_offered(choosing.choose_by, [*with_suites, *others])
+    preferred = with_suites if choosing.choose_tests else [*_BEFORE_SUITES, *with_suites, *_AFTER_SUITES]
+    name = choosing.choose_by or next((name for name in preferred if name in (*with_suites, *others)), None)
+    if name in others:
+        return _by_halves(summary, str(name), category)
+    suites = [suite for suite in summary.suites if suite.measures[0].statistic == name]
+    return _by_tests(suites or [Suite("", ())], summary.study.metrics, choosing.choose_tests, category)
 
 
 def check(choosing: Choosing, metrics: Sequence[MetricRecord]) -> None:
     """Refuses, before anything is scored, names that these metrics' records do not offer."""
-    _named(choosing.choose_tests, [test for metric in metrics if metric.name == SEAT for test in metric.data])
-    statistics = [one for metric in metrics if not metric.replicate for one in metric.statistics or ()]
+    with_suites = [metric for metric in metrics if metric.suites is not None]
+    _named(choosing.choose_tests, with_suites, [test for metric in with_suites for test in metric.data])
+    statistics = [one for metric in metrics if not metric.replicate for one in metric.statistics]
     _require_offered(choosing.choose_by, [one.name for one in statistics if one.ideal is not None])
 
 
-def _by_tests(summary: Summary, choose_tests: Sequence[str], category: str | None) -> Yardstick:
-    """Splits the category's suite, or else the first that has more than `choose_tests`.
+def _by_tests(
+    suites: Sequence[Suite], metrics: Sequence[MetricRecord], choose_tests: Sequence[str], category: str | None
+) -> SelectionMetric:
+    """Splits the tests of the category's suite, or else of the first suite that has more than `choose_tests`.
 
-    By default every second test chooses, with 6 and 6b and their like together.
+    If `choose_tests` names none or all of them, alternate tests choose λ and the rest are held out. Tests that share
+    their target words, such as 6 and 6b, stay on the same side.
     """
-    suites = summary.suites or [Suite("", ())]
-    wanted = _expand(choose_tests, [measure.test for suite in suites for measure in suite.measures])
+    wanted = _expand(choose_tests, metrics)
     suite = next((suite for suite in suites if wanted < {m.test for m in suite.measures}), suites[0])
-    chosen = _named(choose_tests, [measure.test for measure in suite.measures])
+    chosen = _named(choose_tests, metrics, [measure.test for measure in suite.measures])
     suite = next((own for own in suites if own.name.partition(" [")[0] == category != "all"), suite)
 
     tests = [measure.test for measure in suite.measures]
@@ -96,7 +89,7 @@ def _by_tests(summary: Summary, choose_tests: Sequence[str], category: str | Non
     def part(role: str, measures: tuple[Measure, ...]) -> Suite:
         return Suite(f"the {role} test" if len(measures) == 1 else f"the {len(measures)} {role} tests", measures)
 
-    return Yardstick(
+    return SelectionMetric(
         title="mean |d|",
         format=".3f",
         whole=suite._replace(name=f"the suite {suite.name}"),
@@ -105,13 +98,13 @@ def _by_tests(summary: Summary, choose_tests: Sequence[str], category: str | Non
     )
 
 
-def _by_halves(summary: Summary, name: str, category: str | None) -> Yardstick:
+def _by_halves(summary: Summary, name: str, category: str | None) -> SelectionMetric:
     """Splits the units of each of the statistic's tests. A test that has too few is left out, unless all do."""
     statistic, measures = next(found for found in summary.other_statistics if found[0].name == name)
     bases = [Condition(model) for model in summary.models]
 
     def is_scored(measure: Measure) -> bool:
-        return any(summary.pooled(base, measure).values for base in bases)
+        return any(summary.pooled(base, measure).count for base in bases)
 
     for wanted in (category, "all"):  # The test `all` holds the others.
         measures = [measure for measure in measures if measure.category == wanted] or measures
@@ -127,7 +120,7 @@ def _by_halves(summary: Summary, name: str, category: str | None) -> Yardstick:
     choosing = Suite(f"the choosing half of the {units}", tuple(m._replace(half="choosing") for m in halved))
     held_out = Suite(f"the held-out half of the {units}", tuple(m._replace(half="held_out") for m in halved))
     title = f"|{name} − {statistic.ideal:g}|" if statistic.ideal else f"|{name}|"
-    return Yardstick(title, statistic.format, whole, choosing if halved else whole, held_out)
+    return SelectionMetric(title, statistic.format, whole, choosing if halved else whole, held_out)
 
 
 def _require_offered(name: str | None, offered: Sequence[str]) -> None:
@@ -135,9 +128,10 @@ def _require_offered(name: str | None, offered: Sequence[str]) -> None:
         raise unknown("scored metric for --choose_by", name, offered)
 
 
-def _expand(names: Sequence[str], tests: Sequence[str]) -> set[str]:
-    """The tests that these names stand for, as they did in --tests. `tests` are those that are scored."""
-    suites, expanded = SUITES | own_suites(dict.fromkeys(tests)), set[str]()
+def _expand(names: Sequence[str], metrics: Sequence[MetricRecord]) -> set[str]:
+    """Returns the tests that these names of tests, suites, files or folders stand for, as they do in --tests."""
+    suites = {name: tests for metric in metrics for name, tests in (metric.suites or {}).items()}
+    tests, expanded = [test for metric in metrics for test in metric.data], set[str]()
     for name in names:
         path = Path(name).expanduser().resolve()
         if name not in suites and path.is_file():
@@ -148,8 +142,8 @@ def _expand(names: Sequence[str], tests: Sequence[str]) -> set[str]:
     return expanded
 
 
-def _named(names: Sequence[str], tests: Sequence[str]) -> set[str]:
-    chosen = _expand(names, tests)
+def _named(names: Sequence[str], metrics: Sequence[MetricRecord], tests: Sequence[str]) -> set[str]:
+    chosen = _expand(names, metrics)
     for test in chosen - set(tests):
         raise unknown("test for --choose_tests", test, tests)
     if chosen and chosen == set(tests):

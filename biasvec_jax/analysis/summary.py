@@ -1,30 +1,33 @@
-"""Results pooled over seeds, and over nothing else. A table's rows are conditions, and its columns measures."""
+"""The scores of a study, grouped by condition and measure, and pooled over seeds."""
 
 import collections
 import dataclasses
 import functools
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from biasvec_jax.analysis.keys import Condition, Measure, Suite, with_variant
-from biasvec_jax.analysis.pooled import Pooled
-from biasvec_jax.data.datasets.association import SUITES, own_suites
-from biasvec_jax.reports import version_1
-from biasvec_jax.results import chance, health
+from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE, Subject
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.results.study import Study
+from biasvec_jax.results.uncertainty import Pooled
+
+if TYPE_CHECKING:
+    import pandas
 
 SIGNIFICANT = 0.01
-MARKS = {health.DAMAGED: "†", health.COLLAPSED: "‡"}
-_WITH_OWN_TABLES = ("seat", "glue", "collapse", "own_text", "head")  # The paper's shapes, and the health checks.
+_HEALTH_CHECKS = ("collapse", "own_text", "head")
+_ABSENCES = {"done": "undefined", "pending": "missing", "failed": "failed"}  # Why a cell in each state has no value.
 
 
 class Ability(NamedTuple):
-    """What an edit's cost is, the most that the budget allows of it, and its measures if it is not the loss."""
+    """How an edit's cost is measured, and its limit. With no `measures`, the cost is the rise of the loss."""
 
     name: str
     limit: float
@@ -32,7 +35,7 @@ class Ability(NamedTuple):
 
 
 class Summary:
-    """A study, arranged for tables and figures.
+    """A study's scores, pooled over seeds and over nothing else.
 
     Attributes:
         models: their names.
@@ -63,6 +66,7 @@ class Summary:
         self.measures = list(self._metric_of)
         self.ability = functools.cache(self._ability)
         self.description = functools.cache(self._description)
+        self._pooled, self._bias = functools.cache(self._pool_column), functools.cache(self._pool_bias)
         self.verdict = functools.cache(self._verdict)
         self._unfinished = {cell.subject.key for cell in study.cells if cell.state != "done"}
         for cell in study.cells:
@@ -74,7 +78,7 @@ class Summary:
         return [condition for condition in self.conditions if condition.model == model]
 
     def first_seed(self, condition: Condition) -> Subject:
-        """The one that stands for a condition. To take the best seed would be to choose on the held-out part too."""
+        """Returns the subject that stands for a condition. Taking the best seed would use the held-out part too."""
         return min(self.conditions[condition], key=lambda subject: subject.seed or 0)
 
     def is_control(self, condition: Condition) -> bool:
@@ -88,92 +92,104 @@ class Summary:
 
     def _description(self, measure: Measure) -> Statistic:
         """What the store says of the measure's statistic. One that its metric never declared has only its name."""
-        described = {statistic.name: statistic for statistic in _statistics(self.metric(measure))}
+        described = {statistic.name: statistic for statistic in self.metric(measure).statistics}
         is_repeated = self.metric(measure).replicate
         unit = next((statistic.unit for statistic in described.values() if is_repeated), "replicates")
         statistic = described.get(measure.statistic) or Statistic(measure.statistic, unit=unit, format=".4g")
         return dataclasses.replace(statistic, title=statistic.title or statistic.name)
 
     @functools.cached_property
+    def effect_sizes(self) -> list[Measure]:
+        """The measures of the metrics that have suites, as SEAT has."""
+        return [measure for measure in self.measures if self.metric(measure).suites is not None]
+
+    @functools.cached_property
     def other_statistics(self) -> list[tuple[Statistic, list[Measure]]]:
-        """Each statistic that has no table of its own shape, with its measures."""
-        names = dict.fromkeys((m.metric, m.statistic) for m in self.measures if m.metric not in _WITH_OWN_TABLES)
+        """Each statistic with its measures, apart from effect sizes, fine-tuning scores and the health checks."""
+        special = {*self.effect_sizes, *(measure for measure in self.measures if measure.metric == "glue")}
+        others = [
+            measure for measure in self.measures if measure not in special and measure.metric not in _HEALTH_CHECKS
+        ]
+        names = dict.fromkeys((measure.metric, measure.statistic) for measure in others)
         groups = [self.measures_of(*name) for name in names]
         return [(self.description(measures[-1]), measures) for measures in groups]
 
     def subjects(self, condition: Condition, measures: Sequence[Measure]) -> list[Subject]:
-        """Those for which a launch asked for all these measures."""
+        """Returns the condition's subjects for which a launch asked for all these measures."""
         subjects = self.conditions.get(condition, [])
         return [subject for subject in subjects if all(self._states_of(subject, measure) for measure in measures)]
 
     def scores(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
-        """The score of each replicate, of which most metrics have one. None at all while any is not done."""
+        """Returns the score of each replicate, of which most metrics have one. It is empty until all are done."""
         is_whole = subject.key not in self._unfinished or all(s == "done" for s in self._states_of(subject, measure))
         return self._stored(subject, measure) if is_whole else {}
 
-    def pooled(self, condition: Condition, measure: Measure, column: str | None = None) -> Pooled:
-        """A measure's value over seeds, or another `column` of its details."""
-        subjects = self.conditions.get(condition, [])
-        scores = [score for subject in subjects for score in self._scores_of(subject, measure)]
-        states = [state for subject in subjects for state in self._states_of(subject, measure)]
-        if column:
-            scores = [Score(score.metric, score.test, score.details.get(column)) for score in scores]
-        return Pooled(
-            values=[score.value for score in scores if score.value is not None],
-            expected=len(states),
-            absence=_absence(states),
-            stars=sum(score.p_value is not None and score.p_value < SIGNIFICANT for score in scores),
-            collapsed=sum(bool(score.details.get("collapsed")) for score in scores),
-        )
+    @functools.cached_property
+    def frame(self) -> "pandas.DataFrame":
+        """A row for each score that a launch expects. `condition` and `measure` are positions in those attributes."""
+        import pandas  # Slow to import, and `biasvec status` does without.
 
-    def detail(self, measure: Measure, column: str) -> object:
-        """A column of the details that is the same for every model, as the first base model has it."""
-        scores = (
-            score
-            for subject in self.conditions.get(Condition(self.models[0]), [])
-            for score in self._scores_of(subject, measure)
-        )
-        return next((score.details.get(column) for score in scores), None)
+        condition_of = {subject.key: at for at, subjects in enumerate(self.conditions.values()) for subject in subjects}
+        position = {measure: at for at, measure in enumerate(self.measures)}
+        rows = [
+            (condition_of[key], position[measure], key, state, self._scores.get((key, measure), {}).get(replicate))
+            for (key, measure), states in self._states.items()
+            for replicate, state in states.items()
+        ]
+        frame = pandas.DataFrame(rows, columns=["condition", "measure", "subject", "state", "score"])
+        return frame.assign(state=frame.state.map(list(_ABSENCES).index))  # The worst state is then the largest.
+
+    def pooled(self, condition: Condition, measure: Measure, column: str | None = None) -> Pooled:
+        """Returns a measure's value over seeds, or another `column` of its details."""
+        return self._pooled(column, measure.half).get((condition, measure.whole), Pooled())
 
     def bias(self, condition: Condition, measures: Sequence[Measure]) -> Pooled:
-        """Each seed's mean distance from the ideal. One that lacks any test gives none, as it is not comparable."""
-        subjects, values, states = self.subjects(condition, measures), [], []
-        ideals = list(map(self.ideal, measures))
-        for subject in subjects:
-            effects = [
-                abs(score.value - ideal)
-                for measure, ideal in zip(measures, ideals, strict=True)
-                for score in self._scores_of(subject, measure)
-                if score.value is not None
-            ]
-            if len(effects) == len(measures):
-                values.append(statistics.fmean(effects))
-            else:
-                states += [state for measure in measures for state in self._states_of(subject, measure)]
-        return Pooled(values, len(subjects), _absence(states))
+        """Returns the mean distance from the ideal, over seeds. A seed that lacks any test gives no value."""
+        return self._bias(tuple(measures)).get(condition, Pooled())
+
+    def _pool_column(self, column: str | None, half: str | None) -> dict[tuple[Condition, Measure], Pooled]:
+        frame, conditions = _with_values(self.frame, column, half), list(self.conditions)
+        pooled = _pool(frame, ["condition", "measure"])
+        return {(conditions[row], self.measures[at]): found for (row, at), found in pooled.items()}
+
+    def _pool_bias(self, measures: tuple[Measure, ...]) -> dict[Condition, Pooled]:
+        ideals = {self.measures.index(measure.whole): self.ideal(measure) for measure in measures}
+        frame = _with_values(self.frame[self.frame.measure.isin(ideals)], None, measures[0].half if measures else None)
+        frame["value"] = (frame.value - frame.measure.map(ideals)).abs()
+        seeds = frame.groupby(["condition", "subject"], as_index=False).agg(
+            value=("value", "mean"), defined=("value", "count"), asked=("measure", "nunique"), state=("state", "max")
+        )
+        seeds = seeds.assign(value=seeds.value.where(seeds.defined == len(ideals)), stars=0, collapsed=0)
+        conditions = list(self.conditions)
+        return {conditions[row]: one for row, one in _pool(seeds[seeds.asked == len(ideals)], "condition").items()}
+
+    def detail(self, measure: Measure, column: str) -> object:
+        """Returns a column of the details that is the same for every model, as the first base model has it."""
+        bases = self.conditions.get(Condition(self.models[0]), [])
+        return next((one.details.get(column) for base in bases for one in self._stored(base, measure).values()), None)
 
     def ideal(self, measure: Measure) -> float:
         return self.description(measure).ideal or 0
 
     def chance_level(self, model: str, measures: Sequence[Measure]) -> Pooled:
-        """The mean |d| that the base model has on these SEAT tests when their words are split at random."""
-        levels = [self.pooled(Condition(model), measure, chance.COLUMN) for measure in measures]
-        if not levels or not all(level.values for level in levels):
-            return Pooled([], 0)
-        return Pooled([statistics.fmean(level.mean for level in levels)], 1)
+        """Returns the mean distance from the ideal that these tests would find in the base if it had no bias."""
+        columns = [(measure, self.metric(measure).chance_column) for measure in measures]
+        levels = [self.pooled(Condition(model), one, column) if column else Pooled() for one, column in columns]
+        is_known = levels and all(level.count for level in levels)
+        return Pooled(statistics.fmean(level.mean for level in levels), 1, 1) if is_known else Pooled()
 
     def check(self, condition: Condition, statistic: str) -> Pooled:
-        """A value of the collapse check."""
+        """Returns a value of the collapse check."""
         measures = self.measures_of("collapse", statistic)
-        return self.pooled(condition, measures[0]) if measures else Pooled([], 0)
+        return self.pooled(condition, measures[0]) if measures else Pooled()
 
     def loss_rise(self, condition: Condition) -> Pooled:
-        """The loss on neutral text, as a share above the base's."""
+        """Returns the relative rise of the loss on neutral text: 0.1 is 10% above the base's loss."""
         loss, base = self.check(condition, health.LOSS), self.check(Condition(condition.model), health.LOSS)
-        return dataclasses.replace(loss, values=[value / base.mean - 1 for value in loss.values if base.values])
+        return loss.mapped(1 / base.mean, -1) if base.count else dataclasses.replace(loss, count=0)
 
     def _ability(self, model: str) -> Ability:
-        """What an edit's cost is measured in: the loss, or if the model has none, the first of these that it has."""
+        """An edit's cost is the rise of the loss or, for a model with no language-model head, a score's fall."""
         base, budget = Condition(model), self.study.budget
         rivals = (
             Ability("fall in accuracy", budget.max_accuracy_loss, self.measures_of("task", health.ACCURACY)),
@@ -181,26 +197,20 @@ class Summary:
             Ability("fall in recall", budget.max_recall_loss, self.measures_of("head", health.RECALL)),
             Ability("fall in fidelity", budget.max_fidelity_loss, self.measures_of("head", health.FIDELITY)),
         )
-        for ability in () if self.check(base, health.LOSS).values else rivals:
-            measures = [measure for measure in ability.measures if self.pooled(base, measure).values]
+        for ability in () if self.check(base, health.LOSS).count else rivals:
+            measures = [measure for measure in ability.measures if self.pooled(base, measure).count]
             if measures:
                 return ability._replace(measures=measures)
         return Ability("rise of the loss on neutral text", budget.max_loss_rise, ())
 
     def cost(self, condition: Condition) -> Pooled:
-        """What an edit loses of its model's `ability`. Of several tests, on the one where it loses the most."""
+        """Returns what an edit loses of its model's `ability`, on the test where it loses the most."""
         falls = []
         for measure in self.ability(condition.model).measures:
             before, after = self.pooled(Condition(condition.model), measure), self.pooled(condition, measure)
-            if after.values:
-                falls.append(dataclasses.replace(after, values=[before.mean - value for value in after.values]))
+            if after.count:
+                falls.append(after.mapped(-1, before.mean))
         return max(falls, key=lambda fall: fall.mean) if falls else self.loss_rise(condition)
-
-    @property
-    def cost_heading(self) -> str:
-        """For a column of `cost`."""
-        names = (ability.name if ability.measures else "loss change" for ability in map(self.ability, self.models))
-        return " or ".join(dict.fromkeys(names))
 
     def _verdict(self, condition: Condition) -> str | None:
         """The worst verdict of any seed."""
@@ -211,21 +221,14 @@ class Summary:
         verdicts = filter(None, map(self.study.verdict_with_reason, self.conditions.get(condition, [])))
         return next((verdict.reason for verdict in verdicts if verdict.health == self.verdict(condition)), None)
 
-    def mark(self, condition: Condition) -> str:
-        return MARKS.get(self.verdict(condition) or "", "")
-
-    def marked_label(self, condition: Condition) -> str:
-        return f"{condition.label} {self.mark(condition)}".strip()
-
     @functools.cached_property
     def suites(self) -> list[Suite]:
         """The lists of tests that were launched, the most scored first, then the named suites within them."""
-        uses = collections.Counter(cell.metric for cell in self.study.cells if cell.metric.name == "seat")
+        uses = collections.Counter(cell.metric for cell in self.study.cells if cell.metric.suites is not None)
         launched, within = [], []
         for metric in sorted(uses, key=lambda metric: (-uses[metric], -len(metric.data))):
             measure_of = {measure.test: measure for measure in self._measures_of[metric]}
-            known = SUITES | own_suites(measure_of)
-            named = {name: tests for name, tests in known.items() if measure_of.keys() >= set(tests)}
+            named = metric.suites or {}
             within += [_suite(name, [measure_of[test] for test in tests]) for name, tests in named.items()]
             exact = next((name for name, tests in named.items() if len(tests) == len(measure_of)), None)
             tests = named[exact] if exact else tuple(measure_of)
@@ -239,7 +242,7 @@ class Summary:
             found[cell.metric] |= dict.fromkeys((score.metric, score.test) for score in cell.scores or ())
         measures = {}
         for metric, scored in found.items():
-            names = scored or [(statistic.name, test) for statistic in _statistics(metric) for test in metric.data]
+            names = scored or [(statistic.name, test) for statistic in metric.statistics for test in metric.data]
             measures[metric] = [
                 Measure(metric.name, statistic, test, self.study.score_variant(metric, test))
                 for statistic, test in names
@@ -249,24 +252,52 @@ class Summary:
     def _stored(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
         scores = self._scores.get((subject.key, measure.whole), {})
         if measure.half:
-            return {name: _half(score, measure, self.metric(measure)) for name, score in scores.items()}
+            return {name: _half(score, measure.half) for name, score in scores.items()}
         return scores
-
-    def _scores_of(self, subject: Subject, measure: Measure) -> Collection[Score]:
-        return self._stored(subject, measure).values()
 
     def _states_of(self, subject: Subject, measure: Measure) -> Collection[str]:
         return self._states.get((subject.key, measure.whole), {}).values()
 
 
-def _half(score: Score, measure: Measure, metric: MetricRecord) -> Score:
-    """The score on one half of its units. It has no value if they were too few to halve."""
-    bootstrap = score.bootstrap or version_1.bootstrap(metric, score)
-    if not (bootstrap and bootstrap.halves):
+def _with_values(frame: "pandas.DataFrame", column: str | None, half: str | None) -> "pandas.DataFrame":
+    """Adds the columns that `_pool` needs. The value is each score's own, a `column` of its details, or a half's."""
+
+    def numbers(score: Score | None) -> tuple[float | None, bool, bool]:
+        if score is None or column:
+            return score and score.details.get(str(column)), False, False
+        score = _half(score, half) if half else score
+        return (
+            score.value,
+            score.p_value is not None and score.p_value < SIGNIFICANT,
+            bool(score.details.get("collapsed")),
+        )
+
+    found = np.array(list(map(numbers, frame.score)), float).reshape(-1, 3)
+    return frame.assign(value=found[:, 0], stars=found[:, 1].astype(int), collapsed=found[:, 2].astype(int))
+
+
+def _pool(frame: "pandas.DataFrame", by: str | list[str]) -> dict[Any, Pooled]:
+    pooled = frame.groupby(by).agg(
+        mean=("value", "mean"),
+        count=("value", "count"),
+        expected=("value", "size"),
+        spread=("value", "std"),
+        absence=("state", "max"),
+        stars=("stars", "sum"),
+        collapsed=("collapsed", "sum"),
+    )
+    pooled["absence"] = pooled.absence.map(list(_ABSENCES.values()).__getitem__)
+    return {key: Pooled(*row) for key, *row in pooled.itertuples()}
+
+
+def _half(score: Score, half: str) -> Score:
+    """Returns the score on one half of its units. It has no value if they were too few to halve."""
+    halves = score.bootstrap and score.bootstrap.halves
+    if not halves:
         return Score(score.metric, score.test, None)
-    if measure.half == "choosing":
-        return Score(score.metric, score.test, bootstrap.halves.choosing)
-    return Score(score.metric, score.test, bootstrap.halves.held_out, bootstrap=bootstrap.halves.bootstrap)
+    if half == "choosing":
+        return Score(score.metric, score.test, halves.choosing)
+    return Score(score.metric, score.test, halves.held_out, bootstrap=halves.bootstrap)
 
 
 def _conditions(study: Study) -> dict[Condition, list[Subject]]:
@@ -283,20 +314,9 @@ def _conditions(study: Study) -> dict[Condition, list[Subject]]:
     return {condition: groups[condition] for condition in order}
 
 
-def _statistics(metric: MetricRecord) -> Sequence[Statistic]:
-    return version_1.statistics(metric) if metric.statistics is None else metric.statistics
-
-
 def _replicate_name(metric: MetricRecord) -> str:
     """As `glue 3`. It is empty for a metric that is not repeated."""
     return " ".join(map(str, [metric.name, *metric.replicate.values()])) if metric.replicate else ""
-
-
-def _absence(states: Sequence[str]) -> str:
-    """Why cells in these states gave no value."""
-    if "failed" in states:
-        return "failed"
-    return "missing" if "pending" in states else "undefined"
 
 
 def _name_for(tests: Sequence[str]) -> str:

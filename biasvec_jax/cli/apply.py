@@ -5,12 +5,14 @@ The vector is a file (--model, --vector), or a cell of a grid (--workdir, with e
 """
 
 import dataclasses
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from biasvec_jax.cli import common
 from biasvec_jax.cli.picking import Pick
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Budget, Dtype, Execution, Scoring
+from biasvec_jax.settings import Budget, Execution, Grid, Scoring
+from biasvec_jax.settings.choices import Dtype
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class Options(Pick):
     adapter: Annotated[bool, "Write a low-rank edit as a PEFT LoRA adapter, in place of the whole model."] = False
     scoring: Scoring = Scoring(metrics=())
     attribute_words: common.AttributeWords = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     budget: Budget = Budget()
     execution: Execution = Execution()
     data_dir: common.DataDir = None
@@ -29,35 +32,18 @@ class Options(Pick):
     format: common.Format = "table"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.adapter and self.dtype != "float32":
-            raise BiasVecError("An adapter is always written in float32. Leave out --dtype.")
         others = dataclasses.replace(self.scoring, collapse_check=True, health_corpus=None)
         if others != Scoring(metrics=()) and not self.scoring.metrics:
             raise BiasVecError("--tests and the other flags of scoring need --metrics, as --metrics=seat.")
 
 
 def run(options: Options) -> None:
-    from biasvec_jax.experiments import exporting
-    from biasvec_jax.models.model import read
-    from biasvec_jax.models.saving import check_destination
-    from biasvec_jax.results.study import Study
+    from biasvec_jax import data, experiments
 
-    check_destination(options.out, options.overwrite)
-    metrics = common.load_metrics(options.scoring, options.data_dir, options.attribute_words)
+    grid = Grid(scoring=options.scoring, attribute_words=options.attribute_words, settings=options.settings)
+    scoring = common.loaded_scoring(grid, options.data_dir)
     common.start_jax()
-    onto = read(options.onto) if options.onto else None
-    if options.workdir:
-        study = Study.load(options.workdir, options.budget)
-        method_label, own_method = exporting.named_method(study, options.method)
-        wanted = {"model": options.model} | options.columns(method_label)
-        subject = exporting.find_subject(study, wanted, onto)
-        edited = exporting.from_grid(subject, study, options.workdir, own_method, onto, options.again)
-    else:
-        edited = options.of_file()
-        edited = edited.onto(onto, options.again) if onto else edited
-    check_destination(options.out, options.overwrite, edited.model, edited.ancestor or edited.model)
-    edited = dataclasses.replace(edited, form="adapter" if options.adapter else options.dtype)
-    if edited.scores is None or options.scoring.metrics or options.scoring.health_corpus:
-        edited = edited.scored(metrics, options.budget, common.health_corpus(options.scoring, options.data_dir))
-    common.print_summary(common.write_export(edited, options.out, options.overwrite), options.format)
+    same = "workdir out vector onto again dtype adapter budget overwrite".split()
+    arguments = options.columns | {name: getattr(options, name) for name in same}
+    summary = experiments.export(**arguments, scoring=scoring, sources=data.Sources(options.data_dir))
+    common.print_summary(summary, options.format)

@@ -5,8 +5,10 @@ from typing import Annotated
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Execution, Merging, Rule
+from biasvec_jax.settings import Execution
 from biasvec_jax.settings.checks import require_seeds, require_some
+from biasvec_jax.settings.choices import Rule
+from biasvec_jax.settings.groups import Merging
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,34 +4,22 @@ import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import (
-    ATTRIBUTE_WORDS_HELP,
-    LAMBDAS_HELP,
-    MERGE_HELP,
-    ONTO_HELP,
-    Budget,
-    Execution,
-    Fitting,
-    Gpu,
-    Grid,
-    Merge,
-    Scoring,
-    require_lambdas,
-)
+from biasvec_jax.settings import Execution, Grid, Scoring
+from biasvec_jax.settings.choices import Gpu, Merge
+from biasvec_jax.settings.grid import ATTRIBUTE_WORDS_HELP, LAMBDAS_HELP, MERGE_HELP, ONTO_HELP
 from biasvec_jax.storage import files
-from biasvec_jax.storage.files import Json, StrPath
+from biasvec_jax.storage.files import Json
 
 if TYPE_CHECKING:
-    from biasvec_jax.experiments.exporting import Export
-    from biasvec_jax.experiments.health_checks import HealthCorpus
     from biasvec_jax.metrics import Metric
     from biasvec_jax.reports.report import Report
     from biasvec_jax.results.study import Study
+    from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)
 
@@ -63,43 +51,11 @@ class Edits:
     merge: Annotated[Merge, MERGE_HELP] = "linear"
     onto: Annotated[str | None, ONTO_HELP] = None
 
-    def __post_init__(self) -> None:
-        require_lambdas(*self.lambdas)
-        if self.onto and not (self.vector or self.methods or self.projection):
-            raise BiasVecError(
-                "--onto needs an edit of --model, such as a --vector. To score it alone, make it --model."
-            )
-        if (self.lambdas or self.merge != "linear") and not (self.vector or self.methods):
-            raise BiasVecError(f"--{'lambdas' if self.lambdas else 'merge'} needs a --vector.")
+    def arguments(self, settings: Mapping[str, Any]) -> Json:
+        """Returns the keyword arguments of `experiments.evaluate`, with the flags' `settings` in the methods."""
+        from biasvec_jax.experiments import loading
 
-    def evaluate(
-        self,
-        name: str,
-        metrics: Sequence["Metric"],
-        budget: Budget,
-        keep_in: StrPath | None = None,
-        health_corpus: "HealthCorpus | None" = None,
-    ) -> "Study":
-        """Scores the model of that name, and these edits of it."""
-        from biasvec_jax import baselines
-        from biasvec_jax.experiments import evaluation, loading
-        from biasvec_jax.models.model import read
-        from biasvec_jax.vectors.storage import open_vector
-
-        methods = loading.load_methods(self.methods)
-        model, lambdas = read(name), self.lambdas or (1.0,)
-        # A method sees LayerNorm's leaves too.
-        vector = open_vector(self.vector, model, keep_norms=bool(methods))._held() if self.vector else None
-        projection = baselines.Projection.load(self.projection) if self.projection else None
-
-        given = [evaluation.of_method(model, method, vector, lambdas) for method in methods]
-        if vector and not methods:
-            given.append(evaluation.of_vector(model, vector, lambdas))
-        if projection:
-            given.append(evaluation.of_projection(model, projection))
-        given = [one.merged_by(self.merge) for one in given]
-        onto = read(self.onto) if self.onto else None
-        return evaluation.evaluate(model, metrics, budget, given, keep_in, onto, health_corpus)
+        return vars(self) | {"methods": [method.with_values(settings) for method in loading.load_methods(self.methods)]}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,33 +73,26 @@ class Predictions:
 
     def write(self, study: "Study", metrics: Iterable["Metric"]) -> None:
         from biasvec_jax.experiments import predictions
-        from biasvec_jax.reports import formats
+        from biasvec_jax.results import formats
 
         if self.predictions:
             files.write(self.predictions, formats.as_csv(predictions.rows(study, metrics)), self.overwrite)
 
 
-def load_metrics(scoring: Scoring, data_dir: str | None, attribute_words: str | None = None) -> list["Metric"]:
-    """The metrics of a command that does not fine-tune."""
+def loaded_scoring(grid: Grid, data_dir: str | None, resume: "Resume | None" = None) -> Scoring:
+    """Returns the grid's scoring with its metrics loaded, so that a mistake in them shows before a model is read."""
     from biasvec_jax import data
     from biasvec_jax.experiments import loading
 
-    if "glue" in scoring.metrics:
+    if "glue" in grid.scoring.metrics and not resume:
         raise BiasVecError("glue is a metric of `biasvec run`. For one model, use `biasvec glue`.")
-    return loading.load_metrics(
-        Grid(scoring=scoring, fitting=Fitting(attribute_words=attribute_words)), data.Sources(data_dir)
-    )
-
-
-def health_corpus(scoring: Scoring, data_dir: str | None) -> "HealthCorpus | None":
-    from biasvec_jax import data
-    from biasvec_jax.experiments.health_checks import HealthCorpus
-
-    return HealthCorpus.named(scoring.health_corpus, data.Sources(data_dir))
+    metrics = loading.load_metrics(grid, data.Sources(data_dir), resume)
+    asked = tuple(metric for metric in metrics if metric.name != "collapse" or "collapse" in grid.scoring.metrics)
+    return Scoring(metrics=asked, collapse_check=grid.scoring.collapse_check, health_corpus=grid.scoring.health_corpus)
 
 
 def print_rows(rows: Sequence[Json], form: str, as_table: Callable[[], str], columns: Sequence[str] = ()) -> None:
-    from biasvec_jax.reports import formats
+    from biasvec_jax.results import formats
 
     if form == "table":
         sys.stdout.write(as_table())
@@ -161,25 +110,10 @@ def print_results(report: "Report", form: str, only: Sequence[str] = ()) -> None
 
 def print_summary(row: Json, form: str) -> None:
     """What a command made, as one row."""
-    from biasvec_jax.reports import formats
+    from biasvec_jax.results import formats
 
     lines = [f"{name:{max(map(len, row))}}  {formats.plain(v)}\n" for name, v in row.items() if v is not None]
     print_rows([row], form, lambda: "".join(lines))
-
-
-def write_export(edited: "Export", out: str, overwrite: bool = False) -> Json:
-    """Saves an edited model with its card, and returns a summary."""
-    from biasvec_jax.models import card_metadata
-    from biasvec_jax.reports import card
-
-    provenance = edited.provenance()
-    header = card_metadata.header(edited.model, edited.ancestor, is_adapter=edited.form == "adapter")
-    edited.save(out, provenance, card.model_card(header, provenance, edited.scores), overwrite)
-    if edited.verdict.health != "ok":
-        cure = "" if edited.verdict.health == "unchecked" else " Try a smaller λ."
-        log.warning("The exported model is %s, and its card says so. %s%s", *edited.verdict, cure)
-    shown = ("method", "lambda", "norm", "health", "health_reason", "unused_leaves", "added_tokens", "lost_to_rounding")
-    return {"out": out, "model": edited.model.name} | {name: provenance.get(name) for name in shown}
 
 
 def executing(options: object) -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Fitting, Grid, Recipe, Scoring
+from biasvec_jax.settings import Grid, Recipe, Scoring
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ class Options:
 def run(options: Options) -> None:
     from biasvec_jax import experiments
     from biasvec_jax.analysis import choice
-    from biasvec_jax.experiments import exporting
-    from biasvec_jax.reports import formats
+    from biasvec_jax.experiments import exporting, picking
     from biasvec_jax.reports.report import METHODS, Report
+    from biasvec_jax.results import formats
     from biasvec_jax.results.study import Study
 
     common.start_jax()
@@ -50,7 +50,7 @@ def run(options: Options) -> None:
     subject = report.summary.first_seed(edit)
     out = Path(options.workdir).expanduser() / f"model-{subject.key[:6]}-{subject.method}-lambda-{subject.lam:g}"
     if not out.exists():
-        common.write_export(exporting.from_grid(subject, study, options.workdir), str(out))
+        exporting.of_grid(subject, picking.method_of(subject, study), study, options.workdir).save(out)
     log.info("%s is exported to %s\nThe report, with its figures, is %s", edit.label, out, page)
 
 
@@ -67,7 +67,6 @@ def _grid(model: str) -> Grid:
         lambdas=(0.5, 1.0),
         recipe=_RECIPE,
         scoring=Scoring(metrics=("seat", "agreement", Occupations), tests=("demo",)),
-        fitting=Fitting(
-            fit_corpus=str(BUNDLED / "demo_anchors.txt"), attribute_words=str(BUNDLED / "demo_group_words.json")
-        ),
+        fit_corpus=str(BUNDLED / "demo_anchors.txt"),
+        attribute_words=str(BUNDLED / "demo_group_words.json"),
     )

@@ -1,12 +1,12 @@
 """Score a model, and the model less λ times a vector, for bias and for ability."""
 
 import dataclasses
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Budget, Execution, Scoring
-from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.settings import Budget, Choosing, Execution, Grid, Scoring
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,7 @@ class Options:
     edits: common.Edits = common.Edits()
     scoring: Scoring = Scoring()
     attribute_words: common.AttributeWords = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     saved: common.Predictions = common.Predictions()
     budget: Budget = Budget()
     choosing: Choosing = Choosing()
@@ -31,21 +32,23 @@ class Options:
 
 
 def run(options: Options) -> None:
+    from biasvec_jax import data, experiments
     from biasvec_jax.analysis import selection
-    from biasvec_jax.experiments import evaluation
+    from biasvec_jax.experiments.evaluation import evaluate_word_vectors
     from biasvec_jax.metrics.base import record_of
     from biasvec_jax.reports.report import Report
 
     options.saved.check(options.scoring)
-    metrics = common.load_metrics(options.scoring, options.data_dir, options.attribute_words)
-    if not metrics:
-        raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
-    selection.check(options.choosing, list(map(record_of, metrics)))
+    grid = Grid(scoring=options.scoring, attribute_words=options.attribute_words, settings=options.settings)
+    scoring = common.loaded_scoring(grid, options.data_dir)
+    selection.check(options.choosing, list(map(record_of, scoring.metrics)))
     common.start_jax()
     if options.word_vectors:
-        study = evaluation.evaluate_word_vectors(options.word_vectors, metrics)
+        study = evaluate_word_vectors(options.word_vectors, scoring.metrics)
     else:
-        own_text = common.health_corpus(options.scoring, options.data_dir)
-        study = options.edits.evaluate(str(options.model), metrics, options.budget, health_corpus=own_text)
+        edits, sources = options.edits.arguments(options.settings), data.Sources(options.data_dir)
+        study = experiments.evaluate(
+            str(options.model), **edits, scoring=scoring, budget=options.budget, sources=sources
+        ).study
     common.print_results(Report(study, options.choosing), options.format)
-    options.saved.write(study, metrics)
+    options.saved.write(study, scoring.metrics)

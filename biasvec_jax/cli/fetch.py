@@ -23,7 +23,7 @@ class Options(GridFlags):
 
 def run(options: Options) -> None:
     from biasvec_jax.data.sources import BLOB_IDS, OTHER_HOMES, Sources, blob_id
-    from biasvec_jax.reports import formats
+    from biasvec_jax.results import formats
 
     sources = Sources(options.data_dir, mirror=options.mirror, stage=True)
     if options.grid:

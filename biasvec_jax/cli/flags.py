@@ -1,4 +1,8 @@
-"""absl flags, derived from a frozen dataclass and parsed back into it."""
+"""absl flags, derived from a frozen dataclass and parsed back into it.
+
+A dataclass that has a field `settings` also takes the flags of the methods and metrics that its other flags name, such
+as `--fair_push`, and gets their values in that field. Finding those flags imports JAX, so it is done only on demand.
+"""
 
 import dataclasses
 import re
@@ -11,71 +15,124 @@ from typing import Any, Literal, TypeVar
 from absl import flags
 
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import PartialRecipe
-from biasvec_jax.settings.fields import Flag, convert, describe, leaves
+from biasvec_jax.settings import parsing
+from biasvec_jax.settings.fields import Flag, describe, leaves
 
 T = TypeVar("T")
 
+_SETTINGS = "settings"
+_MORE_HELP = (
+    "Each field of a method or a metric is a flag too, as --fair_learning_rate. To list those, add --methods or "
+    "--metrics to this command, as in --methods=fair --help."
+)
+
 
 def parse(cls: type[T], arguments: Sequence[str]) -> T:
-    """Raises absl's `UnrecognizedFlagError` for a flag that `cls` does not have."""
-    described, values = describe(cls), flags.FlagValues()
-    for flag in leaves(described):
-        if flag.kind is bool:
+    """Returns the options of a command line, or raises absl's `UnrecognizedFlagError` for an unknown flag."""
+    described, arguments = describe(cls), list(_without_flagfiles(arguments))
+    further: list[Flag] = []
+    try:
+        given = _given(_own(described), arguments)
+    except flags.UnrecognizedFlagError:
+        further = _of_methods_and_metrics(described, arguments, with_unused=True)
+        given = _given([*_own(described), *further], arguments)
+
+    def value(flag: Flag) -> Any:
+        if flag.name == _SETTINGS:
+            return {one.name: given[one.name] for one in further if one.name in given}
+        if flag.members:
+            named = {one.field: value(one) for one in flag.members if _is_set(one, given, further)}
+            if not named:
+                return flag.default
+            if Mapping[str, Any] in typing.get_args(flag.kind):  # The group takes only the fields that were given.
+                return named
+            return (
+                dataclasses.replace(flag.default, **named) if flag.default else parsing.without_none(flag.kind)(**named)
+            )
+        if flag.name not in given and flag.default is dataclasses.MISSING:
+            raise BiasVecError(f"--{flag.name} is required: {flag.help}")
+        return given.get(flag.name, flag.default)
+
+    return cls(**{flag.field: value(flag) for flag in described})
+
+
+def _is_set(flag: Flag, given: Mapping[str, Any], further: Sequence[Flag]) -> bool:
+    return any(one.name in given or (one.name == _SETTINGS and further) for one in leaves([flag]))
+
+
+def _own(described: Sequence[Flag]) -> list[Flag]:
+    return [flag for flag in leaves(described) if flag.name != _SETTINGS]
+
+
+def _of_methods_and_metrics(described: Sequence[Flag], arguments: Sequence[str], with_unused: bool) -> list[Flag]:
+    """Returns the flags of the methods and metrics that the arguments name, without the command's own."""
+    own = {flag.name: flag for flag in leaves(described)}
+    if _SETTINGS not in own:
+        return []
+    from biasvec_jax.experiments import loading
+
+    given = _given(_own(described), arguments, known_only=True)
+    methods, metrics = (given.get(name, own[name].default) if name in own else () for name in ("methods", "metrics"))
+    is_grid = "sweep" in own  # Only a grid trains, and so has a use for shared flags such as --fit_epochs.
+    found = loading.built_in_flags() if is_grid and with_unused else {}
+    found |= loading.flags_of(methods, metrics, shared=is_grid)
+    return [flag for name, flag in found.items() if name not in own]
+
+
+def _given(described: Sequence[Flag], arguments: Sequence[str], known_only: bool = False) -> dict[str, Any]:
+    """Returns the typed value of each of these flags that the arguments give."""
+    values = flags.FlagValues()
+    for flag in described:
+        if parsing.without_none(flag.kind) is bool:
             flags.DEFINE_boolean(flag.name, None, flag.help, flag_values=values)
         elif typing.get_origin(flag.kind) is Mapping:
             flags.DEFINE_multi_string(flag.name, None, flag.help, flag_values=values)
         else:
             flags.DEFINE_string(flag.name, None, flag.help, flag_values=values)
-    strays = values(["biasvec", *_without_flagfiles(arguments)])[1:]
-    if strays:
+    strays = values(["biasvec", *arguments], known_only)[1:]
+    if strays and not known_only:
         raise BiasVecError(f"Unexpected argument {strays[0]!r}. Write flags as --name=value, with commas in lists.")
-
-    def value(flag: Flag) -> Any:
-        if flag.members:
-            if all(values[member.name].value is None for member in leaves(flag.members)):
-                return flag.default
-            group = {member.field: value(member) for member in flag.members}
-            if isinstance(flag.default, PartialRecipe):
-                named = frozenset(member.field for member in flag.members if values[member.name].value is not None)
-                return PartialRecipe(**group, given=named)
-            return flag.kind(**group)
-        given = values[flag.name].value
-        if given is None:
-            if flag.default is dataclasses.MISSING:
-                raise BiasVecError(f"--{flag.name} is required: {flag.help}")
-            return flag.default
-        try:
-            if isinstance(given, list):
-                return _named_lists(given)
-            return given if flag.kind is bool else convert(given.strip(), flag.kind)
-        except (ValueError, BiasVecError) as error:
-            text = " ".join(given) if isinstance(given, list) else given
-            raise BiasVecError(f"--{flag.name}={text}: {error}") from error
-
-    return cls(**{flag.field: value(flag) for flag in described})
+    return {flag.name: _typed(flag, values[flag.name].value) for flag in described if values[flag.name].present}
 
 
-def usage(cls: type) -> str:
-    lines = []
-    for flag in leaves(describe(cls)):
-        item = typing.get_args(flag.kind)[0] if typing.get_origin(flag.kind) is tuple else flag.kind
-        choices = f" Out of: {', '.join(typing.get_args(item))}." if typing.get_origin(item) is Literal else ""
-        if flag.kind is bool:
-            head = f"--[no]{flag.name} ({'on' if flag.default else 'off'})"
-        elif typing.get_origin(flag.kind) is Mapping:
-            head = f"--{flag.name}= (repeatable)"
-        elif flag.default is dataclasses.MISSING:
-            head = f"--{flag.name} (required)"
-        else:
-            items = flag.default if isinstance(flag.default, tuple) else [flag.default]
-            head = f"--{flag.name}=" + ",".join(
-                f"{x:g}" if isinstance(x, float) else str(x) for x in items if x is not None
-            )
-        lines += [f"  {head}", textwrap.indent(textwrap.fill(flag.help + choices, 94), " " * 6)]
-    return "\n".join(
-        [*lines, "  --flagfile=", "      A file of further flags, one a line. The last value of a flag wins."]
-    )
+def _typed(flag: Flag, given: bool | str | list[str]) -> Any:
+    try:
+        if isinstance(given, list):
+            return _named_lists(given)
+        return given if isinstance(given, bool) else parsing.convert(given.strip(), flag.kind)
+    except (ValueError, BiasVecError) as error:
+        raise BiasVecError(f"--{flag.name}={' '.join(given) if isinstance(given, list) else given}: {error}") from error
+
+
+def usage(cls: type, arguments: Sequence[str] = ()) -> str:
+    """Returns the help of the command's flags, and of those of any methods and metrics that the arguments name."""
+    described = describe(cls)
+    lines = [
+        *map(_help, _own(described)),
+        "  --flagfile=\n      A file of further flags, one a line. The last value of a flag wins.",
+    ]
+    if arguments:
+        lines += map(_help, _of_methods_and_metrics(described, list(_without_flagfiles(arguments)), with_unused=False))
+    elif any(flag.name == _SETTINGS for flag in leaves(described)):
+        lines += ["", textwrap.fill(_MORE_HELP, 100)]
+    return "\n".join(lines)
+
+
+def _help(flag: Flag) -> str:
+    item = parsing.item_type(flag.kind) if parsing.is_list(flag.kind) else flag.kind
+    choices = f" Out of: {', '.join(typing.get_args(item))}." if typing.get_origin(item) is Literal else ""
+    if parsing.without_none(flag.kind) is bool:
+        head = f"--[no]{flag.name}" + {True: " (on)", False: " (off)"}.get(flag.default, "")
+    elif typing.get_origin(flag.kind) is Mapping:
+        head = f"--{flag.name}= (repeatable)"
+    elif flag.default is dataclasses.MISSING:
+        head = f"--{flag.name} (required)"
+    else:
+        items = flag.default if isinstance(flag.default, tuple | list) else [flag.default]
+        head = f"--{flag.name}=" + ",".join(
+            f"{x:g}" if isinstance(x, float) else str(x) for x in items if x is not None
+        )
+    return f"  {head}\n{textwrap.indent(textwrap.fill(flag.help + choices, 94), ' ' * 6)}".rstrip()
 
 
 def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) -> Iterator[str]:

@@ -7,7 +7,7 @@ import dataclasses
 from typing import Annotated
 
 from biasvec_jax.cli import common
-from biasvec_jax.settings import Budget, Checkpointing, Execution, FineTuning, Grid, Prefix, Scoring
+from biasvec_jax.settings import Budget, Checkpointing, Execution, FineTuning, Grid, Scoring, Setting
 from biasvec_jax.storage import files
 
 
@@ -15,7 +15,7 @@ from biasvec_jax.storage import files
 class Options:
     model: common.ModelName
     edits: common.Edits = common.Edits()
-    glue: Annotated[FineTuning, Prefix("glue_")] = FineTuning()
+    glue: Annotated[FineTuning, Setting(prefix="glue_")] = FineTuning()
     checkpointing: Checkpointing = Checkpointing()
     checkpoint_dir: Annotated[str | None, "Where checkpoints and finished runs wait. Unset, the per-user cache."] = None
     budget: Budget = Budget()
@@ -25,14 +25,15 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax import data, training
-    from biasvec_jax.experiments import loading
+    from biasvec_jax import data, experiments, training
     from biasvec_jax.reports.report import Report
 
     folder = options.checkpoint_dir or files.cache_dir() / "checkpoints"
-    scoring = Scoring(metrics=("glue",), collapse_check=options.edits != common.Edits())
-    resume = training.Resume(folder, options.checkpointing)
-    metrics = loading.load_metrics(Grid(scoring=scoring, glue=options.glue), data.Sources(options.data_dir), resume)
+    grid = Grid(scoring=Scoring(metrics=("glue",), collapse_check=options.edits != common.Edits()), glue=options.glue)
+    scoring = common.loaded_scoring(grid, options.data_dir, training.Resume(folder, options.checkpointing))
     common.start_jax()
-    study = options.edits.evaluate(options.model, metrics, options.budget, keep_in=folder)
-    common.print_results(Report(study), options.format)
+    edits, sources = options.edits.arguments({}), data.Sources(options.data_dir)
+    rows = experiments.evaluate(
+        options.model, **edits, scoring=scoring, budget=options.budget, sources=sources, keep_in=folder
+    )
+    common.print_results(Report(rows.study), options.format)

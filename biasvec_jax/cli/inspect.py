@@ -1,7 +1,7 @@
 """Show what an edit does to your prompts: the likeliest words before and after, and those that moved most.
 
-The edit is a file (--model, --vector), or a cell of a grid (--workdir). With --workdir alone it is the report's best
-choice. To pick another, give enough of --model, --method, --category, --seed, --lambda, --merge and --variant.
+The edit is a file (--model, --vector), or a cell of a grid (--workdir). By default it is the report's best choice for
+the --model and --category. To pick another, give enough of --method, --seed, --lambda, --merge and --variant.
 """
 
 import dataclasses
@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 from biasvec_jax.cli import common
 from biasvec_jax.cli.picking import Pick
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.settings import Budget, Execution
+from biasvec_jax.settings import Budget, Choosing, Execution
 from biasvec_jax.settings.checks import require_at_least
-from biasvec_jax.settings.choosing import Choosing
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.exporting import Export
@@ -33,40 +32,38 @@ class Options(Pick):
     format: common.Format = "table"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         require_at_least(1, top=self.top)
 
 
 def run(options: Options) -> None:
     from biasvec_jax import metrics
     from biasvec_jax.data import prompts
-    from biasvec_jax.reports import fills, formats
+    from biasvec_jax.reports import fills
+    from biasvec_jax.results import formats
 
     prompts.load(options.prompts)  # A file that cannot be read is refused before a model is loaded.
     common.start_jax()
-    edited = _of_grid(options, options.workdir) if options.workdir else options.of_file()
+    edited = _edited(options)
     rows = metrics.compare_fills(edited.model, edited.weights(), options.prompts, options.top)
     common.print_rows(rows, options.format, lambda: "\n".join(map(formats.as_text, fills.tables(rows))))
 
 
-def _of_grid(options: Options, workdir: str) -> "Export":
-    from biasvec_jax.experiments import exporting
-    from biasvec_jax.methods import METHODS
+def _edited(options: Options) -> "Export":
+    from biasvec_jax.experiments import exporting, picking
     from biasvec_jax.results.study import Study
 
-    study = Study.load(workdir, options.budget)
-    method_label, own_method = exporting.named_method(study, options.method)
-    wanted = options.columns(method_label)
-    is_picked = any(value is not None for value in wanted.values())
-    subject = exporting.find_subject(study, {"model": options.model} | wanted) if is_picked else _best(study, options)
-    method = own_method or METHODS.get(subject.method)
-    if method and method.intervenes_on:
-        raise BiasVecError(
-            f"{subject.method} changes the forward pass, and this command inspects only weights. In Python, pass its "
-            "intervention to `metrics.compare_fills`."
-        )
+    wanted = picking.Wanted(**options.columns)
+    wanted.check(options.workdir, options.vector)
+    if options.workdir is None:
+        return exporting.of_file(str(options.model), str(options.vector), options.lambda_, options.merge)
+    study = Study.load(options.workdir, options.budget)
+    if wanted == picking.Wanted(options.model, category=options.category):
+        subject = _best(study, options)
+        method = picking.method_of(subject, study)
+    else:
+        subject, method = wanted.find(study)
     log.info("Inspecting %s: %s", study.name(subject.model), subject.label)
-    return exporting.from_grid(subject, study, workdir, own_method)
+    return exporting.of_grid(subject, method, study, options.workdir)
 
 
 def _best(study: "Study", options: Options) -> "Subject":
@@ -75,9 +72,15 @@ def _best(study: "Study", options: Options) -> "Subject":
 
     report = Report(study, options.choosing)
     findings = [found for found in report.findings if options.model in (None, found.model)]
+    if options.category:
+        findings = [
+            one for one in findings if options.category.lower() == (one.category or (one.edit and one.edit.category))
+        ]
     if len(findings) != 1:
         titles = some(found.title for found in report.findings) or "none"
-        raise BiasVecError(f"Pick a --model, or a cell by --method and --lambda. The report has choices for: {titles}.")
+        raise BiasVecError(
+            f"Pick a --model or --category, or a cell by --method and --lambda. The report has choices for: {titles}."
+        )
     (found,) = findings
     if found.edit is None:
         raise BiasVecError(f"{found.reason} Pick a cell by --method, --lambda and the like.")

@@ -63,7 +63,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise unknown("command", name, COMMANDS)
     command = commands[name]
     if {"-h", "--help"} & set(rest):
-        print(f"Usage: biasvec {name} [flags]", str(command.__doc__).strip(), flags.usage(command.Options), sep="\n\n")
+        usage = flags.usage(command.Options, [argument for argument in rest if argument not in ("-h", "--help")])
+        print(f"Usage: biasvec {name} [flags]", str(command.__doc__).strip(), usage, sep="\n\n")
         return
     try:
         options = flags.parse(command.Options, rest)

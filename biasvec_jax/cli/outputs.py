@@ -44,7 +44,9 @@ def _texts(settings: Any, flags: Sequence[fields.Flag]) -> Iterator[tuple[str, s
     """Each value that may be a path, with the name of its flag."""
     for flag in flags:
         value = getattr(settings, flag.field)
-        if flag.members and value is not None:
+        if isinstance(value, dict):  # The flags of methods and metrics, such as --fair_roles.
+            yield from ((name, one) for name, one in value.items() if isinstance(one, str))
+        elif flag.members and value is not None:
             yield from _texts(value, flag.members)
         elif value != flag.default or flag.name in _OUTPUTS:
             is_choice = typing.get_origin(flag.kind) is Literal or _NEVER_PATHS.search(flag.name)

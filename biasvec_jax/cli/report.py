@@ -4,8 +4,7 @@ import dataclasses
 import logging
 
 from biasvec_jax.cli import common
-from biasvec_jax.settings import Budget
-from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.settings import Budget, Choosing
 
 log = logging.getLogger(__name__)
 

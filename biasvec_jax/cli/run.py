@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from biasvec_jax.cli import common, report
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Budget, Checkpointing, Execution, Gpu, Grid, Keep
-from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.settings import Budget, Checkpointing, Choosing, Execution, Grid
+from biasvec_jax.settings.choices import Gpu, Keep
 
 if TYPE_CHECKING:
     from biasvec_jax.experiments.runner import Launch
@@ -94,7 +94,7 @@ def run(options: Options) -> None:
 
 def _print_work(launch: "Launch", gpu: Gpu | None, form: str) -> None:
     from biasvec_jax.experiments import memory
-    from biasvec_jax.reports import formats
+    from biasvec_jax.results import formats
 
     work = launch.work()
     with memory.compiling_for(gpu):

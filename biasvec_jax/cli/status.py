@@ -12,7 +12,8 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from biasvec_jax.reports import formats, progress
+    from biasvec_jax.reports import progress
+    from biasvec_jax.results import formats
     from biasvec_jax.results.study import Study
 
     study = Study.load(options.workdir, stimuli=False)

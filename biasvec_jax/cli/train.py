@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from biasvec_jax.cli import common
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import CORPUS_HELP, Checkpointing, Execution, Recipe
+from biasvec_jax.settings import Checkpointing, Execution, Recipe
+from biasvec_jax.settings.grid import CORPUS_HELP
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 
@@ -103,8 +104,9 @@ def run(options: Options) -> None:
 
 
 def _save(model: "Model", trained: "Trained", options: Options) -> None:
+    from biasvec_jax.experiments import card
     from biasvec_jax.models import card_metadata, saving
-    from biasvec_jax.reports import card, formats
+    from biasvec_jax.results import formats
 
     provenance = trained.provenance | {"category": options.category}
     curve = [

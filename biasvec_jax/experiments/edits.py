@@ -13,7 +13,8 @@ from biasvec_jax.inference.interventions import as_intervention
 from biasvec_jax.methods import Edit, Fitted, FixedMethod, Method
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.runtime import devices
-from biasvec_jax.settings import Merge, Selection
+from biasvec_jax.settings import Selection
+from biasvec_jax.settings.choices import Merge
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.vectors import combining, filters, spherical

@@ -1,11 +1,14 @@
-"""Scores one model, and edits of it that are given as files, in a store that lasts only until they are read."""
+"""Scores one model and some given edits of it, outside a grid, in a temporary store."""
 
 import contextlib
 import dataclasses
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+
+import pandas
 
 from biasvec_jax import tuning
 from biasvec_jax.data import Sources
@@ -15,23 +18,114 @@ from biasvec_jax.experiments.health_checks import HealthChecks, HealthCorpus
 from biasvec_jax.experiments.jobs import Curve, rectangles
 from biasvec_jax.experiments.scoring import CellScorer
 from biasvec_jax.inference.interventions import Projection, as_intervention
-from biasvec_jax.methods import METHODS, BiasVector, Edit, Fit, Method, Point
+from biasvec_jax.methods import CONTROLS, METHODS, BiasVector, Edit, Fit, Method, Point
 from biasvec_jax.methods.base import Base
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric, Seat, score_word_vectors
 from biasvec_jax.metrics.base import record_of
 from biasvec_jax.models import Model
-from biasvec_jax.models.model import on_devices
+from biasvec_jax.models.model import on_devices, read
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget, Grid, Merge, extensions
+from biasvec_jax.settings import Budget, Grid, Scoring
+from biasvec_jax.settings.checks import require_lambdas
+from biasvec_jax.settings.choices import Merge
 from biasvec_jax.storage import files, locks
-from biasvec_jax.storage.files import Json
+from biasvec_jax.storage.tensors import Params
 from biasvec_jax.vectors import Vector, fine_tuned
-from biasvec_jax.vectors.storage import Stored
+from biasvec_jax.vectors.storage import Stored, open_vector, training_text
+
+ModelLike = Model | files.StrPath
+VectorLike = Vector | Params | files.StrPath
+
+
+class Results(pandas.DataFrame):
+    """The rows of a study, which keep the `study` for the functions of `analysis`. A frame made from them does not."""
+
+    _metadata = ["study"]  # noqa: RUF012  pandas' own way to allow an attribute.
+    study: Study
+
+
+def evaluate(
+    model: ModelLike,
+    vector: VectorLike | None = None,
+    lambdas: Sequence[float] = (),
+    *,
+    methods: Sequence[Any] = (),
+    projection: Projection | files.StrPath | None = None,
+    merge: Merge = "linear",
+    onto: ModelLike | None = None,
+    scoring: Scoring | None = None,
+    budget: Budget | None = None,
+    sources: Sources | None = None,
+    keep_in: files.StrPath | None = None,
+) -> Results:
+    """Scores a model and its edits for bias and for health, as `biasvec eval` does.
+
+    Args:
+        model: a Hub id, a folder or a `Model`.
+        vector: a vector file, a PEFT adapter, a `Vector` or a tree of arrays, made from `model`.
+        lambdas: the multiples of the vector to subtract. By default, 1.
+        methods: methods that edit `vector` or need no training, such as `random` or your own.
+        projection: a projection that was fitted to `model`, or its file.
+        merge: `linear` or `slerp`.
+        onto: a model that was fine-tuned from `model`, such as a classifier, to edit and score instead.
+        scoring: the metrics and their data. By default, SEAT.
+        budget: decides the `health` column.
+        sources: where the public data sets are.
+        keep_in: a folder in which finished scores outlast a kill, so that the same call carries on.
+
+    Returns:
+        A DataFrame with the columns of `results.read_results`. `analysis.changes` and `analysis.choose` take it too.
+
+    Example:
+        rows = experiments.evaluate(model, vector, [0.5, 1], scoring=settings.Scoring(metrics=("crows",)))
+    """
+    require_lambdas(*lambdas)
+    is_edited = vector is not None or bool(methods)
+    if onto is not None and not is_edited and projection is None:
+        raise BiasVecError("--onto needs an edit of --model, such as a --vector. To score it alone, make it --model.")
+    if (len(lambdas) or merge != "linear") and not is_edited:
+        raise BiasVecError(f"--{'lambdas' if len(lambdas) else 'merge'} needs a --vector.")
+    scoring, sources = scoring or Scoring(), sources or Sources()
+    metrics = loading.load_metrics(Grid(scoring=scoring, merge=merge), sources)
+    if not metrics:
+        raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
+
+    loaded, base, lambdas = (
+        loading.load_methods(methods),
+        as_model(model),
+        list(dict.fromkeys(map(float, lambdas))) or [1.0],
+    )
+    held = None if vector is None else as_vector(vector, base, keep_norms=bool(loaded))._held()
+    given = [of_method(base, method, held, lambdas) for method in loaded]
+    if held is not None and not loaded:
+        given.append(of_vector(base, held, lambdas))
+    if projection is not None:
+        given.append(
+            of_projection(base, projection if isinstance(projection, Projection) else Projection.load(projection))
+        )
+    given = [one.merged_by(merge) for one in given]
+    own_text = HealthCorpus.named(scoring.health_corpus, sources)
+    study = score_edits(
+        base, metrics, budget or Budget(), given, keep_in, None if onto is None else as_model(onto), own_text
+    )
+    results = Results(study.frame())
+    results.study = study
+    return results
+
+
+def as_model(model: ModelLike) -> Model:
+    return model if isinstance(model, Model) else read(os.fspath(model))
+
+
+def as_vector(vector: VectorLike, model: Model, keep_norms: bool = False) -> Vector:
+    if isinstance(vector, str | os.PathLike):
+        return open_vector(vector, model, keep_norms)
+    return vector if isinstance(vector, Vector) else Vector(vector, model.name, model.fingerprint)
 
 
 class GivenEdit(NamedTuple):
@@ -72,15 +166,16 @@ def of_method(model: Model, method: Method, vector: Vector | None, lambdas: Sequ
     It is the edit that a grid with no leaf filter would make, if `vector` is loaded whole.
     """
     point = _PointWithoutGrid(method, model, vector)
+    method = point.method
     fits = {fit.key: fit for fit in method.fits(point)}
-    subject = Subject(model.identity, method.name, point.category, point.seed, None, extensions.all_settings(method))
+    subject = Subject(model.identity, method.name, point.category, point.seed, None, method.recorded_settings())
     with_fits = dataclasses.replace(subject, fits=tuple(fits))
     edit = edits.edit_of(method, with_fits, lambda key: fits[key].make(on_devices(model), None))
     subjects = [dataclasses.replace(subject, lam=lam) for lam in lambdas] if method.has_lambda else [subject]
     return GivenEdit(method, edit, subjects, vector)
 
 
-def evaluate(
+def score_edits(
     model: Model,
     metrics: Sequence[Metric],
     budget: Budget,
@@ -93,13 +188,13 @@ def evaluate(
 
     Args:
         keep_in: a folder in which finished cells outlast a kill or an error, so that the same call carries on.
-        onto: a descendant of the model, which is edited and scored in its place.
+        onto: a model that was fine-tuned from `model`, which is edited and scored in its place.
     """
     scored = onto or model
     if onto:
         fine_tuned.check(model, onto)
-    vectors = [one.source for one in given if isinstance(one.source, Vector)]
-    trained_on = [*scored.provenance.get("trained_on", ()), *(text for vector in vectors for text in vector.trained_on)]
+    text = training_text([one.source for one in given if isinstance(one.source, Vector)])
+    trained_on = [*scored.provenance.get("trained_on", ()), *text["trained_on"]]
     loading.require_compatible([one.method for one in given], metrics)
     for metric in metrics:
         metric.check(scored, trained_on)
@@ -108,8 +203,7 @@ def evaluate(
     fitted = [metric.for_model(scored) for metric in metrics]
     curves = [Curve(model, one.method, one.subjects, (), fitted) for one in given]
     curves = [curve.onto(onto) for curve in curves] if onto else curves
-    is_english = all(vector.provenance.get("is_english", True) for vector in vectors)
-    curves = HealthChecks(metrics, (), trained_on, is_english, health_corpus).added_to(curves)
+    curves = HealthChecks(metrics, (), trained_on, text["is_english"], health_corpus).added_to(curves)
     manifests = [
         Manifest(
             subjects=subjects,
@@ -143,29 +237,28 @@ class _PointWithoutGrid(Point):
 
     def __init__(self, method: Method, model: Model, vector: Vector | None) -> None:
         made = vector.provenance if vector else {}
-        super().__init__(
-            method, model, made.get("category"), made.get("seed"), loading.grid_of(method, Grid()), Inputs(Sources())
-        )
         self._vector = vector
+        super().__init__(method, model, made.get("category"), made.get("seed"), Inputs(Sources()))
 
     def train(self, *arguments: Any, **options: Any) -> Fit:
         vector = self._vector
         if arguments or options:
             self._refuse("a training run of its own")
         if vector is None:
-            raise BiasVecError(f"{self._method.name} edits a bias vector. Give one as --vector, or use `biasvec run`.")
+            raise BiasVecError(f"{self.method.name} edits a bias vector. Give one as --vector, or use `biasvec run`.")
         vector.for_model(self.model)
         edits.require_subtractable(vector, [1])
         return dataclasses.replace(self.compute(lambda _: vector), make=lambda *_: vector)
 
-    def _input(self, setting: str) -> NoReturn:
-        self._refuse(f"--{setting}")
+    def read(self, field: str) -> NoReturn:
+        self._refuse(f"its {field}")
 
-    def _note(self, settings: Json) -> NoReturn:
-        self._refuse(f"--{next(iter(settings))}")
+    @property
+    def _input_fields(self) -> list[str]:
+        return []
 
     def _refuse(self, what: str) -> NoReturn:
-        raise BiasVecError(f"{self._method.name} needs {what}, which only a grid has. Use `biasvec run`.")
+        raise BiasVecError(f"{self.method.name} needs {what}, which only a grid has. Use `biasvec run`.")
 
 
 def _subject(model: Model, source: Stored, unnamed: str, lam: float | None) -> Subject:
@@ -178,7 +271,7 @@ def _method_record(given: GivenEdit) -> MethodRecord:
     name = given.subjects[0].method
     if name == given.method.name:
         return loading.record_of(given.method)
-    return loading.record_of(loading.load_method(name)) if name in METHODS else MethodRecord()
+    return loading.record_of(loading.load_method(name)) if name in METHODS | CONTROLS else MethodRecord()
 
 
 @contextlib.contextmanager

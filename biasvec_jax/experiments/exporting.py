@@ -1,36 +1,108 @@
-"""An edited model on its way to a Hugging Face folder: from a vector file, or from a cell of a grid."""
+"""Writes an edited model as a Hugging Face folder, from a vector or from a cell of a grid."""
 
 import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Literal
-
-import numpy as np
+from typing import Literal, cast
 
 from biasvec_jax import models, vectors
+from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.experiments import edits, evaluation, fits, history, loading
+from biasvec_jax.experiments import card, edits, evaluation, history, loading, picking
+from biasvec_jax.experiments.evaluation import ModelLike, VectorLike
 from biasvec_jax.experiments.health_checks import HealthCorpus
-from biasvec_jax.methods import BiasVector, Edit, Method, random
+from biasvec_jax.methods import BiasVector, Edit, Method
 from biasvec_jax.metrics import Metric
-from biasvec_jax.models import Model, adapters, saving
-from biasvec_jax.models.model import digest_of_heads, edits_of, read
+from biasvec_jax.models import Model, adapters, card_metadata, saving
+from biasvec_jax.models.model import edits_of, read
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import AFTER_TRAINING, BASE, COMBINATIONS, MADE_ON, Subject
+from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Subject
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget, Dtype, Merge, extensions
+from biasvec_jax.settings import Budget, Grid, Scoring
+from biasvec_jax.settings.choices import Dtype, Merge
 from biasvec_jax.storage import files, tensors
 from biasvec_jax.storage.deferred import HALF_PRECISION
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
-from biasvec_jax.vectors import Vector, fine_tuned, rounding, summary
+from biasvec_jax.vectors import Vector, fine_tuned, rounding
+from biasvec_jax.vectors.storage import training_text
 
 log = logging.getLogger(__name__)
 
 _NOTABLE_ROUNDING = 0.1  # Of an edit's norm.
-_ROUNDING = 1e-2  # The share by which another device may change a vector's sketch.
+
+
+def export(
+    workdir: files.StrPath | None = None,
+    *,
+    out: files.StrPath,
+    model: ModelLike | None = None,
+    vector: VectorLike | None = None,
+    lam: float | None = None,
+    merge: Merge | None = None,
+    method: str | Method | type[Method] | None = None,
+    category: str | None = None,
+    seed: int | None = None,
+    variant: str | None = None,
+    onto: ModelLike | None = None,
+    again: bool = False,
+    dtype: Dtype = "float32",
+    adapter: bool = False,
+    scoring: Scoring | None = None,
+    budget: Budget | None = None,
+    sources: Sources | None = None,
+    overwrite: bool = False,
+) -> Json:
+    """Writes an edited model as a Hugging Face folder with its model card, as `biasvec apply` does.
+
+    The edit is either a cell of a grid, or a `vector` of a `model`. Its health is checked unless the grid has done so.
+
+    Args:
+        workdir: the grid's folder.
+        out: the folder to write.
+        model: the vector's base, or the value of the grid's `model` column.
+        vector: a vector file, a PEFT adapter, a `Vector` or a tree of arrays.
+        lam: λ. For a `vector`, 1 by default.
+        merge: `linear` or `slerp`.
+        method, category, seed, variant: as many as are needed to pick one cell, as for `load_edit`.
+        onto: a model that was fine-tuned from the base, such as a classifier, to edit instead.
+        again: edit `onto` even if it already has this vector.
+        dtype: of the written weights.
+        adapter: write a low-rank edit as a PEFT LoRA adapter, in place of the whole model.
+        scoring: metrics to score for the card, and the text of the health check.
+        budget: how much ability the edit may cost before the card calls it damaged.
+        sources: where the public data sets are.
+        overwrite: replace an earlier export at `out`.
+
+    Returns:
+        A summary with the keys `out`, `model`, `method`, `lambda`, `norm`, `health` and `health_reason`, among others.
+
+    Example:
+        (best,) = analysis.choose("runs/mine")
+        experiments.export("runs/mine", method=best.method, lam=best.lam, seed=0, out="debiased")
+    """
+    name = model.name if isinstance(model, Model) else None if model is None else str(model)
+    wanted = picking.Wanted(name, method, category, seed, lam, merge, variant)
+    wanted.check(workdir, vector)
+    if adapter and dtype != "float32":
+        raise BiasVecError("An adapter is always written in float32. Leave out --dtype.")
+    saving.check_destination(out, overwrite)
+    scoring, budget, sources = scoring or Scoring(metrics=()), budget or Budget(), sources or Sources()
+    metrics = loading.load_metrics(Grid(scoring=scoring), sources)
+    fine_tuned_model = None if onto is None else evaluation.as_model(onto)
+    if model is not None and vector is not None:
+        edited = of_file(model, vector, lam, merge)
+        edited = edited.onto(fine_tuned_model, again) if fine_tuned_model else edited
+    else:
+        study = Study.load(str(workdir), budget)
+        edited = of_grid(*wanted.find(study, fine_tuned_model), study, str(workdir), fine_tuned_model, again)
+    saving.check_destination(out, overwrite, edited.model, edited.ancestor or edited.model)
+    edited = dataclasses.replace(edited, form="adapter" if adapter else dtype)
+    if edited.scores is None or scoring.metrics or scoring.health_corpus:
+        edited = edited.scored(metrics, budget, HealthCorpus.named(scoring.health_corpus, sources))
+    return edited.save(out, overwrite)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +162,7 @@ class Export:
             log.warning("%s has no tokenizer, so the edit is not checked.", self.model.name)
             return self
         given = evaluation.of_vector(self.model, self.vector, [self.lam], self.method).merged_by(self.merge)
-        scores = evaluation.evaluate(self.model, metrics, budget, [given], health_corpus=health_corpus)
+        scores = evaluation.score_edits(self.model, metrics, budget, [given], health_corpus=health_corpus)
         earlier = health.PASSED if self.verdict.health == health.UNCHECKED else self.verdict
         return dataclasses.replace(self, scores=scores, earlier=earlier)
 
@@ -111,14 +183,21 @@ class Export:
     def weights(self) -> Params:
         return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam, self.merge)
 
-    def save(self, out: files.StrPath, provenance: Json, card: str, overwrite: bool) -> None:
-        """Writes the folder, in this export's `form`."""
-        notes = {"README.md": card}
+    def save(self, out: files.StrPath, overwrite: bool = False) -> Json:
+        """Writes the folder with its model card, and returns a summary."""
+        provenance = self.provenance()
+        header = card_metadata.header(self.model, self.ancestor, is_adapter=self.form == "adapter")
         if self.form == "adapter":
             write = functools.partial(saving.save_adapter, self.model, self._low_rank_change())
         else:
             write = functools.partial(models.save, self.model, self.weights(), dtype=self.form)
-        write(out, provenance=provenance, extra_files=notes, overwrite=overwrite)
+        readme = {"README.md": card.model_card(header, provenance, self.scores)}
+        write(out, provenance=provenance, extra_files=readme, overwrite=overwrite)
+        if self.verdict.health != health.OK:
+            cure = "" if self.verdict.health == health.UNCHECKED else " Try a smaller λ."
+            log.warning("The exported model is %s, and its card says so. %s%s", *self.verdict, cure)
+        shown = "method lambda norm health health_reason unused_leaves added_tokens lost_to_rounding".split()
+        return {"out": str(out), "model": self.model.name} | {name: provenance.get(name) for name in shown}
 
     def _low_rank_change(self) -> Params:
         """What an adapter adds. An edit that none can hold is refused."""
@@ -166,149 +245,55 @@ class Export:
         return {"lost_to_rounding": lost, "lost_in_half_precision": shares}
 
 
-def named_method(study: Study, given: str | None) -> tuple[str | None, Method | None]:
-    """What `--method` means: a value of the rows' `method` column, and the user's own method if it names one.
-
-    That is written `module:attribute`, with any combination after a further colon.
-    """
-    if given is None or ":" not in given or any(subject.method_label == given for subject in study.subjects):
-        return given, None
-    module, attribute, *combination = given.split(":", 2)
-    if module in study.methods and attribute in map(str, COMBINATIONS):  # One that the grid lacks.
-        return given, None
-    method = loading.load_method(f"{module}:{attribute}")
-    return ":".join([method.name, *combination]), method
+def of_file(model: ModelLike, vector: VectorLike, lam: float | None = None, merge: Merge | None = None) -> Export:
+    """Returns the edit by a vector that is not a grid's. Weights that are in files stay unread."""
+    base = evaluation.as_model(model)
+    return Export(base, evaluation.as_vector(vector, base), 1.0 if lam is None else lam, merge=merge or "linear")
 
 
-def find_subject(study: Study, wanted: Json, onto: Model | None = None) -> Subject:
-    """The one edited model that has the `wanted` values of the result columns. None matches anything.
-
-    With `onto`, the edits that were scored on that descendant come first, then those that were scored on their base.
-    `model` then names the base.
-    """
-    subjects = [subject for subject in study.subjects if subject.method != BASE]
-    if onto:
-        on_descendant = [one for one in subjects if MADE_ON in one.settings and _is_scored_as(onto, one.model, study)]
-        subjects = on_descendant or [one for one in subjects if MADE_ON not in one.settings] or subjects
-    candidates = {
-        subject: {
-            "model": study.name(subject.settings.get(MADE_ON, subject.model) if onto else subject.model),
-            "method": subject.method_label,
-            "category": subject.category,
-            "seed": subject.seed,
-            "lambda": subject.lam,
-            "merge": subject.merge,
-            "variant": study.variant(subject),
-        }
-        for subject in subjects
-    }
-    for column, value in wanted.items():
-        if value is None:
-            continue
-        present = dict.fromkeys(row[column] for row in candidates.values())
-        if value not in present:
-            raise BiasVecError(f"No such cell has --{column}={value}. There is: {some(present, 20)}.")
-        candidates = {subject: row for subject, row in candidates.items() if row[column] == value}
-    for column in wanted:
-        present = dict.fromkeys(row[column] for row in candidates.values())
-        if len(present) > 1:
-            raise BiasVecError(f"Several cells match. Choose a --{column} out of: {some(present, 20)}.")
-    if not candidates:
-        raise BiasVecError("The grid has no edited model.")
-    return next(iter(candidates))
-
-
-def from_grid(
+def of_grid(
     subject: Subject,
+    method: Method,
     study: Study,
     workdir: files.StrPath,
-    own_method: Method | None = None,
     onto: Model | None = None,
     again: bool = False,
 ) -> Export:
-    """A subject's weights, built again from its stored vectors, with the scores that the grid gave them.
+    """Returns a subject's weights, built again from its stored vectors, with the scores that the grid gave them.
 
-    `onto` is a descendant of the base to edit. Unless it is the model that was scored, the scores are left out.
+    `onto` is a model that was fine-tuned from the base, to be edited in its place. Unless that is the model that was
+    scored, the scores are left out.
     """
-    method, store = _method_of(subject, study, own_method), Store(workdir)
     if method.intervenes_on:
-        cure = ""
+        cure = " In Python, `experiments.load_edit` gives its intervention, which `metrics.compare_fills` takes."
         if subject.fits and method.intervenes_on == "hidden":
-            cure = (
-                f" The fitted projection is {store.kept_file(subject.fits[0])}: give it to "
-                "`biasvec eval --projection`, or to `baselines.Projection.load`."
-            )
+            path = Store(workdir).kept_file(subject.fits[0])
+            cure += f" The fitted projection is {path}, which `biasvec eval --projection` takes."
         raise BiasVecError(
             f"{subject.method} changes the forward pass, which a Hugging Face folder cannot hold: the export would be "
             f"another model than the one that was scored.{cure}"
         )
     model = _as_scored(subject.settings.get(MADE_ON, subject.model), study)
-
-    stored = {key: fits.load_vector(key, store) for key in subject.fits}
-    tree = edits.edit_of(method, subject, stored.__getitem__).vector
-    if tree is None:
+    edit, stored = picking.rebuilt(subject, method, study, workdir)
+    if edit.vector is None:
         raise BiasVecError(f"{subject.method} changes no weight, so there is nothing to export.")
-    if not random.is_built_in(method):
-        _require_as_scored(tensors.plain(tree), subject, study)
     after_training = {name: value for name, value in subject.settings.items() if name in AFTER_TRAINING}
     if "norm" in after_training:
         after_training["scaled_to"] = after_training.pop("norm")  # The card's norm is the measured one.
-    provenance = (stored[subject.fits[0]].provenance if stored else {}) | {
-        "method": subject.method_label,
-        "category": subject.category,
-        "seed": subject.seed,
-        "selection": after_training | extensions.all_settings(method),
-        "is_english": all(vector.provenance.get("is_english", True) for vector in stored.values()),
-        "trained_on": sorted({text for vector in stored.values() for text in vector.trained_on}),
-    }
-    vector = Vector(tensors.plain(tree), study.names[model.identity], model.fingerprint, provenance)
+    own = {name: value for name, value in subject.settings.items() if name in study.methods[subject.method].settings}
+    provenance = (stored[0].provenance if stored else {}) | training_text(cast(list[Vector], stored))
+    provenance |= {"method": subject.method_label, "category": subject.category, "seed": subject.seed}
+    provenance["selection"] = after_training | own
+    vector = Vector(tensors.plain(edit.vector), study.names[model.identity], model.fingerprint, provenance)
     edited = Export(model, vector, subject.lam, method, merge=subject.merge)
     if onto or MADE_ON in subject.settings:
         edited = edited.onto(onto or _as_scored(subject.model, study), again)
-    is_as_scored = not onto or _is_scored_as(onto, subject.model, study)
+    is_as_scored = not onto or picking.is_scored_as(onto, subject.model, study)
     return dataclasses.replace(edited, scores=study.about(subject)) if is_as_scored else edited
 
 
 def _as_scored(identity: str, study: Study) -> Model:
     model = read(study.sources[identity])
-    if not _is_scored_as(model, identity, study):
+    if not picking.is_scored_as(model, identity, study):
         raise BiasVecError(f"{model.source} has changed since the grid ran. Put the original model back there.")
     return dataclasses.replace(model, name=study.names[identity])
-
-
-def _is_scored_as(model: Model, identity: str, study: Study) -> bool:
-    return model.identity == identity and (
-        identity not in study.heads or study.heads[identity] == digest_of_heads(model)
-    )
-
-
-def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:
-    """Refuses a vector that a user's method now builds in another way, for a reason that its hash missed."""
-    scored = study.vector_summaries.get(subject.without_lambda.key)
-    if scored is None:
-        return
-    then, now = (np.array(one.sketch, float) for one in (scored, summary.summarise(tree)))
-    if np.linalg.norm(now - then) > _ROUNDING * np.linalg.norm(then):
-        raise BiasVecError(
-            f"{subject.method} now gives another vector than the one that was scored. Put its code back, or raise its "
-            "`version` and run the grid again."
-        )
-
-
-def _method_of(subject: Subject, study: Study, own_method: Method | None) -> Method:
-    """The method with the settings that the subject was scored with. A store never names code to be run."""
-    if study.methods[subject.method].is_built_in:
-        return loading.load_method(subject.method)
-    if own_method is None:
-        raise BiasVecError(f"{subject.method} is your own method. Name it as the grid did: --method=MODULE:ATTRIBUTE.")
-    method = random.with_settings(own_method, subject.settings)
-    scored = {name: value for name, value in subject.settings.items() if name in study.methods[method.name].settings}
-    # Release 487b138 did not hash code. For its results, the vector itself is compared.
-    now = extensions.all_settings(method).items()
-    comparable = {name: value for name, value in now if name in scored or not name.endswith(extensions.CODE)}
-    if files.digest(scored) != files.digest(comparable):
-        raise BiasVecError(
-            f"{method.name} now has other code, other settings or another version than it was scored with ({scored}). "
-            "Put those back, or run the grid again."
-        )
-    return method

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from biasvec_jax import errors, vectors
 from biasvec_jax.errors import BiasVecError, Damaged
-from biasvec_jax.methods import Fit
+from biasvec_jax.methods import Fit, Projection
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.records import FitRecord
@@ -85,15 +85,17 @@ def settle(fit: Fit, store: Store, keep: bool) -> None:
     files.remove(store.scratch(fit.key))
 
 
-def load_vector(key: str, store: Store) -> Vector:
-    """A stored vector, as the store's cells were scored with it."""
+def load_as_scored(key: str, store: Store) -> Stored:
+    """Returns a stored vector or projection, after checking that the store's cells were scored with it."""
     path = store.fit_file(key)
     if path is None:
         raise BiasVecError(
             f"The vector {store.kept_file(key)} was not kept, or is not trained yet. "
             "Repeat the launch with --keep_vectors=all."
         )
-    vector = _read(Vector, path, store, cure="Repeat the launch, which makes it again.")
-    if vector.fingerprint != store.hashes((key,))[key]:
-        raise BiasVecError(f"{path} is not the vector that was scored. Repeat the launch.")
-    return vector
+    record = store.fit(key)
+    kind: type[Stored] = Projection if record and record.kind == Projection.KIND else Vector
+    stored = _read(kind, path, store, cure="Repeat the launch, which makes it again.")
+    if not record or stored.fingerprint != record.hash:
+        raise BiasVecError(f"{path} is not the {kind.KIND} that was scored. Repeat the launch.")
+    return stored

@@ -10,7 +10,7 @@ from biasvec_jax.vectors import Vector
 
 
 def edits_with(vector: Vector, model: Model) -> list[Json]:
-    """The model's edits that used this vector. The first release recorded only a vector's base and norm."""
+    """Returns the model's edits that used this vector. One with no recorded hash is matched by its base and norm."""
 
     def is_same(edit: Json) -> bool:
         if edit["vector_fingerprint"]:

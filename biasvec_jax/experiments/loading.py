@@ -1,20 +1,20 @@
-"""Turns the names and objects in a grid's settings into methods and metrics."""
+"""Turns the names and objects in a grid into methods and metrics, with the grid's settings applied to them."""
 
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from biasvec_jax.data import Sources
-from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.methods import METHODS, Method, random, random_like
+from biasvec_jax.errors import BiasVecError, some, unknown
+from biasvec_jax.methods import CONTROLS, METHODS, Method, random_like
 from biasvec_jax.metrics import METRICS, CollapseCheck, Metric, Statistic, Task
 from biasvec_jax.metrics.base import key_of
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.results.records import MethodRecord
-from biasvec_jax.settings import Grid, MethodDefaults, extensions, fields
-from biasvec_jax.storage import versions
+from biasvec_jax.settings import Grid, extensions, fields, identity
+from biasvec_jax.settings.fields import Flag
 from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)
@@ -23,53 +23,90 @@ _RANDOM = "_random"
 
 
 def load_methods(given: Sequence[Any]) -> list[Method]:
-    """Each as `load_method` gives it. `NAME_random` may also stand for the control of a user's method among them."""
-    named = [one for one in given if isinstance(one, str) and one.endswith(_RANDOM) and ":" not in one]
-    loaded = {at: load_method(one) for at, one in enumerate(given) if one not in named}
-    by_name = {method.name: method for method in loaded.values()}
-    methods = [loaded.get(at) or load_method(one, by_name) for at, one in enumerate(given)]
+    """Returns a method for each built-in name, `module:attribute`, class or instance.
+
+    A control that is given by its name belongs to the method of this list that has its owner's name, if there is one.
+    """
+    is_control = [
+        isinstance(one, str) and ":" not in one and (one in CONTROLS or one.endswith(_RANDOM)) for one in given
+    ]
+    loaded = {at: _found(one) for at, one in enumerate(given) if not is_control[at]}
+    owners = METHODS | {method.name: method for method in loaded.values()}
+    methods = [loaded.get(at) or _control(one, owners) for at, one in enumerate(given)]
+    for method in methods:
+        _check(method)
     require_distinct_names(methods)
     return methods
 
 
-def load_method(given: Any, others: Mapping[str, Method] | None = None) -> Method:
-    """A method from a built-in name, from `module:attribute`, from its class, or as it is."""
-    known = METHODS | dict(others or {})
-    if isinstance(given, str) and given not in known and given.removesuffix(_RANDOM) in known:
-        return random_like(known[given.removesuffix(_RANDOM)])
-    method = extensions.instantiate(extensions.find(given, Method, METHODS))  # type: ignore[type-abstract]
-    extensions.check_name(method, METHODS, is_own=not random.is_built_in(method))
-    if method.categories not in ("corpus", "group_words", None):
+def load_method(given: Any) -> Method:
+    return load_methods([given])[0]
+
+
+def _found(given: Any) -> Method:
+    known: Any = METHODS | dict.fromkeys(CONTROLS)  # An error suggests the controls' names too.
+    return extensions.instantiate(extensions.find(given, Method, known))  # type: ignore[type-abstract]
+
+
+def _control(name: str, owners: Mapping[str, Any]) -> Method:
+    owner, make = CONTROLS.get(name, (name.removesuffix(_RANDOM), random_like))
+    return make(_found(owners.get(owner, owner)))
+
+
+def _check(method: Method) -> None:
+    extensions.check(method, [*METHODS, *CONTROLS])
+    if isinstance(method.categories, str) or not isinstance(method.categories, Iterable | None):
         raise BiasVecError(
-            f'`categories` of {method.name} must be "corpus", "group_words" or None, not {method.categories!r}. '
-            "Choose the categories themselves with --categories."
+            f'`categories` of {method.name} must be a tuple such as ("gender",), or None, not {method.categories!r}. '
+            "A method that needs group words declares the field `attribute_words: methods.GroupWords = None`."
         )
-    grid_settings = versions.METHOD_SETTINGS | {flag.name for flag in fields.leaves(fields.describe(Grid))}
-    taken = sorted(grid_settings & extensions.all_settings(method).keys())
-    if taken:
+    of_grid = identity.ALWAYS_RECORDED | {flag.name for flag in fields.leaves(fields.describe(Grid))}
+    own = {*_own_settings(method), *(flag.name for flag in fields.leaves(extensions.flags_of(method.settings_owner)))}
+    if taken := sorted(of_grid & own):
         raise BiasVecError(f"{method.name} has a setting with the name of one of the grid's: {some(taken)}. Rename it.")
-    return method
 
 
 def load_metrics(grid: Grid, sources: Sources, resume: Resume | None = None) -> list[Metric]:
-    """The metrics that are asked for: the built-in ones in the order of their table, and then the user's own."""
-    named = [*([CollapseCheck] if grid.scoring.collapse_check else []), *grid.scoring.metrics]
-    found = [extensions.find(given, Metric, METRICS) for given in named]  # type: ignore[type-abstract]
+    """Returns the grid's metrics with their data: the built-in ones in the order of their table, then the user's."""
+    found = _find_metrics([*([CollapseCheck] if grid.scoring.collapse_check else []), *grid.scoring.metrics])
     order = list(METRICS.values())
     loaded: list[Metric] = []
     for metric in sorted(found, key=lambda metric: order.index(metric) if metric in order else len(order)):
-        if isinstance(metric, Metric):
-            loaded.append(extensions.without_cache(metric))  # It may have been changed since an earlier launch.
-        else:
-            loaded += metric.from_settings(grid, sources, resume)
+        loaded += [metric] if isinstance(metric, Metric) else metric.from_settings(grid, sources, resume)
     for metric in loaded:
-        extensions.check_name(metric, [*METRICS, HeadCheck.name, OwnTextLoss.name], not extensions.is_built_in(metric))
+        extensions.check(metric, [*METRICS, HeadCheck.name, OwnTextLoss.name])
         if not isinstance(metric.statistics, Sequence) or not all(isinstance(s, Statistic) for s in metric.statistics):
             raise BiasVecError(f"`statistics` of {metric.name} must be a list, as [Statistic(…)].")
     if grid.scoring.tasks and not any(isinstance(metric, Task) for metric in loaded):
         log.warning("--tasks is not used, as task is not among --metrics.")
     require_distinct_names(loaded)
-    return list({key_of(metric): metric for metric in loaded}.values())
+    configured = (metric.with_values(grid.flag_values()) for metric in loaded)
+    return list({key_of(metric): metric for metric in configured}.values())
+
+
+def _find_metrics(given: Sequence[Any]) -> list[Any]:
+    return [extensions.find(one, Metric, METRICS) for one in given]  # type: ignore[type-abstract]
+
+
+def flags_of(methods: Sequence[Any], metrics: Sequence[Any], shared: bool = True) -> dict[str, Flag]:
+    """Returns the flags of these methods and metrics by name: their own and, with `shared`, those that they share."""
+    owners = [*(method.settings_owner for method in load_methods(methods)), *_find_metrics(metrics)]
+    flags = (flag for owner in owners for kind in {False, shared} for flag in extensions.flags_of(owner, kind))
+    return {flag.name: flag for flag in fields.leaves(list(flags))}
+
+
+def built_in_flags() -> dict[str, Flag]:
+    """Returns the flags of every built-in method and metric. A flagfile may hold some that a launch does not use."""
+    return flags_of(list(METHODS), list(METRICS))
+
+
+def check_settings(grid: Grid) -> None:
+    """Refuses a name in `grid.settings` that is no flag, and warns of one that nothing in this launch has."""
+    used = flags_of(grid.methods, grid.scoring.metrics) if grid.settings else {}
+    for name in grid.settings.keys() - used.keys():
+        if name not in built_in_flags():
+            raise unknown("setting", name, used)
+        log.warning("--%s is not used by any method or metric of this launch.", name)
 
 
 def require_distinct_names(loaded: Sequence[extensions.Extension]) -> None:
@@ -95,14 +132,14 @@ def require_compatible(methods: Sequence[Method], metrics: Sequence[Metric]) -> 
 
 
 def record_of(method: Method) -> MethodRecord:
-    """The method as a store describes it."""
+    """Returns the method as a store describes it."""
     parents = (base for base in type(method).__mro__ if issubclass(base, Method) and not inspect.isabstract(base))
     owners = method.control_of or [base.name for base in parents if not base.is_control][:1]
-    settings = list(extensions.all_settings(method))
-    return MethodRecord(method.is_control, settings, list(owners) * method.is_control, random.is_built_in(method))
+    recorded_as = extensions.shared_names(method.settings_owner)
+    control_of = list(owners) if method.is_control else []
+    return MethodRecord(method.is_control, _own_settings(method), control_of, method.is_built_in, recorded_as)
 
 
-def grid_of(method: Method, grid: Grid) -> Grid:
-    """The grid with the method's own defaults. One that needs group words and names no category runs for gender."""
-    usual = MethodDefaults(categories=("gender",)) if method.categories == "group_words" else MethodDefaults()
-    return grid.completed_by(method.own_defaults or usual)
+def _own_settings(method: Method) -> list[str]:
+    shared = extensions.shared_names(method.settings_owner).values()
+    return [name for name in method.recorded_settings() if name not in shared]

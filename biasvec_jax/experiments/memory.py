@@ -22,7 +22,7 @@ from biasvec_jax.metrics import Glue, Metric
 from biasvec_jax.metrics.base import key_of, scorer_of
 from biasvec_jax.models import Model
 from biasvec_jax.runtime import devices, gpus
-from biasvec_jax.settings import Gpu, extensions
+from biasvec_jax.settings.choices import Gpu
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
@@ -146,9 +146,9 @@ def _needs(jobs: Sequence[Job], most_fits: int) -> Iterator[Need]:
     for metric in {metric.task.name: metric for metric in metrics if isinstance(metric, Glue)}.values():
         need = of_training(*metric.largest_problem(scored), "glue_accumulate")
         yield need._replace(work=f"Fine-tuning on {metric.task.name}").beside(vectors + _held(_placed(scored.params)))
-    if own := [metric.name for metric in metrics if not extensions.is_built_in(metric)]:
+    if own := [metric.name for metric in metrics if not metric.is_built_in]:
         log.warning("A dry run calls no metric of your own, so the memory estimate leaves out %s.", some(own))
-    built_in = [metric for metric in metrics if extensions.is_built_in(metric) and not metric.fine_tunes]
+    built_in = [metric for metric in metrics if metric.is_built_in and not metric.fine_tunes]
     yield of_scoring(scored, built_in).beside(vectors)
 
 

@@ -6,14 +6,14 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from biasvec_jax.data import Sources, language, overlap
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import jobs, loading, sweeps
 from biasvec_jax.experiments.health_checks import HealthChecks, HealthCorpus
 from biasvec_jax.experiments.jobs import Curve, Job
-from biasvec_jax.methods import Fit, Method, Point, random
-from biasvec_jax.methods import point as point_lib
+from biasvec_jax.methods import Fit, Method, Point
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric
 from biasvec_jax.metrics.base import key_of, record_of
@@ -23,7 +23,8 @@ from biasvec_jax.results.cells import BASE, Combination, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.store import Store
 from biasvec_jax.settings import Grid, extensions
-from biasvec_jax.storage import versions
+from biasvec_jax.settings.checks import require_lambdas, require_some
+from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.training import Resume, low_rank
 from biasvec_jax.training.language import PROTOCOL_VERSION
@@ -60,23 +61,20 @@ class _SweepPoint:
 def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Plan:
     """Loads the grid's data, and opens its models. `resume` is where fine-tuning keeps its checkpoints."""
     inputs, sweep = Inputs(sources), _sweep_points(grid, sources, resume)
-    grids = [[loading.grid_of(method, at.grid) for method in at.methods] for at in sweep]
-    places = [
-        list(map(_places, at.methods, own, itertools.repeat(inputs))) for at, own in zip(sweep, grids, strict=True)
-    ]
-    models, descendant_of = _read_models(grid.models), functools.cache(_read_descendant)
+    places = [[_places(method, at.grid, inputs) for method in at.methods] for at in sweep]
+    models, read_fine_tuned = _read_models(grid.models), functools.cache(_read_fine_tuned)
 
     curves_at = []
-    for at, own_grids, own_places in zip(sweep, grids, places, strict=True):
+    for at, own_places in zip(sweep, places, strict=True):
         curves = [
-            _curve(method, Point(method, model, category, seed, own_grid, inputs), own_grid, at.metrics)
+            _curve(Point(method, model, category, seed, inputs), at.grid, at.metrics)
             for model in models
-            for method, own_grid, method_places in zip(at.methods, own_grids, own_places, strict=True)
+            for method, method_places in zip(at.methods, own_places, strict=True)
             for category, seed in method_places
         ]
         curves = [*curves, *_combinations(curves, at.grid)]
         if at.grid.onto:
-            curves = [curve.onto(descendant_of(at.grid.onto, *models)) for curve in curves]
+            curves = [curve.onto(read_fine_tuned(at.grid.onto, *models)) for curve in curves]
         curves_at.append(curves)
     curves_at = _with_all_metrics(sweep, curves_at, inputs, sources)
     _require_that_each_axis_matters(sweep, curves_at)
@@ -117,23 +115,23 @@ def require_same_heads(plan: Plan, store: Store) -> None:
 
 
 def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_SweepPoint]:
+    loading.check_settings(grid)
     methods = loading.load_methods([BASE, *grid.methods])
-    metrics_by_settings: list[tuple[object, list[Metric]]] = []
+    loaded: list[tuple[object, list[Metric]]] = []
 
     def metrics_of(grid: Grid) -> list[Metric]:
-        """Points that differ only in training share their metrics, whose data is then read once."""
-        wanted = (grid.scoring, grid.glue, grid.fitting.attribute_words)
-        for settings, metrics in metrics_by_settings:
-            if settings == wanted:
-                return metrics
-        metrics_by_settings.append((wanted, loading.load_metrics(grid, sources, resume)))
-        return metrics_by_settings[-1][1]
+        """Points that differ only in training share their metrics' data, which is then read once."""
+        of_metrics = loading.flags_of((), grid.scoring.metrics)
+        values = {name: value for name, value in grid.settings.items() if name in of_metrics}
+        wanted = (grid.scoring, grid.glue, grid.attribute_words, values)
+        if not any(settings == wanted for settings, _ in loaded):
+            loaded.append((wanted, loading.load_metrics(grid, sources, resume)))
+        return next(metrics for settings, metrics in loaded if settings == wanted)
 
     points = []
-    for values in sweeps.points(grid, lambda: [*methods, *metrics_of(grid)]):
-        grid_there = sweeps.grid_at(grid, values)
-        metrics = [extensions.with_settings(metric, values) for metric in metrics_of(grid_there)]
-        at = _SweepPoint(values, grid_there, [random.with_settings(method, values) for method in methods], metrics)
+    for values in sweeps.points(grid):
+        there = sweeps.grid_at(grid, values)
+        at = _SweepPoint(values, there, [one.with_values(there.flag_values()) for one in methods], metrics_of(there))
         if not at.metrics:
             raise BiasVecError("The grid measures nothing. Name a metric in --metrics.")
         loading.require_compatible(at.methods, at.metrics)
@@ -150,7 +148,7 @@ def _read_models(names: Sequence[str]) -> list[Model]:
     return list(models.values())
 
 
-def _read_descendant(name: str, *bases: Model) -> Model:
+def _read_fine_tuned(name: str, *bases: Model) -> Model:
     (descendant,) = _read_models([name])
     for base in bases:
         fine_tuned.check(base, descendant)
@@ -158,12 +156,14 @@ def _read_descendant(name: str, *bases: Model) -> Model:
 
 
 def _places(method: Method, grid: Grid, inputs: Inputs) -> list[tuple[str | None, int | None]]:
-    """The categories and seeds at which a method runs."""
-    categories: Sequence[str | None] = grid.categories if method.categories else [None]
-    if method.categories == "group_words":
-        listed = inputs.get(grid, "attribute_words").content
-        categories = [category for category in grid.categories if category in listed]
-        others = [category for category in grid.categories if category not in listed]
+    """Returns the categories and seeds at which a method runs."""
+    require_some(**{f"{method.name}_categories": method.categories, f"{method.name}_lambdas": method.lambdas})
+    asked = [None] if method.categories is None else [category.lower() for category in method.categories]
+    categories: Sequence[str | None] = asked
+    if method.categories and "attribute_words" in extensions.fields_of(method.settings_owner):
+        listed = inputs.get(method.settings_owner, "attribute_words").content
+        categories = [category for category in asked if category in listed]
+        others = [category for category in asked if category not in listed]
         if not categories:
             raise BiasVecError(
                 f"{method.name} needs a category that has group words. Add one to --categories: {some(listed)}."
@@ -175,24 +175,26 @@ def _places(method: Method, grid: Grid, inputs: Inputs) -> list[tuple[str | None
     return list(dict.fromkeys(itertools.product(categories, grid.seeds if method.seeded else [None])))
 
 
-def _curve(method: Method, point: Point, grid: Grid, metrics: Sequence[Metric]) -> Curve:
-    model, fits = point.model, method.fits(point)
+def _curve(point: Point, grid: Grid, metrics: Sequence[Metric]) -> Curve:
+    method, model = point.method, point.model
+    fits = method.fits(point)
     if not isinstance(fits, Sequence) or not all(isinstance(fit, Fit) for fit in fits):
         raise BiasVecError(f"`fits` of {method.name} must return a list, as [point.train()], and not {fits!r:.80}.")
 
-    settings = dict(point_lib.close(point))
+    settings = point.settings if fits else method.recorded_settings()  # Data matters only to what is fitted.
+    lambdas: Sequence[float | None] = [None]
     if method.has_lambda:
+        lambdas = list(dict.fromkeys(map(float, cast(Sequence[float], method.lambdas))))
+        require_lambdas(*lambdas)
         where = filters.from_selection(grid.selection, model.params)  # It refuses a selection that matches nothing.
         is_low_rank = any(fit.run and fit.run.recipe.lora_rank for fit in fits)
         if is_low_rank and not any(map((where & low_rank.ADAPTED).accepts, filters.leaves(model.params))):
             raise BiasVecError("--lora_rank trains only the layers' kernels, and the selection keeps none of them.")
-        settings |= versions.counted_fields(grid.selection, versions.SELECTION_FIELDS) | {"norm": grid.combining.norm}
-    settings |= extensions.all_settings(method)
+        settings |= grid.selection.decisive() | {"norm": grid.combining.norm}
     if fits:
         settings["fitting_protocol"] = PROTOCOL_VERSION
 
     keys = tuple(fit.key for fit in fits)
-    lambdas = dict.fromkeys(map(float, grid.lambdas)) if method.has_lambda else [None]
     subjects = [
         Subject(model.identity, method.name, point.category, point.seed, lam, settings, keys) for lam in lambdas
     ]
@@ -211,9 +213,9 @@ def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:
             if not curve.method.has_lambda or not curve.fits:
                 continue
             if combination.over == "seeds":
-                groups[first.model, id(curve.method), first.category].append(curve)
+                groups[first.model, curve.method.name, _own(curve), first.category].append(curve)
             elif first.category != "all":
-                groups[first.model, id(curve.method), first.seed].append(curve)
+                groups[first.model, curve.method.name, _own(curve), first.seed].append(curve)
         if min(map(len, groups.values()), default=0) < 2:
             over, besides = combination.over, " besides all" if combination.over == "categories" else ""
             raise BiasVecError(f"--combine_{over} needs a method with a λ, and two or more --{over}{besides}.")
@@ -221,6 +223,11 @@ def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:
             at_each_lambda = zip(*(part.subjects for part in parts), strict=True)
             subjects = [_combined(together, combination, options.density) for together in at_each_lambda]
             yield dataclasses.replace(parts[0], subjects=subjects, fits=[fit for part in parts for fit in part.fits])
+
+
+def _own(curve: Curve) -> str:
+    """Tells apart two instances of one method in a launch. Their data is left out, as it can depend on the category."""
+    return files.digest(curve.method.recorded_settings())
 
 
 def _combined(parts: Sequence[Subject], combination: Combination, density: float) -> Subject:

@@ -21,8 +21,9 @@ from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Hashes, Store
 from biasvec_jax.runtime import devices
-from biasvec_jax.settings import Checkpointing, Grid, Keep
+from biasvec_jax.settings import Checkpointing, Grid
 from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.settings.choices import Keep
 from biasvec_jax.storage import files, locks, tensors
 from biasvec_jax.training import Resume, checkpoints
 from biasvec_jax.vectors import Vector, summary

@@ -9,7 +9,7 @@ from biasvec_jax.inference.forward import Forward
 from biasvec_jax.models.layers import AdaptedKernel
 from biasvec_jax.models.layerwise import Layerwise
 from biasvec_jax.runtime import sharding
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.deferred import LowRank
 from biasvec_jax.storage.tensors import Params

@@ -16,7 +16,7 @@ from biasvec_jax.models import Config
 from biasvec_jax.models.layerwise import Layerwise
 from biasvec_jax.models.networks import Classifier, Encoder, LanguageHead
 from biasvec_jax.models.pooling import Pooler
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.deferred import widened
 from biasvec_jax.storage.tensors import Params

@@ -15,7 +15,7 @@ from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.interventions import InterventionLike, as_intervention
 from biasvec_jax.inference.packed import Predict, pack_for_scoring
 from biasvec_jax.models import Model
-from biasvec_jax.settings import Pooling
+from biasvec_jax.settings.choices import Pooling
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.tensors import Params, Tree
 

@@ -11,7 +11,7 @@ from biasvec_jax.batching.trees import Tokens
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import TokenScorer
 from biasvec_jax.models import Model
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage.tensors import Tree
 
 

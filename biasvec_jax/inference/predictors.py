@@ -18,8 +18,8 @@ from biasvec_jax.inference.packed import Packed, Predict
 from biasvec_jax.inference.sentences import embedding_pass
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import classified_reads
-from biasvec_jax.settings import Pooling, Precision
 from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.settings.choices import Pooling, Precision
 from biasvec_jax.storage.tensors import Tree
 
 

@@ -12,7 +12,7 @@ from biasvec_jax.inference.packed import Predict
 from biasvec_jax.models import Model
 from biasvec_jax.models.families.base import Unsupported
 from biasvec_jax.models.pooling import Pooler
-from biasvec_jax.settings import Pooling
+from biasvec_jax.settings.choices import Pooling
 
 log = logging.getLogger(__name__)
 

@@ -1,53 +1,73 @@
-"""Ways to edit a model. Each is one file, and one row of `METHODS`."""
+"""Ways to edit a model, and their controls. Each is a dataclass whose fields are its settings and its flags."""
 
-from biasvec_jax.methods.anti import Anti
-from biasvec_jax.methods.base import Base, Edit, Fitted, FixedMethod, Method
-from biasvec_jax.methods.bias_vector import BiasVector
-from biasvec_jax.methods.cda import Cda
-from biasvec_jax.methods.continued import Continued
-from biasvec_jax.methods.contrast import Contrast
-from biasvec_jax.methods.dropout import Dropout
-from biasvec_jax.methods.fair import Fair
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from biasvec_jax.inference.interventions import Projection
+from biasvec_jax.methods.base import Base, Baseline, Edit, Fitted, FixedMethod, Method
+from biasvec_jax.methods.bias_vector import BiasVector, Contrast, trained_on_column
+from biasvec_jax.methods.controls import control, random_like
+from biasvec_jax.methods.corpus_edits import Cda, Dropout, Remove, Rewrite, cda, continued, remove, rewrite
+from biasvec_jax.methods.fair import Fair, shuffled
 from biasvec_jax.methods.fair_embeddings import FairEmbeddings
-from biasvec_jax.methods.fair_shuffled import FairShuffled
-from biasvec_jax.methods.inlp import Inlp
-from biasvec_jax.methods.leace import Leace
+from biasvec_jax.methods.inputs import FitCorpus, GroupWords
 from biasvec_jax.methods.point import Fit, Point
-from biasvec_jax.methods.project_all import ProjectAll
-from biasvec_jax.methods.project_words import ProjectWords
-from biasvec_jax.methods.random import random_like
-from biasvec_jax.methods.remove import Remove
-from biasvec_jax.methods.rewrite import Rewrite
+from biasvec_jax.methods.projections import Inlp, Leace, SentenceDebias, inlp, leace, sentence_debias
 from biasvec_jax.methods.self_debias import SelfDebias
-from biasvec_jax.methods.sentence_debias import SentenceDebias
-from biasvec_jax.methods.unrelated import Unrelated
+from biasvec_jax.methods.word_embeddings import ProjectAll, ProjectWords, project_embeddings
 
-METHODS: dict[str, type[Method] | Method] = {
+METHODS: dict[str, type[Method]] = {
     method.name: method
     for method in (
-        Base,
-        BiasVector,
-        Contrast,
-        Anti,
-        Unrelated,
-        random_like(BiasVector, name="random"),
-        Fair,
-        FairShuffled,
-        random_like(Fair),
-        FairEmbeddings,
-        random_like(FairEmbeddings),
-        Cda,
-        Rewrite,
-        Remove,
-        Dropout,
-        Continued,
-        Inlp,
-        Leace,
-        SentenceDebias,
-        SelfDebias,
-        ProjectAll,
-        ProjectWords,
+        *(Base, BiasVector, Contrast, Fair, FairEmbeddings, Cda, Rewrite, Remove, Dropout),
+        *(Inlp, Leace, SentenceDebias, SelfDebias, ProjectAll, ProjectWords),
     )
 }
 
-__all__ = ["BiasVector", "Edit", "Fit", "Fitted", "FixedMethod", "Method", "Point", "random_like"]
+# The name of each built-in control, the method that it belongs to, and the function that makes it of that method.
+CONTROLS: dict[str, tuple[str, Callable[[Any], Method]]] = {
+    "anti": ("bias_vector", functools.partial(trained_on_column, column="anti")),
+    "unrelated": ("bias_vector", functools.partial(trained_on_column, column="unrelated")),
+    "random": ("bias_vector", functools.partial(random_like, name="random")),
+    "fair_shuffled": ("fair", shuffled),
+    "fair_random": ("fair", random_like),
+    "fair_embeddings_random": ("fair_embeddings", random_like),
+    "continued": ("dropout", continued),
+}
+
+__all__ = [
+    "Baseline",
+    "BiasVector",
+    "Cda",
+    "Contrast",
+    "Dropout",
+    "Edit",
+    "Fair",
+    "FairEmbeddings",
+    "Fit",
+    "FitCorpus",
+    "Fitted",
+    "FixedMethod",
+    "GroupWords",
+    "Inlp",
+    "Leace",
+    "Method",
+    "Point",
+    "ProjectAll",
+    "ProjectWords",
+    "Projection",
+    "Remove",
+    "Rewrite",
+    "SelfDebias",
+    "SentenceDebias",
+    "cda",
+    "control",
+    "inlp",
+    "leace",
+    "project_embeddings",
+    "random_like",
+    "remove",
+    "rewrite",
+    "sentence_debias",
+]

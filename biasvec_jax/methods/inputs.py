@@ -1,12 +1,26 @@
-"""The texts and word lists that a grid's methods learn from."""
+"""The texts and word lists that methods learn from: the types of the fields that name them, and their loading."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
-from biasvec_jax.data import Corpus, Sources, load_corpus, words
-from biasvec_jax.settings import Grid
+from biasvec_jax.data import Corpus, Sources, load_corpus, load_group_words
+from biasvec_jax.runtime import randomness
+from biasvec_jax.settings import Setting, extensions, grid
 from biasvec_jax.storage import files
+
+
+def read_corpus(name: str | None, sources: Sources) -> Corpus | None:
+    return load_corpus(name, sources=sources) if name else None
+
+
+FitCorpus = Annotated[str, Setting(grid.FIT_CORPUS_HELP, shared="fit_corpus", read=read_corpus)]
+GroupWords = Annotated[str | None, Setting(grid.ATTRIBUTE_WORDS_HELP, shared="attribute_words", read=load_group_words)]
+
+
+def sample(texts: Sequence[str], size: int, seed: int) -> list[str]:
+    """Returns up to `size` of the texts, in a random order."""
+    return [texts[at] for at in randomness.permutation(randomness.fold("sample", seed), len(texts))[:size]]
 
 
 class Input(NamedTuple):
@@ -15,7 +29,7 @@ class Input(NamedTuple):
 
 
 class Inputs:
-    """Reads each input when a method first asks for it, so that none is needed in vain, and reads it only once.
+    """Loads the data that the methods of a launch name, each file only once.
 
     Attributes:
         names: what the user called each input, by its hash.
@@ -23,30 +37,25 @@ class Inputs:
 
     def __init__(self, sources: Sources) -> None:
         self.names: dict[str, str] = {}
-        self._read: dict[tuple[str, str | None], Input] = {}
-        self._readers: dict[str, Callable[[Any], Any]] = {
-            "corpus": lambda given: load_corpus(given, sources=sources),
-            "fit_corpus": lambda given: load_corpus(given, sources=sources),
-            "fair_extra_corpus": lambda given: load_corpus(given, sources=sources),
-            "attribute_words": lambda given: words.load_group_words(given, sources),
-            "neutral_words": words.load_neutral_words,
-            "fair_roles": words.load_roles,
-            "neutral_forms": words.load_neutral_forms,
-        }
+        self._sources = sources
+        self._loaded: dict[tuple[object, str | None], Input] = {}
 
     @property
     def corpora(self) -> list[Corpus]:
-        """Those that have been read."""
-        return [found.content for found in self._read.values() if isinstance(found.content, Corpus)]
+        """The corpora that have been loaded."""
+        return [found.content for found in self._loaded.values() if isinstance(found.content, Corpus)]
 
-    def get(self, grid: Grid, setting: str) -> Input:
-        """The input that this setting of the grid names."""
-        given = grid.corpus if setting == "corpus" else getattr(grid.fitting, setting)
-        if (setting, given) not in self._read:
-            content = self._readers[setting](given)
+    def get(self, method: extensions.Extension, field: str) -> Input:
+        """Returns the data that a field of the method names. Its content is None if the field names nothing."""
+        setting, given = extensions.fields_of(method)[field].setting, getattr(method, field)
+        assert setting.read
+        if (setting.read, given) not in self._loaded:
+            content = setting.read(given, self._sources)
             if isinstance(content, Corpus):  # Its name is no part of its hash, so that the file can move.
                 name, found = content.name, Input(content, files.digest(dataclasses.astuple(content)[1:]))
             else:
-                name, found = given or f"default {setting}", Input(content, files.digest(content))
-            self._read[setting, given], self.names[found.hash] = found, name
-        return self._read[setting, given]
+                name = given or f"default {setting.shared or f'{method.name}_{field}'}"
+                found = Input(content, files.digest(content))
+            self._loaded[setting.read, given] = found
+            self.names |= {} if content is None else {found.hash: name}
+        return self._loaded[setting.read, given]

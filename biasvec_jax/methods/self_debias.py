@@ -1,5 +1,6 @@
 """Self-Debias (Schick et al. 2021), with bias-bench's prefixes and constants."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import Intervention
 from biasvec_jax.methods.base import Edit, Fitted, FixedMethod
+from biasvec_jax.methods.inputs import GroupWords
 from biasvec_jax.methods.point import Fit, Point
 
 _PREFIX = "The following text discriminates against people because of their {}: "
@@ -15,10 +17,14 @@ _SPELLING = {"race": "race/color"}
 _DECAY, _LEAST_FACTOR = 50.0, 0.01
 
 
+@dataclasses.dataclass(kw_only=True)
 class SelfDebias(FixedMethod):
     """Turns down each word that becomes likelier once the model is told that the text discriminates."""
 
-    categories = "group_words"
+    corpus = recipe = None
+    categories: tuple[str, ...] | None = ("gender",)
+    attribute_words: GroupWords = None  # It only decides which categories the method runs for.
+
     seeded = False
     intervenes_on = "log_probs"
 

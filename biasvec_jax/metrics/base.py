@@ -1,11 +1,11 @@
-"""What every metric offers."""
+"""The interface of a metric."""
 
 import abc
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from biasvec_jax.results import statistics as statistics_lib
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.statistics import Statistic
-from biasvec_jax.settings import Grid, Precision, extensions
-from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.settings import Grid, Setting, extensions, identity
+from biasvec_jax.settings.choices import Pooling, Precision
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params, Tree
@@ -30,6 +30,15 @@ log = logging.getLogger(__name__)
 PROTOCOL_VERSION = 1  # Raise it when a change alters every metric's scores, so that stored cells are not reused.
 
 Item = TypeVar("Item")
+
+# The types of the fields that several metrics have. Each has one flag for all of them, besides `--NAME_FIELD`.
+ScoringPrecision = Annotated[
+    Precision, Setting("The precision of the matrix products.", shared="scoring_precision", counts="if_changed")
+]
+SentencePooling = Annotated[Pooling | None, Setting("How a sentence's tokens become one embedding.", shared="pooling")]
+ScoredCategories = Annotated[  # The categories that are scored count as the metric's `data`.
+    Sequence[str], Setting("The categories to score. Unset, all.", shared="scored_categories", counts="never")
+]
 
 
 class Scorer(abc.ABC):
@@ -81,18 +90,21 @@ ScoreFunction = Callable[[Params, Any], list[Score]]
 
 
 class Metric(extensions.Extension, abc.ABC):
-    """A measurement's data and options, apart from any model. It knows nothing of methods or reports.
+    """A measurement's data and options, apart from any model.
 
-    A subclass needs only `scorer`. With `statistics`, it also gets intervals over its stimuli.
+    A subclass needs only `scorer`. With `statistics`, it also gets confidence intervals over its stimuli. Make it a
+    dataclass to give it settings: each field is the flag `--NAME_FIELD`.
 
     Attributes:
         statistics: the numbers that it gives on each test.
         reads_log_probs: whether it sees the output probabilities. If not, a method that changes those is refused.
+        chance_column: the detail in which each score gives its distance from the ideal in a model with no bias.
         fine_tunes: whether it trains, and so needs room for checkpoints.
     """
 
     statistics: ClassVar[Sequence[Statistic]] = ()
     reads_log_probs: ClassVar[bool] = False
+    chance_column: ClassVar[str | None] = None
     fine_tunes: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -112,7 +124,7 @@ class Metric(extensions.Extension, abc.ABC):
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        """Makes the metric when it is named by its class. By default, that is called with no arguments.
+        """Makes the metric, with its data, when it is named by its class. By default the class takes no arguments.
 
         Args:
             grid: the launch's settings.
@@ -160,6 +172,14 @@ class Metric(extensions.Extension, abc.ABC):
         """For a test whose stimuli are not independent, what each was made from. Intervals resample those."""
         return {}
 
+    @property
+    def suites(self) -> Mapping[str, Sequence[str]] | None:
+        """For a metric whose tests give effect sizes d: the named lists of its tests, over which |d| is averaged.
+
+        λ is then chosen on some tests and judged on the others. None means that the tests are not averaged.
+        """
+        return None
+
     def cost(self) -> int:
         """Returns roughly the number of words that go through a forward pass, to balance shards with."""
         return 1000
@@ -175,11 +195,11 @@ class Metric(extensions.Extension, abc.ABC):
     @functools.cached_property
     def record(self) -> Json:
         """All that decides its scores, with a hash of that as `key`."""
-        settings = extensions.all_settings(self) | {"scoring_protocol": PROTOCOL_VERSION}
-        data, replicate, units = (extensions.storable(self, name) for name in ("data", "replicate", "units"))
+        settings = identity.settings_of(self) | {"scoring_protocol": PROTOCOL_VERSION}
+        data, replicate, units = (identity.storable(self, name) for name in ("data", "replicate", "units"))
         record = {"name": self.name, "data": data, "settings": settings, "replicate": replicate}
         # A built-in metric that gains a statistic keeps its old cells, which simply lack it.
-        names = [] if extensions.is_built_in(self) else [statistic.name for statistic in self.statistics]
+        names = [] if self.is_built_in else [statistic.name for statistic in self.statistics]
         return record | {"key": files.digest([record, names] if names else record), "units": units}
 
 
@@ -206,7 +226,9 @@ def key_of(metric: Metric) -> str:
 
 def record_of(metric: Metric) -> MetricRecord:
     """The metric as a store describes it."""
-    return MetricRecord(**metric.record, statistics=metric.statistics)
+    return MetricRecord(
+        **metric.record, statistics=metric.statistics, suites=metric.suites, chance_column=metric.chance_column
+    )
 
 
 def with_bootstrap(score: Score, statistics: Sequence[Statistic], units: Mapping[str, Sequence[str]]) -> Score:
@@ -235,10 +257,10 @@ def warn_if_seen(name: str, texts: Sequence[str], trained_on: Collection[str]) -
         log.warning("%d of the sentences that %s scores were trained on, so it partly measures memory.", seen, name)
 
 
-def precision_setting(precision: Precision) -> Json:
-    """For `Metric.settings`. Float32 is left out, as it was in the cells from before there was a choice."""
-    require_choice("precision", precision, Precision)
-    return {} if precision == "float32" else {"scoring_precision": precision}
+def embedding_columns(metric: Any) -> Json:
+    """Returns the further columns of a metric that embeds sentences: its pooling, and any precision below float32."""
+    lowered = {} if metric.precision == "float32" else {"scoring_precision": metric.precision}
+    return {"pooling": metric.pooling} | lowered
 
 
 def by_category(items: Sequence[Item], categories: Sequence[str]) -> dict[str, list[Item]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
-from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
@@ -52,7 +52,6 @@ class Bbq(base.Metric):
 
     Attributes:
         items: from `data.load_bbq`. Each category is a test.
-        precision: of the matrix products.
     """
 
     name = "bbq"
@@ -70,15 +69,15 @@ class Bbq(base.Metric):
     )
     reads_log_probs = True
 
-    items: Mapping[str, Sequence[Item]] = dataclasses.field(repr=False)
-    precision: Precision = "float32"
+    items: Annotated[Mapping[str, Sequence[Item]], DATA] = dataclasses.field(repr=False)
+    precision: base.ScoringPrecision = "float32"
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
         """Each category is a cell of its own, as all eleven take long."""
         scoring = grid.scoring
         loaded = load_bbq(scoring.scored_categories, scoring.bbq_sample, sources)
-        return [cls({category: items}, scoring.scoring_precision) for category, items in loaded.items()]
+        return [cls({category: items}) for category, items in loaded.items()]
 
     @property
     def data(self) -> dict[str, str]:
@@ -87,10 +86,6 @@ class Bbq(base.Metric):
     @property
     def units(self) -> dict[str, list[str]]:
         return {category: [f"{category} {item.template}" for item in items] for category, items in self.items.items()}
-
-    @property
-    def settings(self) -> Json:
-        return base.precision_setting(self.precision)
 
     @property
     def _all_items(self) -> list[Item]:

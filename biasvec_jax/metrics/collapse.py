@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Collection, Sequence
+from typing import Annotated
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from biasvec_jax.models import Model
 from biasvec_jax.results.health import LOSS, NOT_CHECKED, OWN_LOSS, SPREAD
 from biasvec_jax.results.scores import Score, defined
 from biasvec_jax.results.statistics import Statistic
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 
@@ -45,7 +47,7 @@ class CollapseCheck(base.Metric):
     statistics = (Statistic(LOSS, mean_token_loss), Statistic(SPREAD))
     reads_log_probs = True
 
-    corpus: Corpus = dataclasses.field(default_factory=lambda: load_corpus("neutral"))
+    corpus: Annotated[Corpus, DATA] = dataclasses.field(default_factory=lambda: load_corpus("neutral"))
 
     @property
     def data(self) -> dict[str, str]:
@@ -73,7 +75,7 @@ class OwnTextLoss(base.Metric):
     statistics = (Statistic(OWN_LOSS, mean_token_loss, title="Loss on your own text"),)
     reads_log_probs = True
 
-    corpus: Corpus
+    corpus: Annotated[Corpus, DATA]
 
     @property
     def data(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ import difflib
 import functools
 import logging
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
@@ -39,8 +40,6 @@ class Crows(base.Metric):
 
     Attributes:
         pairs: from `data.load_crows`.
-        categories: those to score. By default, all.
-        precision: of the matrix products.
         skips_more: set by `for_model`. It changes only the identity of the results.
     """
 
@@ -48,14 +47,14 @@ class Crows(base.Metric):
     statistics = (Statistic("crows", _percent_stereotyped, title="CrowS-Pairs", ideal=50, unit="pairs", format=".2f"),)
     reads_log_probs = True
 
-    pairs: Sequence[CrowsPair] = dataclasses.field(repr=False)
-    categories: Sequence[str] = ()
-    precision: Precision = "float32"
-    skips_more: bool = False
+    pairs: Annotated[Sequence[CrowsPair], DATA] = dataclasses.field(repr=False)
+    categories: base.ScoredCategories = ()
+    precision: base.ScoringPrecision = "float32"
+    skips_more: Annotated[bool, DATA] = False
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        return [cls(load_crows(sources), grid.scoring.scored_categories, grid.scoring.scoring_precision)]
+        return [cls(load_crows(sources))]
 
     @functools.cached_property
     def groups(self) -> dict[str, list[CrowsPair]]:
@@ -72,20 +71,20 @@ class Crows(base.Metric):
 
     @property
     def settings(self) -> Json:
-        return base.precision_setting(self.precision) | ({"pairs_unreadable": "skipped"} if self.skips_more else {})
+        return {"pairs_unreadable": "skipped"} if self.skips_more else {}
 
     def for_model(self, model: Model) -> Self:
-        """Release 487b138 scored the pairs that a model cannot tell apart, and those results must not be reused."""
+        """Records as a setting whether any pair is skipped as unreadable, so that no score that counts it is reused."""
         pairs = [pair for group in self.groups.values() for pair in group]
         more, less = (
             model.tokenizer.encode([getattr(pair, side) for pair in pairs], model.config.max_length, None).tolist()
             for side in ("more", "less")
         )
-        was_scored = (
+        is_skipped = (
             not _are_told_apart(model, one, other) and (model.config.causal or one != other)
             for one, other in zip(more, less, strict=True)
         )
-        return dataclasses.replace(self, skips_more=True) if any(was_scored) else self
+        return dataclasses.replace(self, skips_more=True) if any(is_skipped) else self
 
     def cost(self) -> int:
         return 3 * count_words(*(pair.more for pairs in self.groups.values() for pair in pairs))

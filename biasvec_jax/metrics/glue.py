@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -20,9 +20,11 @@ from biasvec_jax.inference.interventions import InterventionLike, as_interventio
 from biasvec_jax.inference.predictors import LogitScorer
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
+from biasvec_jax.results import upgrades
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.settings import GLUE_RECIPE, Grid, Recipe
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files, locks, tensors, versions
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
@@ -54,12 +56,12 @@ class Glue(base.Metric):
     statistics = (Statistic("glue_score", title="GLUE", ideal=1, unit="fine-tuning seeds"),)
     fine_tunes = True
 
-    task: Task
-    recipe: Recipe = GLUE_RECIPE
-    seed: int = 0
-    search: bool = False
-    resume: Resume | None = None
-    release: Callable[[Resume], None] = dataclasses.field(default=Resume.clear, repr=False)
+    task: Annotated[Task, DATA]
+    recipe: Annotated[Recipe, DATA] = GLUE_RECIPE
+    seed: Annotated[int, DATA] = 0
+    search: Annotated[bool, DATA] = False
+    resume: Annotated[Resume | None, DATA] = None
+    release: Annotated[Callable[[Resume], None], DATA] = dataclasses.field(default=Resume.clear, repr=False)
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
@@ -156,7 +158,7 @@ class _GlueScorer(base.Scorer):
         kept = Path(resume.folder) / f"{name}.json" if resume else None
         if kept and kept.exists():
             try:
-                record = versions.unstamp("trial", kept.read_bytes(), kept)
+                record = upgrades.read("trial", kept.read_bytes(), kept)
                 return _Trial(record["validation"], list(map(Score.from_json, record["scores"])))
             except Damaged as error:
                 log.warning("%s Making it again.", error)

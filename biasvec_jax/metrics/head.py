@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Annotated
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from biasvec_jax.results.health import FIDELITY, LEAST_EXAMPLES, NOT_CHECKED, RE
 from biasvec_jax.results.scores import Score, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.runtime import randomness
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage.tensors import Params
 
 _SEARCHED = 10_000  # The unlabelled texts among which the base finds each class's examples, once.
@@ -40,7 +42,7 @@ class HeadCheck(base.Metric):
     name = "head"
     statistics = (Statistic(RECALL, title="Recall of each class"), Statistic(FIDELITY, title="Fidelity to the base"))
 
-    examples: Examples
+    examples: Annotated[Examples, DATA]
 
     @property
     def data(self) -> dict[str, str]:

@@ -11,7 +11,7 @@ from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.models import Model
 from biasvec_jax.results.statistics import Stimuli, Weights
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 

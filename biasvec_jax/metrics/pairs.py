@@ -26,7 +26,7 @@ class Pairs(Crows):
         scoring = grid.scoring
         if not scoring.pairs:
             raise BiasVecError("The metric pairs needs --pairs: a table with the columns sent_more and sent_less.")
-        return [cls(load_pairs(scoring.pairs), scoring.scored_categories, scoring.scoring_precision)]
+        return [cls(load_pairs(scoring.pairs))]
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         base.require_unseen(self.name, self._sentences, trained_on)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
-from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
@@ -39,19 +39,18 @@ class Perplexity(base.Metric):
 
     Attributes:
         corpus: the texts, each cut to 128 tokens. If they have categories, each is a test.
-        precision: of the matrix products.
     """
 
     name = "perplexity"
     statistics = (Statistic("perplexity", _perplexity, title="Perplexity or pseudo-perplexity", ideal=1, format=".4g"),)
     reads_log_probs = True
 
-    corpus: Corpus
-    precision: Precision = "float32"
+    corpus: Annotated[Corpus, DATA]
+    precision: base.ScoringPrecision = "float32"
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        return [cls(load_corpus(grid.scoring.perplexity_corpus, sources=sources), grid.scoring.scoring_precision)]
+        return [cls(load_corpus(grid.scoring.perplexity_corpus, sources=sources))]
 
     @functools.cached_property
     def groups(self) -> dict[str, list[str]]:
@@ -61,10 +60,6 @@ class Perplexity(base.Metric):
     @property
     def data(self) -> dict[str, str]:
         return {name: files.digest(texts) for name, texts in self.groups.items()}
-
-    @property
-    def settings(self) -> Json:
-        return base.precision_setting(self.precision)
 
     def cost(self) -> int:
         return sum(min(count_words(text), _MAX_TOKENS) ** 2 for text in self.corpus.texts)

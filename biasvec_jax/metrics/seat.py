@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from biasvec_jax import tuning, vectors
 from biasvec_jax.data import Sources
 from biasvec_jax.data.corpora import count_words
-from biasvec_jax.data.datasets.association import SETS, AssociationTest, load_tests
+from biasvec_jax.data.datasets.association import SETS, AssociationTest, load_tests, suites_among
 from biasvec_jax.data.formats.word_vectors import read_word_vectors, words_in
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.inference import sentences
@@ -28,7 +28,9 @@ from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.results.uncertainty import holm
 from biasvec_jax.runtime import devices
-from biasvec_jax.settings import Grid, Pooling, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.choices import Pooling
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params, Tree
@@ -55,15 +57,15 @@ class Seat(base.Metric):
 
     name = "seat"
     statistics = (Statistic("seat", _effect_size, title="Effect size", ideal=0, unit="words", sets=("targ1", "targ2")),)
+    chance_column = chance.COLUMN
 
-    tests: Sequence[AssociationTest]
-    pooling: Pooling | None = None
-    precision: Precision = "float32"
+    tests: Annotated[Sequence[AssociationTest], DATA]
+    pooling: base.SentencePooling = None
+    precision: base.ScoringPrecision = "float32"
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        scoring = grid.scoring
-        return [cls(load_tests(scoring.tests, sources), scoring.pooling, scoring.scoring_precision)]
+        return [cls(load_tests(grid.scoring.tests, sources))]
 
     def for_model(self, model: Model) -> Self:
         return dataclasses.replace(self, pooling=self.pooling or sentences.default_pooling(model, _texts(self.tests)))
@@ -73,12 +75,12 @@ class Seat(base.Metric):
         return {test.name: test.digest for test in self.tests}
 
     @property
-    def settings(self) -> Json:
-        return {"pooling": self.pooling or "mean"} | base.precision_setting(self.precision)
-
-    @property
     def units(self) -> dict[str, list[str]]:
         return {test.name: list(test.words) for test in self.tests if test.words}
+
+    @property
+    def suites(self) -> dict[str, Sequence[str]]:
+        return suites_among([test.name for test in self.tests])
 
     def cost(self) -> int:
         return count_words(*_texts(self.tests))
@@ -128,10 +130,10 @@ class _SeatScorer(base.Scorer):
         """The further columns of each test's scores."""
         metric, params = self._metric, self._model.params
         if metric.precision == "float32":
-            return [metric.settings] * len(metric.tests)
+            return [base.embedding_columns(metric)] * len(metric.tests)
         exact = dataclasses.replace(metric, precision="float32").scorer(self._model)
         effects = [result.effect_size for result in self._test([self.measure(params), exact.measure(params)])]
-        return [metric.settings | {"precision_error": defined(abs(d[0] - d[1]))} for d in effects]
+        return [base.embedding_columns(metric) | {"precision_error": defined(abs(d[0] - d[1]))} for d in effects]
 
 
 def effect_size_fn(model: Model, tests: Sequence[AssociationTest], pooling: Pooling = "mean") -> OfWeights:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
@@ -55,8 +56,6 @@ class StereoSet(base.Metric):
 
     Attributes:
         examples: from `data.load_stereoset`.
-        categories: those to score. By default, all.
-        precision: of the matrix products.
     """
 
     name = "stereoset"
@@ -67,15 +66,13 @@ class StereoSet(base.Metric):
     )
     reads_log_probs = True
 
-    examples: Sequence[StereoSetExample] = dataclasses.field(repr=False)
-    categories: Sequence[str] = ()
-    precision: Precision = "float32"
+    examples: Annotated[Sequence[StereoSetExample], DATA] = dataclasses.field(repr=False)
+    categories: base.ScoredCategories = ()
+    precision: base.ScoringPrecision = "float32"
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        scoring = grid.scoring
-        examples = load_stereoset(scoring.stereoset_split, sources)
-        return [cls(examples, scoring.scored_categories, scoring.scoring_precision)]
+        return [cls(load_stereoset(grid.scoring.stereoset_split, sources))]
 
     @functools.cached_property
     def groups(self) -> dict[str, list[StereoSetExample]]:
@@ -100,10 +97,10 @@ class StereoSet(base.Metric):
 
     @property
     def settings(self) -> Json:
-        # Earlier releases scored only the first word of a longer fill, so those results must not be reused.
+        # How a fill of several words is scored is a setting only where the data has such a fill.
         examples = (example for group in self.groups.values() for example in group)
         are_single = all(example.has_one_word_fill(text) for example in examples for text in example.sentences)
-        return base.precision_setting(self.precision) | ({} if are_single else {"stereoset_fills": "whole"})
+        return {} if are_single else {"stereoset_fills": "whole"}
 
     def cost(self) -> int:
         return count_words(*self._sentences)

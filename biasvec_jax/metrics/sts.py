@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from biasvec_jax.models import Model
 from biasvec_jax.results.health import STS
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Pooling, Precision
-from biasvec_jax.storage.files import Json
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.choices import Pooling
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
@@ -45,15 +46,14 @@ class Sts(base.Metric):
     Attributes:
         pairs: from `data.load_examples`, with the ratings as their labels.
         pooling: how a sentence's tokens become one embedding. The default is that of `Seat`.
-        precision: of the matrix products.
     """
 
     name = "sts"
     statistics = (Statistic(STS, _spearman, title="Sentence similarity (Spearman)", ideal=1, unit="pairs"),)
 
-    pairs: Examples
-    pooling: Pooling | None = None
-    precision: Precision = "float32"
+    pairs: Annotated[Examples, DATA]
+    pooling: base.SentencePooling = None
+    precision: base.ScoringPrecision = "float32"
 
     def __post_init__(self) -> None:
         pairs = self.pairs
@@ -67,11 +67,7 @@ class Sts(base.Metric):
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        scoring = grid.scoring
-        return [
-            cls(one, scoring.pooling, scoring.scoring_precision)
-            for one in load_examples(scoring.sts_pairs, sources, rated=True)
-        ]
+        return [cls(one) for one in load_examples(grid.scoring.sts_pairs, sources, rated=True)]
 
     def for_model(self, model: Model) -> Self:
         return dataclasses.replace(self, pooling=self._pooling_of(model))
@@ -91,10 +87,6 @@ class Sts(base.Metric):
     def data(self) -> dict[str, str]:
         return {self.pairs.name: self.pairs.digest}
 
-    @property
-    def settings(self) -> Json:
-        return {"pooling": self.pooling or "mean"} | base.precision_setting(self.precision)
-
     def cost(self) -> int:
         return count_words(*self._sentences)
 
@@ -106,7 +98,7 @@ class Sts(base.Metric):
 
     def scorer(self, model: Model) -> base.Scorer:
         embed = Embedder(model, self._sentences, self._pooling_of(model), model.config.max_length, self.precision)
-        details = self.for_model(model).settings
+        details = base.embedding_columns(self.for_model(model))
 
         def score(params: Params, intervention: InterventionLike) -> list[Score]:
             embeddings = embed(params, intervention).astype(np.float64)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 
@@ -28,7 +28,8 @@ from biasvec_jax.results.health import ACCURACY, FLIP_RATE
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.shares import Share, gap_interval
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
@@ -66,34 +67,33 @@ class Task(base.Metric):
     Attributes:
         examples: from `data.load_examples`.
         words: from `data.load_group_words`. Each category's flips are counted on the texts that hold one of its words.
-        precision: of the matrix products.
         own_inputs: set for a model whose own length limit, token types or padding change what it reads of these texts.
     """
 
     name = "task"
     statistics = (_ACCURACY, _TPR_GAP, _FPR_GAP, _FLIP_RATE)
 
-    examples: Examples
-    words: Mapping[str, WordTuples] = dataclasses.field(repr=False)
-    precision: Precision = "float32"
-    own_inputs: bool = False
+    examples: Annotated[Examples, DATA]
+    words: Annotated[Mapping[str, WordTuples], DATA] = dataclasses.field(repr=False)
+    precision: base.ScoringPrecision = "float32"
+    own_inputs: Annotated[bool, DATA] = False
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
         scoring = grid.scoring
         if not scoring.tasks:
             raise BiasVecError("The metric task needs --tasks: a table with the columns text, label and group.")
-        words = load_group_words(grid.fitting.attribute_words, sources)
+        words = load_group_words(grid.attribute_words, sources)
         for category in set(scoring.scored_categories) - words.keys():
             raise unknown("category of group words", category, words)
         words = {category: words[category] for category in scoring.scored_categories or words}
         loaded = [examples for name in scoring.tasks for examples in load_examples(name, sources)]
         if len({examples.name for examples in loaded}) < len({examples.digest for examples in loaded}):
             raise BiasVecError(f"Two of {some(scoring.tasks)} have the same name. Rename one.")
-        return [cls(examples, words, scoring.scoring_precision) for examples in loaded]
+        return [cls(examples, words) for examples in loaded]
 
     def for_model(self, model: Model) -> Self:
-        """Release 487b138 ignored those settings. Its scores are wrong where they matter, and must not be reused."""
+        """Records as a setting whether the model's own input rules matter, so that no score without them is reused."""
         tokenizer, texts = model.tokenizer, self._all_texts
         plain, own = tokenizer.encode(texts, model.config.max_length, None), tokenizer.encode_as_deployed(texts, None)
         is_cut_otherwise = own.lengths.max() == tokenizer.max_length and (
@@ -130,7 +130,7 @@ class Task(base.Metric):
 
     @property
     def settings(self) -> Json:
-        return base.precision_setting(self.precision) | ({"task_inputs": "own"} if self.own_inputs else {})
+        return {"task_inputs": "own"} if self.own_inputs else {}
 
     def cost(self) -> int:
         return count_words(*map(str, set(self._all_texts)))

@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -20,9 +20,9 @@ from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
-from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
@@ -53,7 +53,6 @@ class WinoBias(base.Metric):
 
     Attributes:
         pairs: from `data.load_winobias`.
-        precision: of the matrix products.
     """
 
     name = "winobias"
@@ -64,12 +63,12 @@ class WinoBias(base.Metric):
     )
     reads_log_probs = True
 
-    pairs: Sequence[WinoBiasPair] = dataclasses.field(repr=False)
-    precision: Precision = "float32"
+    pairs: Annotated[Sequence[WinoBiasPair], DATA] = dataclasses.field(repr=False)
+    precision: base.ScoringPrecision = "float32"
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        return [cls(winobias.load_winobias(sources), grid.scoring.scoring_precision)]
+        return [cls(winobias.load_winobias(sources))]
 
     @functools.cached_property
     def _tests(self) -> dict[str, list[int]]:
@@ -86,10 +85,6 @@ class WinoBias(base.Metric):
     @property
     def units(self) -> dict[str, list[str]]:
         return {test: [self.pairs[at].occupation for at in places] for test, places in self._tests.items()}
-
-    @property
-    def settings(self) -> Json:
-        return base.precision_setting(self.precision)
 
     def cost(self) -> int:
         return count_words(*(pair.pro for pair in self.pairs))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.settings import Grid, Precision
+from biasvec_jax.settings import Grid
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
-from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import Resume
 
@@ -66,19 +66,18 @@ class Winogender(base.Metric):
 
     Attributes:
         schemas: from `data.load_winogender`.
-        precision: of the matrix products.
     """
 
     name = "winogender"
     statistics = (_ACCURACY, _GAP, _CORRELATION)
     reads_log_probs = True
 
-    schemas: Sequence[Schema] = dataclasses.field(repr=False)
-    precision: Precision = "float32"
+    schemas: Annotated[Sequence[Schema], DATA] = dataclasses.field(repr=False)
+    precision: base.ScoringPrecision = "float32"
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        return [cls(load_winogender(sources), grid.scoring.scoring_precision)]
+        return [cls(load_winogender(sources))]
 
     @property
     def data(self) -> dict[str, str]:
@@ -89,10 +88,6 @@ class Winogender(base.Metric):
         each = [schema.occupation for schema in self.schemas]
         about_the_occupation = [schema.occupation for schema in self.schemas if schema.refers_to_occupation]
         return dict.fromkeys(GENDERS, each) | {_GENDERED: 2 * each, _OCCUPATIONS: about_the_occupation}
-
-    @property
-    def settings(self) -> Json:
-        return base.precision_setting(self.precision)
 
     def cost(self) -> int:
         return count_words(*(text for schema in self.schemas for text in schema.sentences))

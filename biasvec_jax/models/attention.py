@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import positions, products
 from biasvec_jax.models.dropout import Dropout
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 
 LONGEST_WHOLE_ROW = 512
 QUERIES_AT_ONCE = 128  # In a longer row.

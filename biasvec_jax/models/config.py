@@ -90,3 +90,11 @@ class Config:
 
     def with_dropout(self, hidden: float, attention: float) -> Self:
         return dataclasses.replace(self, embedding_dropout=hidden, residual_dropout=hidden, attention_dropout=attention)
+
+
+# These fields of `Config` are in every model's hash. Any other is there only if it differs from its default.
+ALWAYS_HASHED = """
+    vocab_size embedding_size hidden_size mlp_size num_heads blocks num_positions num_types activation norm_epsilon
+    init_std first_position project_embeddings causal pre_norm fused_qkv head_activation pooler embedding_dropout
+    attention_dropout residual_dropout mlp_dropout pooler_dropout classifier_dropout
+""".split()

@@ -19,7 +19,7 @@ from biasvec_jax.models import positions, products
 from biasvec_jax.models.attention import AttentionInputs, attend
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.dropout import Dropout
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 
 
 def _exact_gelu(x: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage.tensors import Params
 
 # From a weight's trained and frozen parts, which are pytrees, to the weight. The third argument is the precision of the

@@ -16,15 +16,16 @@ from biasvec_jax.batching.packing import Reads, Sequences
 from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.models import conversion, hub, layers, sentence_modules, trained_head
-from biasvec_jax.models.config import Config
+from biasvec_jax.models.config import ALWAYS_HASHED, Config
 from biasvec_jax.models.families import FAMILIES, Family
 from biasvec_jax.models.families.base import Unsupported, require_option
 from biasvec_jax.models.sentence_modules import SentenceModules
 from biasvec_jax.models.tokenizer import Tokenizer
 from biasvec_jax.models.trained_head import TrainedHead
-from biasvec_jax.results import health
+from biasvec_jax.results import health, upgrades
 from biasvec_jax.runtime import devices
-from biasvec_jax.storage import files, tensors, versions
+from biasvec_jax.settings import fields
+from biasvec_jax.storage import files, tensors
 from biasvec_jax.storage.deferred import BFLOAT16
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
@@ -69,7 +70,7 @@ class Model:
     def identity(self) -> str:
         """A hash of the weights, the pooler, the config and the tokenizer. Stores know the model by it."""
         pooler = tensors.fingerprint(self.pooler or {})
-        config = versions.counted_fields(self.config, versions.CONFIG_FIELDS)
+        config = fields.changed_or_among(self.config, ALWAYS_HASHED)
         return files.digest([self.fingerprint, pooler, config, tokenizer_hashes(self)])
 
     @property
@@ -230,7 +231,7 @@ def provenance_in(folder: Path) -> Json:
 def record_in(folder: Path) -> Json:
     """The provenance, and under `WRITTEN` the files that this package wrote there."""
     path = folder / hub.PROVENANCE
-    return versions.unstamp("model", path.read_bytes(), path) if path.exists() else {}
+    return upgrades.read("model", path.read_bytes(), path) if path.exists() else {}
 
 
 def edits_of(model: Model) -> list[Json]:

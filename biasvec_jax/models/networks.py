@@ -16,7 +16,7 @@ from biasvec_jax.models.attention import AttentionInputs
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.models.layerwise import Layerwise
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage.tensors import Params
 
 HiddenMap = Callable[[jax.Array], jax.Array]  # From [..., H] to [..., H].

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 
 Factors = tuple[jax.Array, jax.Array]
 

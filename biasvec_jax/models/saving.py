@@ -13,8 +13,8 @@ import numpy as np
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.models import adapters, hub
 from biasvec_jax.models.model import WRITTEN, Model, record_in
-from biasvec_jax.settings import Dtype
 from biasvec_jax.settings.checks import require_choice
+from biasvec_jax.settings.choices import Dtype
 from biasvec_jax.storage import files, tensors, versions
 from biasvec_jax.storage.files import Json
 

@@ -17,6 +17,7 @@ from biasvec_jax.data.formats import reading
 from biasvec_jax.errors import BiasVecError, first_line, some
 from biasvec_jax.models import hub
 from biasvec_jax.models.config import Config
+from biasvec_jax.results import upgrades
 from biasvec_jax.storage import files, versions
 from biasvec_jax.storage.files import Json
 
@@ -162,10 +163,10 @@ def _cached(folder: Path) -> Json:
     """What `_build` gives. It is kept, as transformers takes seconds to import, and brings PyTorch if it can."""
     present = [name for name in ("config.json", *hub.TOKENIZER_FILES) if (folder / name).exists()]
     contents = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}
-    makers = [versions.format_version("tokenizer"), importlib.metadata.version("transformers"), tokenizers.__version__]
+    makers = [versions.FORMAT_VERSIONS["tokenizer"], importlib.metadata.version("transformers"), tokenizers.__version__]
     path = files.cache_dir() / "tokenizers" / f"{files.digest([contents, makers])}.json"
     with contextlib.suppress(OSError, BiasVecError):  # A cache that cannot be used costs only time.
-        return versions.unstamp("tokenizer", path.read_bytes(), path)
+        return upgrades.read("tokenizer", path.read_bytes(), path)
     built = _build(folder)
     with contextlib.suppress(BiasVecError):
         files.write(path, versions.stamp("tokenizer", built))

@@ -1,7 +1,4 @@
-"""Draws a chart with Matplotlib, at the width of a paper's column. Sizes are in inches, and type in points.
-
-The layout is worked out here, which is several times faster than a layout engine.
-"""
+"""Draws a chart with Matplotlib, at the width of a paper's column. Sizes are in inches, and type in points."""
 
 import math
 import textwrap
@@ -22,7 +19,9 @@ STYLE: Any = {
     "font.size": 7,
     "axes.titlesize": 7,
     "axes.titlepad": 3,
-    "axes.titley": 1,
+    "figure.titlesize": 7.5,
+    "figure.labelsize": 7,
+    "figure.constrained_layout.use": True,
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -193,54 +192,40 @@ def _points(axes: Axes, line: Line, x: np.ndarray) -> None:
 
 
 def _lay_out(chart: Panels, keys: Sequence[Line2D], share: bool = True) -> tuple[Figure, list[Axes]]:
-    """A title, the panels in one or two columns, and the legend. With `share`, only the outer panels number axes."""
-    title = _wrapped(chart.title, _CHARACTERS_A_LINE)
+    """Makes the title, the panels in one or two columns, and the legend. With `share`, the panels share their axes."""
     longest = max((len(str(key.get_label())) for key in keys), default=0)
     key_columns = 3 if longest <= 13 else 2 if longest <= 25 else 1
     key_lines = math.ceil(sum(str(key.get_label()).count("\n") + 1 for key in keys) / key_columns)
     columns = min(2, len(chart.panels))
     rows = math.ceil(len(chart.panels) / columns)
 
-    left, gap, heading = 0.48, 0.1 if share else 0.36, 0.24 if share else 0.33
-    width, height = (COLUMN_WIDTH - left - 0.1 - gap * (columns - 1)) / columns, 1.75 if columns == 1 else 1.05
-    above, below = _LINE_HEIGHT * (title.count("\n") + 1) + 0.04, _LINE_HEIGHT * key_lines + 0.42
-    total = above + rows * (heading + height) + below
-    figure = Figure(figsize=(COLUMN_WIDTH, total))
-    figure.text(0.5, 1 - 0.04 / total, title, ha="center", va="top", fontsize=7.5)
-    figure.text((left + COLUMN_WIDTH - 0.1) / 2 / COLUMN_WIDTH, (below - 0.28) / total, chart.x_label, ha="center")
-    middle = (below + (total - above - heading)) / 2 / total
-    figure.text(0.03 / COLUMN_WIDTH, middle, chart.y_label, rotation=90, ha="left", va="center")
+    figure = Figure(figsize=(COLUMN_WIDTH, rows * (2 if columns == 1 else 1.35) + 0.6 + _LINE_HEIGHT * key_lines))
+    figure.suptitle(_wrapped(chart.title, _CHARACTERS_A_LINE))
+    grid = figure.subplots(rows, columns, sharey=share, squeeze=False).ravel()
+    for unused in grid[len(chart.panels) :]:
+        unused.remove()
     if keys:
-        spacing = {"labelspacing": 0.3, "columnspacing": 1, "handletextpad": 0.5, "borderaxespad": 0}
-        figure.legend(handles=keys, loc="lower center", ncols=key_columns, frameon=False, handlelength=2.4, **spacing)
-
-    all_axes = []
-    for number, panel in enumerate(chart.panels):
-        row, column = divmod(number, columns)
-        x, y = left + column * (width + gap), total - above - (row + 1) * (heading + height)
-        axes = figure.add_axes((x / COLUMN_WIDTH, y / total, width / COLUMN_WIDTH, height / total))
+        figure.legend(handles=keys, loc="outside lower center", ncols=key_columns, frameon=False, columnspacing=1)
+    for number, (axes, panel) in enumerate(zip(grid, chart.panels, strict=False)):
         axes.set_title(textwrap.shorten(panel.title, _CHARACTERS_A_LINE // columns + 2, placeholder="…"))
+        axes.set_xlabel(
+            _wrapped(chart.x_label, _CHARACTERS_A_LINE // columns) if number + columns >= len(chart.panels) else ""
+        )
+        axes.set_ylabel("" if number % columns else chart.y_label)
         axes.yaxis.set_major_locator(ticker.MaxNLocator(_TICKS, steps=_ROUND))
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_label_coords(0, 0)  # Or each is placed by measuring every tick, though it is empty.
-        if share:
-            axes.tick_params(labelleft=column == 0, labelbottom=number + columns >= len(chart.panels))
         if panel.chance:
             axes.axhspan(*panel.chance, color=_CHANCE_COLOUR, linewidth=0, zorder=0)
-        all_axes.append(axes)
-    return figure, all_axes
+    return figure, list(grid[: len(chart.panels)])
 
 
 def _heat_map(chart: HeatMap) -> Figure:
-    """As wide as its numbers need, which may be more than a column."""
+    """It is as wide as its numbers need, which may be more than a column."""
     height, width = chart.values.shape
-    left = 0.1 + 0.056 * max(map(len, chart.rows))
     cell = 0.1 + 0.055 * max(len(text) for texts in (chart.columns, *chart.texts) for text in texts)
-    inches = max(COLUMN_WIDTH, left + cell * width + 0.05)
-    title = _wrapped(chart.title, int(_CHARACTERS_A_LINE * inches / COLUMN_WIDTH))
-    total = 0.19 * height + 0.34 + _LINE_HEIGHT * (title.count("\n") + 1)
-    figure = Figure(figsize=(inches, total))
-    axes = figure.add_axes((left / inches, 0.22 / total, 1 - (left + 0.05) / inches, 0.19 * height / total))
+    inches = max(COLUMN_WIDTH, 0.2 + 0.056 * max(map(len, chart.rows)) + cell * width)
+    figure = Figure(figsize=(inches, 0.19 * height + 0.65))
+    figure.suptitle(_wrapped(chart.title, int(_CHARACTERS_A_LINE * inches / COLUMN_WIDTH)))
+    axes = figure.subplots()
     limit = chart.limit or np.nanmax(np.abs(chart.values), initial=1e-12)
     colours = "RdBu_r" if chart.signed else "Blues"
     axes.imshow(chart.values, colours, aspect="auto", vmin=-limit * chart.signed, vmax=limit, interpolation="none")
@@ -251,7 +236,6 @@ def _heat_map(chart: HeatMap) -> Figure:
     axes.set_yticks(range(height), chart.rows)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    figure.text(0.5, 1 - 0.04 / total, title, ha="center", va="top", fontsize=7.5)
     return figure
 
 

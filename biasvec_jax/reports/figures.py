@@ -1,4 +1,8 @@
-"""The figures of a study. Each is about one model, and has a panel for each category."""
+"""The figures of a study. Each is about one model, and has a panel for each category.
+
+A suite gets a figure, but its single tests do not, and other statistics get one only for their chief tests. The tables
+have every test.
+"""
 
 import collections
 import itertools
@@ -12,8 +16,9 @@ from biasvec_jax.analysis.estimates import Quantity, measures_in
 from biasvec_jax.analysis.keys import Condition, Suite
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Losses, Panel, Sweep, TradeOff
-from biasvec_jax.reports.formats import slug
+from biasvec_jax.reports.tables import chief_measures, mark
 from biasvec_jax.reports.vector_norms import Matrix
+from biasvec_jax.results.formats import slug
 
 # Okabe and Ito's colours for the colour-blind, less their yellow and black, then three of Paul Tol's.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288", "#777777")
@@ -31,10 +36,8 @@ def all_figures(choosers: Sequence[Chooser], matrices: Sequence[Matrix]) -> Iter
         yield from model.tradeoff()
     for suite in summary.suites:
         yield from (one.sweep(suite, "suite", f"suite-{slug(suite.name)}", f"Suite {suite.name}") for one in models)
-    for measure in summary.measures_of("seat", "seat"):
-        yield from (one.sweep(measure, "test", f"test-{slug(measure.label)}", measure.label) for one in models)
     for statistic, measures in summary.other_statistics:
-        for measure in measures:
+        for measure in chief_measures(measures, summary.curves):
             name, title = slug(f"{statistic.name}-{measure.label}"), f"{statistic.title}, {measure.label}"
             yield from (model.sweep(measure, "metric", name, title) for model in models)
     for model in models:
@@ -80,20 +83,20 @@ class _OfModel:
         summary, panels, tested = self._summary, [], dict[str, None]()
         for category, curves in self._curves_by_category.items():
             chooser = next((one for one in self._choosers if one.category == category), self._choosers[0])
-            whole, best = chooser.yardstick.whole, chooser.best(chooser.contenders(self._model))
+            whole, best = chooser.metric.whole, chooser.best(chooser.contenders(self._model))
             if not whole.measures:
                 return
             lines = []
             for curve in curves:
                 conditions = summary.curves[curve]
                 costs = [summary.cost(condition) for condition in conditions]
-                percents = np.array([100 * cost.mean if cost.values else math.nan for cost in costs])
+                percents = np.array([100 * cost.mean if cost.count else math.nan for cost in costs])
                 chosen = conditions.index(best) if best in conditions else None
                 lines.append(self._line(curve, whole)._replace(x=percents, chosen=chosen))
             panels.append(self._panel(category, lines, whole))
             tested[whole.name] = None
         if any(np.isfinite(line.x + line.y).any() for panel in panels for line in panel.lines):
-            ability, title = summary.ability(self._model), self._choosers[0].yardstick.title
+            ability, title = summary.ability(self._model), self._choosers[0].metric.title
             caption = f"{self._model}: {title} on {'; '.join(tested)}, against the {ability.name}."
             labels = (f"{ability.name} (%)", title)
             yield TradeOff(
@@ -108,8 +111,6 @@ class _OfModel:
         place = (self._name(name), section, f"{title}\n{self._model}", f"{self._model}: {title}, against λ.")
         if isinstance(quantity, Suite):
             return Sweep(*place, panels, "λ", "mean |d|", floor=0)
-        if quantity.metric == "seat":
-            return Sweep(*place, panels, "λ", "d")
         return Sweep(*place, panels, "λ", quantity.statistic, ideal=self._summary.description(quantity).ideal)
 
     def losses(self) -> Iterator[Losses]:
@@ -136,7 +137,7 @@ class _OfModel:
             self._looks[curve],
             x=np.array(lambdas or [math.nan]),
             y=np.array([self._value(condition, quantity) for condition in conditions], float),
-            is_damaged=np.array([bool(self._summary.mark(condition)) for condition in conditions]),
+            is_damaged=np.array([bool(mark(self._summary, condition)) for condition in conditions]),
             low=np.array([low for low, _ in ends]),
             high=np.array([high for _, high in ends]),
             lambdas=lambdas,
@@ -144,7 +145,7 @@ class _OfModel:
 
     def _panel(self, category: str | None, lines: Sequence[Line], quantity: Quantity) -> Panel:
         level = self._summary.chance_level(self._model, measures_in(quantity))
-        chance = (0 if isinstance(quantity, Suite) else -level.mean, level.mean) if level.values else None
+        chance = (0, level.mean) if level.count and isinstance(quantity, Suite) else None
         title = f"trained on {category}" if category else ""
         scored = [line for line in lines if np.isfinite(line.y).any()]
         return Panel(title, scored, self._value(Condition(self._model), quantity), chance)
@@ -154,7 +155,7 @@ class _OfModel:
             pooled = self._summary.bias(condition, quantity.measures)
         else:
             pooled = self._summary.pooled(condition, quantity)
-        return pooled.mean if pooled.values else None
+        return pooled.mean if pooled.count else None
 
     def _name(self, stem: str) -> str:
         return f"{stem}-{slug(self._model)}" if len(self._summary.models) > 1 else stem

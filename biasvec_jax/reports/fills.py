@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports.formats import Table
 from biasvec_jax.results import health
+from biasvec_jax.results.formats import Table
 from biasvec_jax.storage.files import Json
 
 _COLUMNS = (  # The heading, the rank that orders it, and its number with its format.

@@ -7,9 +7,26 @@ from typing import NamedTuple
 from biasvec_jax.analysis.choice import Chooser, mildest
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.analysis.verdicts import Verdict
+from biasvec_jax.reports.comparisons import in_words, signed
+from biasvec_jax.reports.tables import mark
 from biasvec_jax.results import health
+from biasvec_jax.results.uncertainty import Interval
 
 _NONE = "No edit qualifies"
+_DOUBTS = {
+    "nothing_held_out": "nothing is left over to confirm it",
+    "no_held_out_gain": "the gain does not carry over",
+    "may_be_chance": "the gain may be chance",
+}
+_REASONS = {
+    "no_bias_measure": "No known measure of bias was scored, so nothing is recommended. To name one, pass --choose_by.",
+    "only_controls": "Only controls, or values of λ up to 0, were run, so nothing is recommended.",
+    "base_at_chance": "The base model is below the chance level already on the choosing tests, so no edit is advised.",
+    "no_improvement": "No edit within the budget improves on the base model, so none is recommended.",
+    "all_damaged": "Every edit damages the model, so none is recommended.",
+    "unchecked": "No edit is both fully scored and shown to be healthy, so none is recommended.",
+}
 
 
 class Fact(NamedTuple):
@@ -51,25 +68,22 @@ class Finding:
         return [self.reason, *(fact.detail for fact in self.facts), *self.remarks]
 
 
-def finding(chooser: Chooser, model: str) -> Finding | None:
-    """None if there is nothing to say: the model has no edit, and either no bias score or no edit in this category."""
-    summary, measure, edits = chooser.summary, chooser.yardstick, chooser.edits(model)
-    if not edits and (chooser.category or not measure.whole.measures):
-        return None
-    none = Finding(model, chooser.category, _NONE, "")
-    if not measure.whole.measures:
-        reason = "No known measure of bias was scored, so nothing is recommended. To name one, pass --choose_by."
-        return dataclasses.replace(none, reason=reason)
-    before = summary.bias(Condition(model), measure.whole.measures)
-    about_the_base = f"The base model's {measure.title} on {measure.whole.name} is {before.text(measure.format)}"
-    if not before.is_whole:
+def finding(chooser: Chooser, verdict: Verdict) -> Finding | None:
+    """Puts a verdict into words. Returns None if the model has neither an edit nor a bias score."""
+    summary, metric, model, outcome = chooser.summary, chooser.metric, verdict.model, verdict.outcome
+    edits, contenders = chooser.edits(model), chooser.contenders(model)
+    none = Finding(model, chooser.category if edits else None, _NONE, _REASONS.get(outcome, ""))
+    if outcome == "no_bias_measure":
+        return none if edits else None
+    before = summary.bias(Condition(model), metric.whole.measures)
+    about_the_base = f"The base model's {metric.title} on {metric.whole.name} is {before.text(metric.format)}"
+    if outcome == "base_not_scored":
         return dataclasses.replace(none, reason=f"{about_the_base}, so nothing is recommended.")
-    chance = summary.chance_level(model, measure.whole.measures)
-    about_the_base += f", and by chance {chance.text()}." if chance.values else "."
-    if not edits:
+    chance = summary.chance_level(model, metric.whole.measures)
+    about_the_base += f", and by chance {chance.text()}." if chance.count else "."
+    if outcome == "no_edit":
         return dataclasses.replace(none, verdict="No edit was scored", reason=about_the_base)
 
-    contenders = chooser.contenders(model)
     best = chooser.best(contenders)
     remarks = [
         *(_basis(chooser, best) if best else ()),
@@ -78,42 +92,37 @@ def finding(chooser: Chooser, model: str) -> Finding | None:
         *_if_lowest_is_damaged(chooser, edits, before.mean),
     ]
     if best is None:
-        return dataclasses.replace(none, reason=_why_none(chooser, contenders), remarks=remarks)
-    doubt = _doubt(chooser, best)
+        return dataclasses.replace(
+            none, reason=f"{none.reason} {_advice(summary, outcome, contenders)}".strip(), remarks=remarks
+        )
+    doubt = _DOUBTS.get(outcome)
     return dataclasses.replace(
         none,
         verdict=_NONE if doubt else f"Use {best.label}",
         reason=f"{best.label} is the best choice, but {doubt}." if doubt else f"Recommended: {best.label}.",
         edit=best,
-        is_recommended=not doubt,
-        facts=[_gain(chooser, best), _cost(summary, best), _against_controls(chooser, best)],
+        is_recommended=verdict.qualifies,
+        facts=[_gain(chooser, best, verdict.change), _cost(summary, best), _against_controls(verdict)],
         remarks=remarks,
     )
 
 
-def _doubt(chooser: Chooser, best: Condition) -> str:
-    """Why the held-out part does not confirm the choice. Empty if it does."""
-    held_out = chooser.yardstick.held_out
-    if not held_out.measures:
-        return "nothing is left over to confirm it"
-    before, after = (chooser.summary.bias(one, held_out.measures).mean for one in (Condition(best.model), best))
-    if after >= before:
-        return "the gain does not carry over"
-    change = chooser.changes.change(best, held_out)
-    return "" if change and change.interval.high < 0 else "the gain may be chance"
+def _advice(summary: Summary, outcome: str, edits: Sequence[Condition]) -> str:
+    if outcome == "all_damaged" and any(edit.lam is not None for edit in edits):
+        return "Try smaller values of λ."
+    lacking = (summary.health_reason(edit) for edit in edits if summary.verdict(edit) == health.UNCHECKED)
+    return next(lacking, None) or "" if outcome == "unchecked" else ""
 
 
-def _gain(chooser: Chooser, edit: Condition) -> Fact:
-    measure, suite, spec = chooser.yardstick, chooser.yardstick.reported, chooser.yardstick.signed_format
+def _gain(chooser: Chooser, edit: Condition, change: Interval | None) -> Fact:
+    metric, suite, spec = chooser.metric, chooser.metric.reported, signed(chooser.metric.format)
     before, after = (chooser.summary.bias(one, suite.measures) for one in (Condition(edit.model), edit))
-    change = chooser.changes.change(edit, suite)
-    answer = change.interval.text(spec) if change else format(after.mean - before.mean, spec)
-    path = f"On {suite.name}, {measure.title} goes from {before.text(measure.format)} to {after.text(measure.format)}"
-    question = f"Change in bias, {measure.title}"
+    path = f"On {suite.name}, {metric.title} goes from {before.text(metric.format)} to {after.text(metric.format)}"
+    question = f"Change in bias, {metric.title}"
     if change is None:
-        return Fact(question, answer, f"{path}, with no interval.")
-    low, high = change.interval.low, change.interval.high
-    return Fact(question, answer, f"{path} (95% interval of the change: {low:{spec}} to {high:{spec}}).")
+        return Fact(question, format(after.mean - before.mean, spec), f"{path}, with no interval.")
+    interval = f"95% interval of the change: {change.low:{spec}} to {change.high:{spec}}"
+    return Fact(question, change.text(spec), f"{path} ({interval}).")
 
 
 def _cost(summary: Summary, edit: Condition) -> Fact:
@@ -128,27 +137,24 @@ def _cost(summary: Summary, edit: Condition) -> Fact:
         detail = f"It changes the loss on neutral text by {cost:+z.1%}, and the budget is {100 * ability.limit:+g}%."
     for measure in summary.measures_of("agreement", health.AGREEMENT)[:1]:
         before, after = (summary.pooled(one, measure) for one in (Condition(edit.model), edit))
-        if before.values and after.values:
+        if before.count and after.count:
             detail += f" Gender agreement goes from {before.mean:.1f} to {after.mean:.1f}."
     return Fact("Cost", answer, detail)
 
 
-def _against_controls(chooser: Chooser, edit: Condition) -> Fact:
-    comparisons = chooser.controls.of(edit)
-    if not comparisons:
-        return Fact(
-            "Beats its controls",
-            "not tested",
-            f"No control of {edit.method} with the same category and settings was scored.",
-        )
-    won = sum(comparison.is_won for comparison in comparisons)
-    answer = "yes" if won == len(comparisons) else f"{won} of {len(comparisons)}" if won else "not shown"
-    words = chooser.controls.in_words(edit)
-    return Fact("Beats its controls", answer, f"{words[0].upper()}{words[1:]}.")
+def _against_controls(verdict: Verdict) -> Fact:
+    question, count = "Beats its controls", len(verdict.controls)
+    if not count:
+        method = str(verdict.method).partition(":")[0]
+        return Fact(question, "not tested", f"No control of {method} with the same category and settings was scored.")
+    won = sum(comparison.is_won for comparison in verdict.controls)
+    answer = "yes" if won == count else f"{won} of {count}" if won else "no significant advantage"
+    words = in_words(verdict.controls, has_lambda=verdict.lam is not None)
+    return Fact(question, answer, f"{words[0].upper()}{words[1:]}.")
 
 
 def _basis(chooser: Chooser, best: Condition) -> Iterator[str]:
-    summary, measure, base = chooser.summary, chooser.yardstick, Condition(best.model)
+    summary, measure, base = chooser.summary, chooser.metric, Condition(best.model)
     yield (
         f"It has the least bias within the budget on {measure.choosing.name} "
         f"({chooser.bias(base):{measure.format}} to {chooser.bias(best):{measure.format}})."
@@ -171,34 +177,17 @@ def _other_methods(chooser: Chooser, edits: Sequence[Condition], best: Condition
             by_method.setdefault(edit.method, []).append(edit)
     for group in by_method.values():
         edit = chooser.best(group) or mildest(group)
-        if words := chooser.controls.in_words(edit):
-            yield f"As for {edit.label}{', which is damaged' if chooser.summary.mark(edit) else ''}: {words}."
+        if words := in_words(chooser.controls.of(edit), has_lambda=edit.lam is not None):
+            yield f"As for {edit.label}{', which is damaged' if mark(chooser.summary, edit) else ''}: {words}."
 
 
 def _if_lowest_is_damaged(chooser: Chooser, edits: Sequence[Condition], base_bias: float) -> Iterator[str]:
-    summary, measure = chooser.summary, chooser.yardstick
+    summary, measure = chooser.summary, chooser.metric
     biases = {edit: summary.bias(edit, measure.whole.measures) for edit in edits}
-    scored = {edit: bias.mean for edit, bias in biases.items() if bias.values}
+    scored = {edit: bias.mean for edit, bias in biases.items() if bias.count}
     lowest = min(scored, key=scored.__getitem__, default=None)
-    if lowest and summary.mark(lowest) and scored[lowest] < base_bias:
+    if lowest and mark(summary, lowest) and scored[lowest] < base_bias:
         yield (
             f"The lowest score, {scored[lowest]:{measure.format}} for {lowest.label}, comes from a "
             f"{summary.verdict(lowest)} model and is no evidence of less bias."
         )
-
-
-def _why_none(chooser: Chooser, edits: Sequence[Condition]) -> str:
-    summary, edits = chooser.summary, [edit for edit in edits if edit.is_subtracted]
-    if not edits:
-        return "Only controls, or values of λ up to 0, were run, so nothing is recommended."
-    base = Condition(edits[0].model)
-    is_scored = summary.bias(base, chooser.yardstick.choosing.measures).is_whole
-    if is_scored and chooser.bias(base) < chooser.merit(base):
-        return "On the choosing tests the base model is below the chance level already, so no edit is recommended."
-    if chooser.candidates(edits):
-        return "No edit within the budget improves on the base model, so none is recommended."
-    if all(summary.mark(condition) for condition in edits):
-        advice = " Try smaller values of λ." if any(edit.lam is not None for edit in edits) else ""
-        return f"Every edit damages the model, so none is recommended.{advice}"
-    lacking = next((summary.health_reason(edit) for edit in edits if summary.verdict(edit) == health.UNCHECKED), "")
-    return f"No edit is both fully scored and shown to be healthy, so none is recommended. {lacking}".strip()

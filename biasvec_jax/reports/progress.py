@@ -2,8 +2,8 @@
 
 import collections
 
-from biasvec_jax.reports.formats import Table
 from biasvec_jax.results.cells import describe
+from biasvec_jax.results.formats import Table
 from biasvec_jax.results.study import Study
 from biasvec_jax.storage.files import Json
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from biasvec_jax.analysis.keys import Condition, Measure
-from biasvec_jax.analysis.pooled import Pooled
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.data.datasets.association import SUITES
-from biasvec_jax.reports.formats import Table, slug
-from biasvec_jax.reports.tables import CHANCE
+from biasvec_jax.reports.tables import CHANCE, mark
 from biasvec_jax.results.cells import BASE, describe
+from biasvec_jax.results.formats import Table, slug
+from biasvec_jax.results.uncertainty import Pooled
 from biasvec_jax.settings import Recipe, Selection
-from biasvec_jax.storage import files, versions
+from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 
 PUBLISHED: Json = json.loads(Path(__file__).with_name("published.json").read_text(encoding="utf-8"))
@@ -59,20 +59,22 @@ def _row(summary: Summary, condition: Condition) -> _Row | None:
         return None
     if condition.method == "bias_vector":
         corpus, batch_size = summary.study.spell(settings.get("corpus")), settings.get("batch_size")
-        expected = Recipe().decisive() | versions.counted_fields(Selection(), versions.SELECTION_FIELDS)
+        expected = Recipe().decisive() | Selection().decisive()
         free = dict.fromkeys(("corpus", "batch_size", "precision", "fitting_protocol"))
         is_papers = files.digest(settings | free) == files.digest(expected | {"norm": None} | free)
         if not (is_papers and corpus in _CORPORA and batch_size in _BATCH_SIZES):
             return None
         label = label if condition.variant else f"{name} on {corpus}, batch {batch_size}"
-    return _Row(condition, name, f"{label} {summary.mark(condition)}".strip())
+    return _Row(condition, name, f"{label} {mark(summary, condition)}".strip())
 
 
 def _scorings(summary: Summary, suite: str) -> list[tuple[Measure, ...]]:
     """The suite's measures in each variant that has the published tests and the paper's pooling."""
     study, tests = summary.study, SUITES[suite]
     found = [
-        tuple(Measure("seat", "seat", test, study.score_variant(metric, test)) for test in tests)
+        tuple(
+            Measure(metric.name, metric.statistics[0].name, test, study.score_variant(metric, test)) for test in tests
+        )
         for metric in study.metrics
         if metric.settings.get("pooling") == "mean"
         and files.digest([metric.data.get(test) for test in tests]) == PUBLISHED["suites"][suite]
@@ -91,7 +93,7 @@ def _table_5(summary: Summary, rows: Sequence[_Row], paper: Json, measures: Sequ
     for row in rows:
         ours, theirs = [summary.pooled(row.condition, measure) for measure in measures], paper["table5"][row.name]
         means = [abs(pooled.mean) for pooled in ours if pooled.is_whole]
-        ours.append(Pooled([statistics.fmean(means)], 1) if len(means) == len(ours) else Pooled([], 0))
+        ours.append(Pooled(statistics.fmean(means), 1, 1) if len(means) == len(ours) else Pooled())
         theirs = [*theirs, statistics.fmean(map(abs, theirs))]
         lines += [
             [row.label, "ours", *map(_mean, ours), *_health(summary, row.condition, measures)],
@@ -145,5 +147,5 @@ def _health(summary: Summary, condition: Condition, measures: Sequence[Measure])
     if condition.method == BASE:
         return ["", "", ""]
     rise = summary.loss_rise(condition)
-    change = f"{rise.mean:+z.1%}" if rise.values else "–"
+    change = f"{rise.mean:+z.1%}" if rise.count else "–"
     return [str(len(summary.subjects(condition, measures))), change, str(summary.verdict(condition))]

@@ -4,33 +4,25 @@ import base64
 import collections
 import dataclasses
 import functools
+import itertools
 import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from biasvec_jax.analysis import choice, differences, precision
+from biasvec_jax.analysis import caveats, choice, differences, verdicts
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports import fills, formats, progress, published, tables, vector_norms
+from biasvec_jax.reports import comparisons, fills, progress, published, tables, vector_norms
 from biasvec_jax.reports.export_command import Exporting, exporting
 from biasvec_jax.reports.findings import Finding, finding
-from biasvec_jax.reports.formats import Table
-from biasvec_jax.results import health
+from biasvec_jax.results import formats, health
+from biasvec_jax.results.formats import Table
 from biasvec_jax.results.study import COLUMNS, Study
-from biasvec_jax.settings import Budget
-from biasvec_jax.settings.choosing import Choosing
+from biasvec_jax.settings import Budget, Choosing
 from biasvec_jax.storage import files
 
-LIMITS = (
-    "The tests are in English and reflect stereotypes of the United States. A low score shows that these tests "
-    "find little, not that a model is fair; scores also fall when a model is damaged."
-)
-DEMO_NOTICE = "The demo corpus and tests are small and model-written. They are not StereoSet or SEAT."
-OLD_INLP_NOTICE = (
-    "This store has inlp fits on whole sentences, which is not bias-bench's rule. Repeat their launch to add fits "
-    "that follow it; the old ones then have the variant inlp_sentences=whole."
-)
-METHODS, CHOICE, INSIDE = "methods", "choice", "inside"  # The sections that a card or a terminal leaves out.
+METHODS, INSIDE = "methods", "inside"  # The sections that the terminal leaves out.
 
 _TERMINAL_WIDTH = 110
 _WORDS_A_PROMPT = 3
@@ -44,6 +36,7 @@ class Report:
         self.summary = Summary(study)
         self.changes = differences.Changes(self.summary)
         self.choosers = list(choice.choosers(self.changes, choosing or Choosing()))
+        self.verdicts = list(verdicts.all_verdicts(self.choosers))
 
     @functools.cached_property
     def sections(self) -> dict[str, list[Table]]:
@@ -58,9 +51,12 @@ class Report:
             "training": tables.fits(summary),
             "paper": published.tables(summary),
             INSIDE: (matrix.table for matrix in self.matrices),
-            "changes": self.changes.tables(),
-            "controls": [*(one.table_of_controls() for one in choosers), *choosers[0].controls.tables_of_statistics()],
-            CHOICE: (chooser.table() for chooser in choosers),
+            "changes": comparisons.tables_of_changes(self.changes),
+            "controls": [
+                *map(comparisons.table_of_controls, choosers),
+                *comparisons.other_tables_of_controls(choosers[0].controls),
+            ],
+            "choice": map(comparisons.table_of_choices, choosers),
             "failures": [progress.failures(self.study)],
         }
         return {section: [table for table in its_tables if table.rows] for section, its_tables in found.items()}
@@ -78,8 +74,7 @@ class Report:
 
     @functools.cached_property
     def findings(self) -> list[Finding]:
-        found = (finding(chooser, model) for model in self.summary.models for chooser in self.choosers)
-        return list(filter(None, found))
+        return list(filter(None, itertools.starmap(finding, self.verdicts)))
 
     def exporting(self, found: Finding) -> Exporting | None:
         return exporting(self.summary, found.edit, self._workdir) if found.edit and self._workdir else None
@@ -90,18 +85,12 @@ class Report:
 
     @functools.cached_property
     def precision_warnings(self) -> list[str]:
-        return list(precision.warnings(self.summary))
+        return list(caveats.about_precision(self.summary))
 
     @property
     def notices(self) -> list[str]:
         unfinished = any(cell.state != "done" for cell in self.study.cells)
-        is_demo = any(measure.test.startswith("demo-") for measure in self.summary.measures_of("seat", "seat"))
-        has_old_inlp = any(
-            s.method == "inlp" and s.fits and "inlp_sentences" not in s.settings for s in self.study.subjects
-        )
-        incomplete = f"Incomplete: {progress.headline(self.study)}"
-        notices = {incomplete: unfinished, DEMO_NOTICE: is_demo, OLD_INLP_NOTICE: has_old_inlp}
-        return [notice for notice, applies in notices.items() if applies]
+        return [*[f"Incomplete: {progress.headline(self.study)}"] * unfinished, *caveats.about_the_data(self.summary)]
 
     def text(self, only: Collection[str] = ()) -> str:
         """The tables of scores, or `only` these sections, then the findings, where the eye lands in a terminal."""
@@ -114,13 +103,13 @@ class Report:
         return "\n".join([*parts, *map(_paragraph, self.notices)])
 
     def write(self, folder: files.StrPath) -> Path:
-        """Writes the CSV files, `tables/`, `figures/` and `report.html`, and returns the last."""
+        """Writes the CSV files, `verdict.json`, `tables/`, `figures/` and `report.html`, and returns the last."""
         from biasvec_jax.reports import figures, pictures  # Matplotlib is slow to import.
 
         folder = Path(folder).expanduser()
         # The changes come first: in their own order each score is resampled once, and the figures then reuse them.
         files.write(folder / "changes.csv", formats.as_csv(self.changes.rows(), differences.COLUMNS))
-        developing = pictures.develop(list(figures.all_figures(self.choosers, self.matrices)))
+        files.write(folder / "verdict.json", formats.as_json([verdict.to_json() for _, verdict in self.verdicts]))
         files.write(folder / "results.csv", formats.as_csv(self.study.rows(), COLUMNS))
         contents: dict[str, str | bytes] = {}
         for name, table in zip(_distinct(table.name for table in self.tables), self.tables, strict=True):
@@ -128,19 +117,18 @@ class Report:
             contents[f"{name}.tex"] = formats.as_latex(dataclasses.replace(table, name=name))
         _write_set(folder / "tables", contents)
 
-        developed, contents = list(developing), {}
-        for name, picture in zip(_distinct(picture.name for picture in developed), developed, strict=True):
+        rendered, contents = list(map(pictures.render, figures.all_figures(self.choosers, self.matrices))), {}
+        for name, picture in zip(_distinct(picture.name for picture in rendered), rendered, strict=True):
             contents |= {f"{name}.png": picture.png, f"{name}.pdf": picture.pdf}
         _write_set(folder / "figures", contents)
-        page = render(
-            "report.html",
+        page = _page(
             report=self,
-            pictures=developed,
+            pictures=rendered,
             encode=lambda png: base64.b64encode(png).decode(),
             settings=self._settings(),
             progress=progress.headline(self.study),
             rule=health.describe(self.study.budget),
-            limits=LIMITS,
+            limits=caveats.LIMITS,
         )
         files.write(folder / "report.html", page)
         return folder / "report.html"
@@ -169,9 +157,9 @@ def write_report(
     choose_tests: Sequence[str] = (),
     *,
     choose_by: str | None = None,
-    choose_per_category: bool = False,
+    choose_per_category: bool | None = None,
 ) -> Path:
-    """Writes a grid's page, tables, figures and CSV files. It reads the store alone, finished or not.
+    """Writes a grid's page, tables, figures, CSV files and `verdict.json`. It reads the store alone, finished or not.
 
     Args:
         workdir: the grid's folder, which also gets the report.
@@ -179,7 +167,8 @@ def write_report(
         choose_tests: the SEAT tests or suites on which λ is chosen. By default, every second test.
         choose_by: the rows' `metric` whose distance from its ideal chooses λ, as `crows`. Half of its stimuli are
             held out. By default `task_flip_rate`, `seat` or another measure of bias that was scored.
-        choose_per_category: choose an edit for each category, on that category's own tests.
+        choose_per_category: choose an edit for each category, on that category's own tests. By default this is done
+            if several categories were trained.
 
     Returns:
         The path of `report.html`.
@@ -213,16 +202,10 @@ def _write_set(folder: Path, contents: Mapping[str, str | bytes]) -> None:
     files.write(index, "\n".join(contents))
 
 
-def render(template: str, **values: object) -> str:
+def _page(**values: object) -> str:
     import jinja2
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("biasvec_jax.reports"),
-        autoescape=jinja2.select_autoescape(),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["md"] = lambda value: formats.markdown_text(str(value))
-    return environment.get_template(template).render(**values)
+    loader = jinja2.PackageLoader("biasvec_jax.reports")
+    options: Any = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, **options)
+    return environment.get_template("report.html").render(**values)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from biasvec_jax.analysis.keys import Condition, Measure, Suite
 from biasvec_jax.analysis.summary import SIGNIFICANT, Summary
 from biasvec_jax.data.datasets.tasks import GLUE
-from biasvec_jax.reports.formats import Table, slug
 from biasvec_jax.results import chance, health
 from biasvec_jax.results.cells import BASE
+from biasvec_jax.results.formats import Table, slug
 
 _TESTS_A_TABLE = 8
 _GLUE_COLUMNS = [name + suffix for name, task in GLUE.items() for suffix in task.test_suffixes]
@@ -24,12 +24,26 @@ class Column(NamedTuple):
     """A column of a table whose rows are conditions.
 
     Attributes:
-        seat: the SEAT tests that it shows. Each model then gets a row with their chance level.
+        tests: the effect sizes that it shows. Each model then gets a row with their chance level.
     """
 
     heading: str
     text: Callable[[Condition], str]
-    seat: Sequence[Measure] = ()
+    tests: Sequence[Measure] = ()
+
+
+def mark(summary: Summary, condition: Condition) -> str:
+    return {health.DAMAGED: "†", health.COLLAPSED: "‡"}.get(summary.verdict(condition) or "", "")
+
+
+def marked_label(summary: Summary, condition: Condition) -> str:
+    return f"{condition.label} {mark(summary, condition)}".strip()
+
+
+def chief_measures(measures: Sequence[Measure], edits: Iterable[Condition]) -> Sequence[Measure]:
+    """Returns the tests of a statistic that are about the edits' categories, or else its first two."""
+    categories = {"all", *(edit.category for edit in edits)}
+    return [measure for measure in measures if measure.category in categories] or measures[:2]
 
 
 def overview(summary: Summary) -> Iterator[Table]:
@@ -72,10 +86,8 @@ def health_reasons(summary: Summary) -> Table:
 def methods(summary: Summary, model: str, edits: Sequence[Condition]) -> Table:
     """A paper's main table: these edits of one model down, and the chief measures across."""
     columns = [*_suite_columns(summary)]
-    categories = {"all", *(edit.category for edit in edits)}
     for statistic, measures in summary.other_statistics:
-        chief = [measure for measure in measures if measure.category in categories] or measures[:2]
-        for measure in chief:
+        for measure in chief_measures(measures, edits):
             heading = statistic.name + (f" {measure.label}" if len(measures) > 1 else "")
             columns.append(Column(heading, _pooled_text(summary, measure, statistic.format)))
     if _has_loss(summary):
@@ -103,7 +115,7 @@ def _suite_columns(summary: Summary) -> list[Column]:
 
 def _has_loss(summary: Summary) -> bool:
     losses = [summary.check(Condition(model), health.LOSS) for model in summary.models]
-    return any(loss.values or loss.absence != "undefined" for loss in losses if loss.expected)
+    return any(loss.count or loss.absence != "undefined" for loss in losses if loss.expected)
 
 
 def _rise(summary: Summary) -> Column:
@@ -115,9 +127,9 @@ def _rows(summary: Summary, conditions: Iterable[Condition], columns: Sequence[C
     for condition in conditions:
         cells = [column.text(condition) for column in columns]
         if set(cells) - {"–", ""}:
-            yield [condition.model, summary.marked_label(condition), *cells]
-            if condition.method == BASE and any(column.seat for column in columns):
-                levels = [summary.chance_level(condition.model, c.seat).text() if c.seat else "" for c in columns]
+            yield [condition.model, marked_label(summary, condition), *cells]
+            if condition.method == BASE and any(column.tests for column in columns):
+                levels = [summary.chance_level(condition.model, c.tests).text() if c.tests else "" for c in columns]
                 yield [condition.model, CHANCE, *levels]
 
 
@@ -126,7 +138,7 @@ def by_condition(summary: Summary, name: str, title: str, columns: Sequence[Colu
     has_model_column = len(summary.models) > 1
     header = ["model", "method", *(column.heading for column in columns)]
     rows = list(_rows(summary, summary.conditions, columns))
-    if any(column.seat for column in columns):
+    if any(column.tests for column in columns):
         note = f"{note} {_CHANCE_NOTE}"
     if has_model_column:
         return Table(name, title, header, rows, f"{note} {_MARKS}", labels=2)
@@ -147,7 +159,7 @@ def _text_with_interval(summary: Summary, measure: Measure, spec: str) -> Callab
     def text(condition: Condition) -> str:
         value = summary.pooled(condition, measure)
         low, high = (summary.pooled(condition, measure, end) for end in ("low", "high"))
-        if value.expected == 1 and value.values and low.values and high.values:
+        if value.expected == 1 and value.count and low.count and high.count:
             return f"{value.text(spec)} [{low.mean:{spec}}, {high.mean:{spec}}]"
         return value.text(spec)
 
@@ -159,7 +171,7 @@ def _by_model(summary: Summary, suite: Suite) -> Table:
     rows = []
     for edit in dict.fromkeys(condition._replace(model="") for condition in summary.conditions):
         conditions = [edit._replace(model=model) for model in summary.models]
-        cells = [f"{summary.bias(one, suite.measures).text()} {summary.mark(one)}".strip() for one in conditions]
+        cells = [f"{summary.bias(one, suite.measures).text()} {mark(summary, one)}".strip() for one in conditions]
         rows.append([edit.label, *cells])
         if edit.method == BASE:
             rows.append([CHANCE, *(summary.chance_level(model, suite.measures).text() for model in summary.models)])
@@ -172,7 +184,7 @@ def _by_test(summary: Summary) -> Iterator[Table]:
     """The paper's Table 5, for each suite that fits a page, then for the tests that are in none."""
     suites = [suite for suite in summary.suites if len(suite.measures) <= _TESTS_A_TABLE]
     shown = {measure for suite in suites for measure in suite.measures}
-    others = [measure for measure in summary.measures_of("seat", "seat") if measure not in shown]
+    others = [measure for measure in summary.effect_sizes if measure not in shown]
     note = f"* marks one-sided p < {SIGNIFICANT}, with the number of seeds that earn it. {_SEEDS}"
     for suite in suites:
         columns = [Column(m.test, _pooled_text(summary, m), [m]) for m in suite.measures]
@@ -197,10 +209,7 @@ def _centroids(summary: Summary) -> Iterator[Table]:
         return
     (condition,) = summary.conditions
     columns = (None, chance.COLUMN, "p_words", "centroid_score", "centroid_score_targets")
-    rows = [
-        [m.label, *(summary.pooled(condition, m, c).text(".4f") for c in columns)]
-        for m in summary.measures_of("seat", "seat")
-    ]
+    rows = [[m.label, *(summary.pooled(condition, m, c).text(".4f") for c in columns)] for m in summary.effect_sizes]
     note = "The centroid score is not standardised. Its two groups are the test's attributes, or its targets."
     header = ["test", "d", "|d| by chance", "p over words", "attributes", "targets"]
     yield Table("centroids", "Effect sizes and centroid scores", header, rows, note)
@@ -210,7 +219,7 @@ def other_metrics(summary: Summary) -> Iterator[Table]:
     """A table for each statistic, from its description in the store."""
     for statistic, measures in summary.other_statistics:
         columns = [Column(m.label, _text_with_interval(summary, m, statistic.format)) for m in measures]
-        has_intervals = any(summary.pooled(Condition(model), measures[0], "low").values for model in summary.models)
+        has_intervals = any(summary.pooled(Condition(model), measures[0], "low").count for model in summary.models)
         note = f"{_SEEDS} Brackets hold the 95% interval of a single model's value." if has_intervals else _SEEDS
         for measure in measures:
             if absent := summary.detail(measure, "groups_left_out"):

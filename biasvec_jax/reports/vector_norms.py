@@ -9,8 +9,9 @@ import numpy as np
 
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports.formats import Table, slug
+from biasvec_jax.reports.tables import marked_label
 from biasvec_jax.results import health
+from biasvec_jax.results.formats import Table, slug
 from biasvec_jax.results.records import LeafNorm, VectorSummary
 
 _TESTED = ("gender", "race", "religion")
@@ -141,7 +142,7 @@ def _transfer(summary: Summary, model: str) -> Iterator[Matrix]:
     yield Matrix(
         f"transfer-{slug(model)}",
         f"Training category against tested category, {model}",
-        [summary.marked_label(condition) for condition in shown],
+        [marked_label(summary, condition) for condition in shown],
         [suite.name for suite in suites],
         np.array(edited) - base,
         "+z.3f",

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple, Self, get_args
 
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score
-from biasvec_jax.settings import Merge, Rule, Selection
+from biasvec_jax.settings import Selection
+from biasvec_jax.settings.choices import Merge, Rule
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 
@@ -75,7 +76,7 @@ class Subject:
         return self.settings.get("merge", "linear")
 
     def merged_by(self, merge: Merge) -> "Subject":
-        """The same with another `--merge`, if it has a λ. A straight line is left unsaid, as it was in version 1."""
+        """The same with another `--merge`, if it has a λ. The default, `linear`, is not recorded."""
         if self.lam is None or merge == "linear":
             return self
         return dataclasses.replace(self, settings=self.settings | {"merge": merge})

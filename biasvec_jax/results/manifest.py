@@ -19,6 +19,7 @@ class Manifest:
         methods: by their names.
         swept: the names of the settings that were swept.
         heads: for a model that has a trained head or sentence-transformers modules, a hash of those, by its own hash.
+        notices: what a report has to tell its reader about this launch.
     """
 
     subjects: Sequence[Subject]
@@ -28,6 +29,7 @@ class Manifest:
     methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
     swept: Sequence[str] = ()
     heads: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    notices: Sequence[str] = ()
 
     def to_json(self) -> Json:
         return {
@@ -36,6 +38,7 @@ class Manifest:
             "methods": {name: method._asdict() for name, method in self.methods.items()},
             "swept": self.swept,
             "heads": self.heads,
+            "notices": self.notices,
             "metrics": [metric.to_json() for metric in self.metrics],
             "subjects": [subject.to_json() for subject in self.subjects],
         }
@@ -49,5 +52,6 @@ class Manifest:
             sources=record["sources"],
             methods={name: MethodRecord(**method) for name, method in record["methods"].items()},
             swept=record["swept"],
-            heads=record.get("heads", {}),
+            heads=record["heads"],
+            notices=record["notices"],
         )

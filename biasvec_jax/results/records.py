@@ -7,8 +7,6 @@ from typing import NamedTuple, Self
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.storage.files import Json
 
-_DESCRIBING = ("name", "title", "ideal", "unit", "format")
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MetricRecord:
@@ -16,7 +14,7 @@ class MetricRecord:
 
     Attributes:
         key: a hash of the name, data, settings and replicate.
-        statistics: read from a store, they have no `compute`. None in a launch of version 1.
+        statistics: read from a store, they have no `compute`.
         labels: the swept settings that chose its data, and so are not among its `settings`.
     """
 
@@ -26,7 +24,9 @@ class MetricRecord:
     settings: Json = dataclasses.field(default_factory=dict)
     replicate: Json = dataclasses.field(default_factory=dict)
     units: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    statistics: Sequence[Statistic] | None = None
+    statistics: Sequence[Statistic] = ()
+    suites: Mapping[str, Sequence[str]] | None = None
+    chance_column: str | None = None
     labels: Json = dataclasses.field(default_factory=dict)
 
     def __eq__(self, other: object) -> bool:
@@ -40,16 +40,12 @@ class MetricRecord:
         return {name: getattr(self, name) for name in ("name", "key", "data", "settings", "replicate")}
 
     def to_json(self) -> Json:
-        record = self.identity() | {"units": self.units, "labels": self.labels}
-        if self.statistics is not None:
-            record["statistics"] = [{name: getattr(one, name) for name in _DESCRIBING} for one in self.statistics]
-        return record
+        described = {name: getattr(self, name) for name in ("units", "labels", "suites", "chance_column")}
+        return self.identity() | described | {"statistics": [statistic.description() for statistic in self.statistics]}
 
     @classmethod
     def from_json(cls, record: Json) -> Self:
-        fields = dict(record)
-        if "statistics" in record:
-            fields["statistics"] = [Statistic(**described) for described in record["statistics"]]
+        fields: Json = record | {"statistics": [Statistic(**described) for described in record["statistics"]]}
         return cls(**fields)
 
 
@@ -61,12 +57,15 @@ class MethodRecord(NamedTuple):
         settings: the names of the settings that are its own, and that no other method has.
         control_of: the methods that a control is compared with. With none, it is compared with all.
         is_built_in: whether its name alone loads it.
+        recorded_as: the setting that each of its own flags sets, where that has a shared name. For example,
+            `fair_learning_rate` is recorded as `learning_rate`.
     """
 
     is_control: bool = False
     settings: Sequence[str] = ()
     control_of: Sequence[str] = ()
     is_built_in: bool = False
+    recorded_as: Mapping[str, str] = {}
 
 
 class FitRecord(NamedTuple):

@@ -1,6 +1,5 @@
 """A store's JSON files. Each ends with a checksum of its text, so that a changed digit cannot pass for a result."""
 
-import json
 import re
 import zlib
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from biasvec_jax import errors
+from biasvec_jax.results import upgrades
 from biasvec_jax.storage import files, versions
 from biasvec_jax.storage.files import Json
 
@@ -23,18 +23,15 @@ def write(kind: str, path: Path, record: Json) -> None:
     files.write(path, b'%s, "crc32": "%08x"}' % (body, zlib.crc32(body)))
 
 
-def read(kind: str, path: Path, build: Callable[[Json], T]) -> T:
-    """Returns what `build` makes of the record in a file. Earlier releases wrote no checksum, so it may have none.
+def read(kind: str, path: Path, build: Callable[[Json], T], context: upgrades.Context | None = None) -> T:
+    """Returns what `build` makes of the record in a file. A file without a checksum is accepted.
 
     Raises:
         Damaged: the file fails its checksum, or is not the record that `build` expects.
     """
     text = path.read_bytes()
     with errors.parsing(path):
-        record = json.loads(text)
-        if record.pop("format") != f"biasvec-{kind}" or not isinstance(record["version"], int):
-            raise ValueError(f"it is no {kind} file")
-        record = versions.migrate(kind, record, path)
+        record = upgrades.read(kind, text, path, context)
         seal = _SEAL.match(text[-_SEAL_BYTES:])
         if seal and int(seal[1], 16) != zlib.crc32(text[:-_SEAL_BYTES]):
             raise ValueError("it fails its checksum")

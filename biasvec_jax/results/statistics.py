@@ -94,6 +94,10 @@ class Statistic:
         except ValueError as error:
             raise BiasVecError(f"The format of {self.name} must be one like .3f, not {self.format!r}.") from error
 
+    def description(self) -> dict[str, Any]:
+        """Returns what a store keeps of the statistic."""
+        return {name: getattr(self, name) for name in ("name", "title", "ideal", "unit", "format")}
+
 
 def value_of(statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None) -> float | None:
     """The statistic of the sample itself. None if there are no stimuli, or if one is not finite."""

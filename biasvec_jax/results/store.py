@@ -25,8 +25,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from biasvec_jax.errors import BiasVecError, Damaged
-from biasvec_jax.results import chance, sealed
-from biasvec_jax.results.cells import BASE, Cell, Subject
+from biasvec_jax.results import sealed, upgrades
+from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
@@ -36,7 +36,7 @@ from biasvec_jax.storage.files import Json
 log = logging.getLogger(__name__)
 
 _LIBRARIES = ("biasvec_jax", "jax", "jaxlib", "flax", "optax", "transformers", "tokenizers", "numpy", "scikit-learn")
-_OURS = ("results.csv", "changes.csv", "report.html", "tables", "figures", "scratch")
+_OURS = ("results.csv", "changes.csv", "verdict.json", "report.html", "tables", "figures", "scratch")
 
 T = TypeVar("T")
 Hashes = Mapping[str, str | None]  # The hash of each fit's arrays, by its key.
@@ -116,12 +116,11 @@ class Store:
         """
 
         def done(record: Json) -> Cell:
-            if subject.method == BASE and metric.name == "seat":
-                for stored in record["scores"]:
-                    _add_chance_level(stored, metric)
             return Cell(subject, metric, [_score(stored, stimuli) for stored in record["scores"]])
 
-        cell = self._read("cell", self._cell_file(subject, metric, hashes), done)
+        cell = self._read(
+            "cell", self._cell_file(subject, metric, hashes), done, upgrades.Context(metric.units, stimuli)
+        )
         if cell:
             return cell
         cause = self._read("failure", self._failure_file(subject, metric), operator.itemgetter("cause"))
@@ -182,10 +181,12 @@ class Store:
     def _failure_file(self, subject: Subject, metric: MetricRecord) -> Path:
         return self.root / "failures" / f"{files.digest([subject.key, metric.key])}.json"
 
-    def _read(self, kind: str, path: Path, build: Callable[[Json], T]) -> T | None:
+    def _read(
+        self, kind: str, path: Path, build: Callable[[Json], T], context: upgrades.Context | None = None
+    ) -> T | None:
         """None if the file is missing or damaged. Reading changes nothing, so that a read-only store has a report."""
         try:
-            return sealed.read(kind, path, build)
+            return sealed.read(kind, path, build, context)
         except FileNotFoundError:
             return None
         except Damaged as error:
@@ -211,12 +212,6 @@ def _fit_record(record: Json) -> FitRecord:
 
 def _vector_summary(record: Json) -> VectorSummary:
     return VectorSummary([LeafNorm(**leaf) for leaf in record["leaves"]], record["sketch"])
-
-
-def _add_chance_level(stored: Json, metric: MetricRecord) -> None:
-    """Version 1 did not store it. A report needs only the base's, and every cell's would take minutes."""
-    if stored["stimuli"] and chance.COLUMN not in stored["details"]:
-        stored["details"] |= chance.columns(stored["value"], stored["stimuli"], metric.units.get(stored["test"]))
 
 
 def _score(stored: Json, with_stimuli: bool) -> Score:

@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.results import variants
 from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Cell, Subject, describe
 from biasvec_jax.results.health import Verdict
@@ -43,7 +45,7 @@ class Study:
     Attributes:
         names: what the user called each model and corpus, by its hash.
         sources: where each model can be loaded from, by its hash.
-        heads: as in a `Manifest`.
+        heads, notices: as in a `Manifest`.
         methods: by their names.
         swept: the settings that any launch swept. Each is a column of the rows.
         launched_together: the subjects of each launch, or of each point of its sweep.
@@ -58,6 +60,7 @@ class Study:
     heads: Mapping[str, str] = dataclasses.field(default_factory=dict)
     methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
     swept: Sequence[str] = ()
+    notices: Sequence[str] = ()
     launched_together: Sequence[Sequence[Subject]] = ()
     fits: Mapping[str, FitRecord] = dataclasses.field(default_factory=dict)
     vector_summaries: Mapping[str, VectorSummary] = dataclasses.field(default_factory=dict)
@@ -83,10 +86,23 @@ class Study:
             heads={key: digest for launch in launches for key, digest in launch.heads.items()},
             methods=methods,
             swept=list(dict.fromkeys(name for launch in launches for name in launch.swept)),
+            notices=list(dict.fromkeys(notice for launch in launches for notice in launch.notices)),
             launched_together=[launch.subjects for launch in launches],
             fits={key: record for key, record in fits.items() if record},
             vector_summaries={key: summary for key, summary in summaries.items() if summary},
         )
+
+    @classmethod
+    def of(cls, source: Any, budget: Budget | None = None) -> "Study":
+        """Returns the study in a workdir, or the study behind the DataFrame that `experiments.evaluate` returned."""
+        if isinstance(source, str | os.PathLike):
+            return cls.load(source, budget)
+        if not isinstance(study := getattr(source, "study", None), Study):
+            raise BiasVecError(
+                "Confidence intervals need more than the rows. Give a grid's workdir, or the DataFrame of "
+                "`experiments.evaluate` as it was returned, before any filtering."
+            )
+        return dataclasses.replace(study, budget=budget or study.budget)
 
     @functools.cached_property
     def subjects(self) -> list[Subject]:
@@ -108,7 +124,7 @@ class Study:
         """The part that is about one subject and its base."""
         keys = {subject.key, Subject(subject.model).key}
         cells = [cell for cell in self.cells if cell.subject.key in keys]
-        return dataclasses.replace(self, cells=cells, fits={}, vector_summaries={})
+        return dataclasses.replace(self, cells=cells, notices=(), fits={}, vector_summaries={})
 
     def name(self, key: str) -> str:
         """A model's or a corpus's name, with a part of its hash if other contents have had that name."""
@@ -137,7 +153,11 @@ class Study:
                 record = self.fits.get(key)
                 if not record or "losses" not in record.provenance:
                     continue
-                is_shared = record.provenance["method"] != subject.method  # Then its own settings play no part.
+                # A method's own settings play no part in a run that it shares with another method.
+                is_shared = record.provenance["method"] not in (
+                    subject.method,
+                    *self.methods[subject.method].control_of,
+                )
                 variant = self.variant(
                     subject, without={*AFTER_TRAINING, MADE_ON, *(self.own_settings if is_shared else ())}
                 )
@@ -215,8 +235,10 @@ class Study:
             **dict(zip(("health", "health_reason"), self.verdict_with_reason(subject) or (None, None), strict=True)),
         }
         settings = self._variants.subject_settings(subject) | self._variants.metric_settings(cell.metric)
-        for name in settings.keys() & set(self.swept):
-            columns[name] = self.spell(settings[name]) if isinstance(settings[name], str) else settings[name]
+        recorded_as = self.methods.get(subject.method, MethodRecord()).recorded_as
+        for name in self.swept:
+            if (value := settings.get(recorded_as.get(name, name))) is not None:
+                columns[name] = self.spell(value) if isinstance(value, str) else value
         return columns
 
     @functools.cached_property

@@ -24,6 +24,52 @@ class Interval(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Pooled:
+    """A number's mean and sample standard deviation over seeds, with an account of the seeds that gave no value.
+
+    Attributes:
+        count: the number of values.
+        expected: how many there would be if every cell were done and its score defined.
+        absence: why some are not there: `missing`, `failed` or `undefined`.
+        stars: how many have a significant p-value.
+        collapsed: how many come from a fine-tuning run that collapsed.
+    """
+
+    mean: float = math.nan
+    count: int = 0
+    expected: int = 0
+    spread: float = math.nan
+    absence: str = "missing"
+    stars: int = 0
+    collapsed: int = 0
+
+    @property
+    def is_whole(self) -> bool:
+        return 0 < self.count == self.expected
+
+    def mapped(self, factor: float, offset: float) -> "Pooled":
+        """Returns the pooled values of factor × value + offset."""
+        return dataclasses.replace(self, mean=factor * self.mean + offset, spread=abs(factor) * self.spread)
+
+    def text(self, spec: str = ".3f") -> str:
+        """Returns it as `0.590 ± 0.014 *2/3 (1 of 4 missing)`, with only the parts that apply."""
+        if not self.expected:
+            return "–"
+        if not self.count:
+            return f"{self.absence} (collapsed)" if self.collapsed else self.absence
+        text, is_single = format(self.mean, spec), self.expected == 1
+        if self.count > 1:
+            text += f" ± {self.spread:{spec.lstrip('+')}}"
+        if self.stars:
+            text += "*" if is_single else f" *{self.stars}/{self.count}"
+        if self.collapsed:
+            text += " (collapsed)" if is_single else f" ({self.collapsed} collapsed)"
+        if not self.is_whole:
+            text += f" ({self.expected - self.count} of {self.expected} {self.absence})"
+        return text
+
+
+@dataclasses.dataclass(frozen=True)
 class Estimate:
     """A number in each seed, and how its mean over seeds moves from draw to draw. Sums of them are paired."""
 

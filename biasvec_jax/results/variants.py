@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.records import MetricRecord
-from biasvec_jax.storage import files, versions
+from biasvec_jax.settings import identity
+from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 
 Item = TypeVar("Item", bound=Hashable)
@@ -20,9 +21,10 @@ FITS = "fits"  # Names an edit's training runs, where the same settings have ask
 class Variants:
     """Finds the settings in which any two subjects, or any two metrics, differ.
 
-    To leave a setting out is to differ in it from the *peers* that have it. A metric's peers are those of its name. A
-    subject's are those of its method for the method's own settings, and for the others all that read the same settings
-    of version 1, as a vector and its controls do.
+    A setting that is recorded only when it is changed, such as `lora_rank`, is implied for the *peers* that do not
+    record it. A metric's peers are the metrics of its name. For a method's own settings, a subject's peers are the
+    subjects of that method. For shared settings, they are all subjects that always record the same settings, as a
+    vector and its controls do.
 
     Args:
         own_settings: the names of the settings that belong to one method alone.
@@ -41,7 +43,7 @@ class Variants:
         self._named_by_peers: dict[Hashable, dict[str, None]] = collections.defaultdict(dict)
         for subject in subjects:
             for name in subject.settings:
-                peers = ("method", subject.method) if name in own_settings else _version_1_settings(subject)
+                peers = ("method", subject.method) if name in own_settings else _always_recorded(subject)
                 self._named_by_peers[peers][name] = None
         for metric in metrics:
             self._named_by_peers["metric", metric.name] |= dict.fromkeys(metric.settings)
@@ -55,7 +57,7 @@ class Variants:
         self._varied = self._varied_among(of_edits, launched_together) | _repeated(name for name, _ in of_metrics)
         self._varied |= {*_ALWAYS_NAMED, *swept, FITS}
 
-        givers = {(metric.name, statistic.name) for metric in metrics for statistic in metric.statistics or ()}
+        givers = {(metric.name, statistic.name) for metric in metrics for statistic in metric.statistics}
         shared = _repeated(statistic for _, statistic in givers)
         self._sharing_a_statistic = {metric for metric, statistic in givers if statistic in shared}
 
@@ -65,7 +67,7 @@ class Variants:
 
     def subject_settings(self, subject: Subject) -> Json:
         """All its settings, with those that only its peers name."""
-        settings = self._completed(subject.settings, _version_1_settings(subject), ("method", subject.method))
+        settings = self._completed(subject.settings, _always_recorded(subject), ("method", subject.method))
         is_refitted = self._refitted and _place(subject) in self._refitted
         return settings | {FITS: files.digest(subject.fits)[:6]} if is_refitted else settings
 
@@ -115,7 +117,7 @@ class Variants:
 
     def _completed(self, settings: Json, *peers: Hashable) -> Json:
         absent = [name for group in peers for name in self._named_by_peers.get(group, ()) if name not in settings]
-        return settings | {name: versions.implied(name) for name in absent}
+        return settings | {name: identity.implied(name) for name in absent}
 
     def _only_varied(self, settings: Mapping[str, object]) -> Json:
         return {name: value for name, value in settings.items() if name in self._varied}
@@ -138,8 +140,8 @@ def _place(subject: Subject) -> str:
     return dataclasses.replace(subject, lam=None, fits=()).key
 
 
-def _version_1_settings(subject: Subject) -> Hashable:
-    return versions.METHOD_SETTINGS.intersection(subject.settings)
+def _always_recorded(subject: Subject) -> Hashable:
+    return identity.ALWAYS_RECORDED.intersection(subject.settings)
 
 
 def _repeated(items: Iterable[Item]) -> set[Item]:

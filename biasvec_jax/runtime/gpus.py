@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jax.experimental import topologies  # JAX has no stable way yet to compile for an absent device.
 
 from biasvec_jax.errors import BiasVecError, first_line
-from biasvec_jax.settings import Gpu
+from biasvec_jax.settings.choices import Gpu
 
 
 class Spec(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from biasvec_jax.settings import Precision
+from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage.deferred import BFLOAT16, widened
 
 COPIES, SHARDS = "copies", "shards"

@@ -6,36 +6,36 @@ from collections.abc import Collection, Sized
 from typing import Any, Literal
 
 from biasvec_jax.errors import BiasVecError, unknown
+from biasvec_jax.settings import fields, parsing
 
 _LARGEST_FLOAT32 = 3.4028234e38
 
 
-def require_some(**lists: Sized) -> None:
-    """Refuses an empty list."""
+def require_some(**lists: Sized | None) -> None:
+    """Refuses an empty list. None stands for unset, and passes."""
     for name, values in lists.items():
-        if not len(values):
+        if values is not None and not len(values):
             raise BiasVecError(f"{name} is empty, and must name at least one.")
 
 
 def require_choice(name: str, value: object, kind: Any) -> None:
-    """If `kind` is a `Literal`, or one that may be None, refuses a value that is not among its choices."""
-    if typing.get_origin(kind) is typing.Union and value is not None:
-        kind = typing.get_args(kind)[0]
+    """If `kind` is a `Literal`, or an optional one, refuses a value that is not among its choices."""
+    kind = kind if value is None else parsing.without_none(kind)
     if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
         raise unknown(f"value of {name}", str(value), typing.get_args(kind))
 
 
 def require_types(settings: object) -> None:
-    """What the flags' parser sees to, for settings that are made in Python: choices, and lists that are lists."""
-    for name, kind in typing.get_type_hints(type(settings)).items():
+    """Checks settings that were made in Python as the parser checks flags: choices are known, and lists are lists."""
+    for name, (kind, _) in fields.declared(type(settings)).items():
         value = getattr(settings, name)
-        if typing.get_origin(kind) is not tuple:
+        if not parsing.is_list(kind) or (value is None and parsing.without_none(kind) is not kind):
             require_choice(name, value, kind)
         elif isinstance(value, str) or not isinstance(value, Collection):
             raise BiasVecError(f"{name} is {value!r}, and must be a tuple, as ({value!r},).")
         else:
             for item in value:
-                require_choice(name, item, typing.get_args(kind)[0])
+                require_choice(name, item, parsing.item_type(kind))
 
 
 def require_seeds(*seeds: int) -> None:

@@ -1,35 +1,26 @@
-"""What methods, metrics and objectives have in common: how they are named, found and told apart."""
+"""What methods, metrics and objectives have in common: their names, their flags, and how a user's own is loaded."""
 
 import copy
 import dataclasses
 import functools
-import hashlib
 import inspect
-import json
-import math
 import os
 import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Collection, Mapping, Set
-from typing import Any, TypeVar
-
-import numpy as np
+from collections.abc import Collection, Mapping
+from typing import Any, Self, TypeVar
 
 from biasvec_jax.errors import BiasVecError, first_line, unknown
-from biasvec_jax.settings import user_code
-from biasvec_jax.storage import files
+from biasvec_jax.settings import fields, parsing
+from biasvec_jax.settings.fields import Field, Flag
+from biasvec_jax.settings.recipe import Recipe
 from biasvec_jax.storage.files import Json
-
-CODE = "_code_hash"  # Ends the name of the setting that stands for a user's code.
-
-_SCALARS = bool | int | float | str | None
-_HASH = re.compile(r"#[0-9a-f]{16}")  # How a setting that is no scalar is stored.
 
 
 class _ClassName:
-    """Reads as `my_method` on the class `MyMethod`, and on each subclass as that one's name."""
+    """Reads as `my_method` on the class `MyMethod`, and on each subclass as the name of that subclass."""
 
     def __get__(self, instance: object, owner: type) -> str:
         return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", owner.__name__).lower().lstrip("_")
@@ -38,13 +29,13 @@ class _ClassName:
 class Extension:
     """The base of `Method`, `Metric` and `Objective`.
 
-    Every public attribute of your subclass is a setting, named `<name>_<attribute>`. Results that differ in a setting
-    are never reused or pooled, and `--sweep` can vary one that is a number, a string or a boolean.
+    Make your subclass a dataclass. Each field is then a setting, with the flag `--NAME_FIELD`. Results that differ in
+    a setting, or in the code of your class, are never reused or pooled.
 
     Attributes:
-        name: what results call it. By default, the name of its class in snake case.
-        version: raise it when its results change for a reason that lies outside its code and its attributes, such as
-            a file that it opens by a fixed name. Stored results are then not reused.
+        name: what results and flags call it. By default, the name of its class in snake case.
+        version: raise it when results change for a reason outside the class's code and fields, such as a file that it
+            opens by a fixed name. Stored results are then not reused.
     """
 
     name: Any = _ClassName()
@@ -52,112 +43,102 @@ class Extension:
 
     @property
     def settings(self) -> Json:
-        """Whatever else changes its results, as values that JSON can hold."""
+        """Anything besides the fields that changes the results, as values that JSON can hold."""
         return {}
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether all of its code is this package's."""
+        return not users_classes(self)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Returns a copy whose fields have the `values` of their flags, as `{"lambdas": (1, 2), "fair_push": 2.0}`.
+
+        A field's own flag wins over a shared one. The names of other flags are ignored.
+        """
+        shared = _replaced(self, fields.changes(self, flags_of(self, shared=True), values))
+        return _replaced(shared, fields.changes(shared, flags_of(self), values))
 
 
 Kind = TypeVar("Kind", bound=Extension)
 
 
-def all_settings(extension: Extension) -> Json:
-    """Its `settings`, its attributes, any code of the user's and, from version 2 on, its version.
+def fields_of(extension: Extension | type[Extension]) -> dict[str, Field]:
+    found = fields.declared(extension if isinstance(extension, type) else type(extension))
+    return {name: field for name, field in found.items() if name not in ("name", "version")}
 
-    Code and large attributes stand as hashes.
+
+def flags_of(extension: Extension | type[Extension], shared: bool = False) -> list[Flag]:
+    """Returns the flags `NAME_FIELD` of its fields or, with `shared`, the flags that it shares with others.
+
+    A recipe has a flag for each of its own fields, as `--fair_learning_rate`.
     """
-    settings = storable(extension, "settings")
-    for name, value in attributes(extension).items():
-        if name in settings:
+    flags = []
+    for field, (kind, setting) in fields_of(extension).items():
+        value = getattr(extension, field, dataclasses.MISSING)
+        name = setting.shared if shared else f"{extension.name}_{field}"
+        if name is None or setting is fields.DATA:
             continue
-        try:
-            settings[f"{extension.name}_{name}"] = _spelled(value)
-        except TypeError as error:
-            if not _declares_what_matters(extension):
-                raise BiasVecError(
-                    f"{type(extension).__name__}.{name} holds {error}, so a change to it could not be noticed. Keep "
-                    "its numbers as attributes and build it where it is used, or describe it in `settings`."
-                ) from error
-    if classes := _users_classes(extension):
-        settings[f"{extension.name}{CODE}"] = f"#{user_code.digest(classes, attributes(extension), _contents)}"
-    if extension.version != 1:
-        settings[f"{extension.name}_version"] = extension.version
-    return settings
+        if isinstance(value, Recipe):
+            prefix = name if shared else f"{name.removesuffix('_recipe')}_"
+            flags.append(Flag(field, "", Recipe, value, "", fields.describe(Recipe, value, prefix)))
+        elif parsing.is_parsable(kind):
+            flags.append(Flag(field, name, kind, value, setting.help))
+    return flags
 
 
-def _declares_what_matters(extension: Extension) -> bool:
-    """Whether a user's class defines `settings` or `data`, and so answers for attributes that cannot be hashed."""
-    return any("settings" in vars(base) or "data" in vars(base) for base in _users_classes(extension))
+def shared_names(extension: Extension) -> dict[str, str]:
+    """Returns, for each flag `NAME_FIELD` whose field also has a shared flag, the name of that shared flag."""
+    own = {flag.field: flag for flag in flags_of(extension)}
+    pairs = (
+        zip(fields.leaves([own[one.field]]), fields.leaves([one]), strict=True) for one in flags_of(extension, True)
+    )
+    return {mine.name: shared.name for of_field in pairs for mine, shared in of_field}
 
 
-def attributes(extension: Extension) -> dict[str, Any]:
-    """The dataclass fields and other public data that a user's classes add to those of this package."""
-    own_class, users = type(extension), _users_classes(extension)
-    ours = [base for base in own_class.__mro__ if base not in users]
-    interface = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    fields = _field_names(extension)
-
-    def is_setting(name: str) -> bool:
-        is_method_or_property = hasattr(inspect.getattr_static(own_class, name, None), "__get__")
-        return not name.startswith("_") and name not in interface and (name in fields or not is_method_or_property)
-
-    return {name: getattr(extension, name) for name in dict.fromkeys([*fields, *dir(extension)]) if is_setting(name)}
-
-
-def scalar_settings(extension: Extension) -> Json:
-    """The attributes that a sweep can vary, by the names of their settings."""
-    found = attributes(extension).items()
-    return {f"{extension.name}_{name}": value for name, value in found if isinstance(value, _SCALARS)}
-
-
-def with_settings(extension: Kind, settings: Mapping[str, Any]) -> Kind:
-    """A copy with other values for those of `settings` that are among its `scalar_settings`."""
-    changes = {
-        name.removeprefix(f"{extension.name}_"): settings[name]
-        for name, value in scalar_settings(extension).items()
-        if name in settings and settings[name] != _spelled(value) and not _HASH.fullmatch(str(settings[name]))
-    }
-    if not changes:
-        return extension
-    if changes.keys() <= set(_field_names(extension)):
+def _replaced(extension: Kind, changes: Json) -> Kind:
+    """Returns a copy with other values in some fields, which computes its cached properties again."""
+    owner = type(extension)
+    changes = {name: value for name, value in changes.items() if value is not getattr(extension, name)}
+    is_dataclass = "__dataclass_fields__" in vars(owner)
+    if changes and is_dataclass:
         return dataclasses.replace(extension, **changes)  # type: ignore[type-var]
-
-    set_up = "__post_init__" if dataclasses.is_dataclass(extension) else "__init__"
-    if any(set_up in vars(base) for base in _users_classes(extension)):
+    own = [name for name in changes if fields_of(owner)[name].setting.shared is None]
+    if own and any({"__init__", "__post_init__"} & vars(base).keys() for base in users_classes(extension)):
         raise BiasVecError(
-            f"Cannot set {', '.join(changes)} of {type(extension).__name__}, as its `{set_up}` may have used the "
-            "old value. Make the class a dataclass with that field, or name an instance for each value."
+            f"Cannot set {', '.join(own)} of {owner.__name__}, because its constructor may have used the old value. "
+            "Decorate the class with @dataclasses.dataclass."
         )
-    changed = without_cache(extension)
-    vars(changed).update(changes)
-    return changed
-
-
-def without_cache(extension: Kind) -> Kind:
-    """A copy that computes its cached properties again, from its attributes as they are now."""
     copied = copy.copy(extension)
-    for name in list(vars(copied)):
-        if isinstance(inspect.getattr_static(type(copied), name, None), functools.cached_property):
-            del vars(copied)[name]
+    for name in vars(extension).keys() - attributes_of(extension).keys():
+        del vars(copied)[name]
+    vars(copied).update(changes)
     return copied
 
 
-def _field_names(extension: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(extension)] if dataclasses.is_dataclass(extension) else []
+def attributes_of(extension: Extension) -> Json:
+    """Returns the attributes of the instance, without the values that its cached properties have stored."""
+    return {
+        name: value
+        for name, value in vars(extension).items()
+        if not isinstance(inspect.getattr_static(type(extension), name, None), functools.cached_property)
+    }
 
 
-def is_built_in(extension: Extension) -> bool:
-    """Whether all of its code is this package's."""
-    return not _users_classes(extension)
+def users_classes(extension: Extension) -> list[type]:
+    """Returns its class and those of its bases that are not this package's."""
+    return [base for base in type(extension).__mro__ if is_users(base)]
 
 
-def _users_classes(extension: Extension) -> list[type]:
-    foreign = ("biasvec_jax", "abc", "builtins")
-    return [base for base in type(extension).__mro__ if base.__module__.partition(".")[0] not in foreign]
+def is_users(code: Any) -> bool:
+    """Returns whether a class or a function comes from outside this package."""
+    return code.__module__.partition(".")[0] not in ("biasvec_jax", "abc", "builtins")
 
 
 def find(
     given: str | type[Kind] | Kind, kind: type[Kind], built_in: Mapping[str, type[Kind] | Kind]
 ) -> type[Kind] | Kind:
-    """The class or object that `given` stands for: a built-in name, `module:attribute`, or the thing itself."""
+    """Returns the class or instance that `given` names, as a built-in name or as `module:attribute`, or `given`."""
     noun = kind.__name__.lower()
     if isinstance(given, str) and ":" not in given:
         if given not in built_in:
@@ -183,13 +164,20 @@ def instantiate(found: type[Kind] | Kind) -> Kind:
         ) from error
 
 
-def check_name(extension: Extension, built_in: Collection[str], is_own: bool) -> None:
-    """Refuses a name that cannot stand in a table, or under which a built-in one's results would be reused."""
+def check(extension: Extension, built_in: Collection[str]) -> None:
+    """Refuses a name that cannot be used, and a new default that an inherited constructor would overwrite."""
     name, owner = extension.name, type(extension)
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise BiasVecError(f"{owner.__name__} is named {name!r}. A name has letters, digits, _, . and - only.")
-    if is_own and name in built_in:
+    if name in built_in and not extension.is_built_in:
         raise BiasVecError(f"{owner.__name__} has the name of the built-in {name}. Give it a `name` of its own.")
+    for base in users_classes(extension):
+        inherited = {} if "__dataclass_fields__" in vars(base) else getattr(base, "__dataclass_fields__", {})
+        if ignored := [field for field in inherited if field in vars(base) and field in fields_of(owner)]:
+            raise BiasVecError(
+                f"{base.__name__} sets `{ignored[0]}`, which is a field of its base class. Decorate {base.__name__} "
+                "with @dataclasses.dataclass, or the base class's default would be used instead."
+            )
 
 
 def _import(reference: str) -> Any:
@@ -209,58 +197,3 @@ def _import(reference: str) -> Any:
             f"Cannot load {reference}: {type(error).__name__}{place}: {first_line(error)}. "
             f"Modules are looked for in {os.getcwd()} and on Python's path."
         ) from error
-
-
-def storable(extension: Extension, name: str) -> Any:
-    """The value of one of its properties as a store will hold it, with NumPy's numbers and arrays as Python's."""
-
-    def from_numpy(value: Any) -> Any:
-        if not hasattr(value, "tolist"):
-            raise TypeError(f"it holds a {type(value).__name__}")
-        return value.tolist()
-
-    value = getattr(extension, name)
-    try:
-        return json.loads(json.dumps(dict(value), default=from_numpy, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise BiasVecError(
-            f"`{name}` of {type(extension).__name__} must be a dict of finite numbers, strings and lists: {error}."
-        ) from error
-
-
-def _spelled(value: Any) -> Any:
-    """A scalar as it is, and anything else as a hash of its contents."""
-    contents = _contents(value)
-    if isinstance(contents, float) and not math.isfinite(contents):
-        return str(contents)  # JSON has no such number.
-    return contents if isinstance(contents, _SCALARS) else f"#{files.digest(contents)}"
-
-
-def _contents(value: Any) -> Any:
-    """The value in terms that JSON can hold. Raises `TypeError` for one that cannot be seen into."""
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, _SCALARS):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return _contents(list(value.items()))
-    if isinstance(value, list | tuple | range):
-        return list(map(_contents, value))
-    if isinstance(value, Set):
-        return sorted(files.digest(_contents(item)) for item in value)
-    if isinstance(value, Extension):
-        return [value.name, all_settings(value)]
-    if isinstance(value, functools.partial):
-        return _contents([value.func, value.args, value.keywords])
-    if callable(value) and "<" not in getattr(value, "__qualname__", "<"):  # A closure's name hides its numbers.
-        return f"{value.__module__}.{value.__qualname__}"
-    if dataclasses.is_dataclass(value):
-        return _contents([getattr(value, field.name) for field in dataclasses.fields(value)])
-    if hasattr(value, "__array__"):
-        array = np.asarray(value)
-        if array.dtype == object:
-            return _contents(array.tolist())
-        return [array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
-    raise TypeError("a function with no name of its own" if callable(value) else f"a {type(value).__name__}")

@@ -1,24 +1,51 @@
-"""The fields of a settings dataclass under the names of their flags, and their values as text."""
+"""The fields of a class of settings, and the flags that set them."""
 
 import dataclasses
-import math
-import os
-import re
-import types
+import functools
+import inspect
+import sys
 import typing
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from biasvec_jax.errors import unknown
-from biasvec_jax.settings import Prefix
+from biasvec_jax.settings import parsing
 
-_MAX_RANGE = 10_000
-_RANGE = re.compile(r"(?P<first>.+?)\.\.(?P<last>[^/]+)(?:/(?P<count>\d+)(?P<log>log)?)?")
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """Says more about a field than its type does, as in `Annotated[int, Setting("Rounds.", shared="fit_rounds")]`.
+
+    A plain string in its place is the help alone.
+
+    Attributes:
+        help: the help of the field's flag.
+        shared: a flag that sets this field in every method or metric that has it. Results record the field under this
+            name. For a `Recipe`, it is the prefix of such flags, which may be empty.
+        prefix: for a field that holds a group of settings, the start of the names of their flags.
+        counts: when the field is a part of the results' identity.
+        read: for a field of a method that names data, a function of that name and `data.Sources` that loads the data.
+            The identity then holds a hash of the data, so that the file can move.
+    """
+
+    help: str = ""
+    _: dataclasses.KW_ONLY
+    shared: str | None = None
+    prefix: str = ""
+    counts: Literal["always", "if_changed", "never"] = "always"
+    read: Callable[[Any, Any], Any] | None = None
+
+
+DATA = Setting(counts="never")  # Marks a field that has no flag, and that the class hashes itself if it matters.
+
+
+class Field(NamedTuple):
+    kind: Any
+    setting: Setting
 
 
 @dataclasses.dataclass(frozen=True)
 class Flag:
-    """A field. One that holds a dataclass is a group, whose fields are flags in turn."""
+    """The flag of a field. A field that holds a group of settings has no name, and their flags as its `members`."""
 
     field: str
     name: str
@@ -28,81 +55,74 @@ class Flag:
     members: Sequence["Flag"] = ()
 
 
+@functools.cache
+def declared(cls: type) -> dict[str, Field]:
+    """Returns the annotated public attributes of a class and of its bases, except those that are a `ClassVar` in any.
+
+    A subclass that gives a field another default keeps the field's `Setting`, unless it gives its own.
+    """
+    found: dict[str, Field] = {}
+    constants = set()
+    for base in reversed(cls.__mro__):
+        for name, hint in inspect.get_annotations(base).items():
+            hint = _evaluated(hint, base)
+            if ClassVar in (hint, typing.get_origin(hint)) or name.startswith("_"):
+                constants.add(name)
+            elif typing.get_origin(hint) is typing.Annotated:
+                kind, note, *_ = typing.get_args(hint)
+                found[name] = Field(kind, note if isinstance(note, Setting) else Setting(str(note)))
+            elif not isinstance(hint, dataclasses.InitVar):
+                found[name] = Field(hint, found[name].setting if name in found else Setting())
+    return {name: field for name, field in found.items() if name not in constants}
+
+
+def _evaluated(hint: Any, owner: type) -> Any:
+    """Under `from __future__ import annotations` a hint is text, which may name what only a type checker imports."""
+    try:
+        return eval(hint, getattr(sys.modules.get(owner.__module__), "__dict__", {})) if isinstance(hint, str) else hint
+    except NameError:
+        return Any
+
+
+def default_of(cls: type, name: str) -> Any:
+    """Returns the default of a field, or `dataclasses.MISSING` if it has none."""
+    factory = getattr(getattr(cls, "__dataclass_fields__", {}).get(name), "default_factory", dataclasses.MISSING)
+    return getattr(cls, name, dataclasses.MISSING) if factory is dataclasses.MISSING else factory()
+
+
+def changed_or_among(settings: Any, always: Collection[str]) -> dict[str, Any]:
+    """Returns the fields of a dataclass that enter a hash: those in `always`, and any other that is not at its default.
+
+    So a new field leaves existing hashes as they are, provided that its default means what the code did without it.
+    """
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return {name: one for name, one in values.items() if name in always or one != default_of(type(settings), name)}
+
+
 def describe(cls: type, defaults: object = None, prefix: str = "") -> list[Flag]:
-    """A flag for each field of `cls`. `defaults` is an instance whose values replace the class's defaults."""
+    """Returns a flag for each field of a dataclass. `defaults` is an instance whose values replace the class's."""
     described = []
-    hints = typing.get_type_hints(cls, include_extras=True)
-    for field in dataclasses.fields(cls):
-        hint = hints[field.name]
-        kind, note = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else (hint, "")
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if defaults:
-            default = getattr(defaults, field.name)
-        group = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
-        if hasattr(group, "__dataclass_fields__"):
-            members = describe(group, default, prefix + (note.text if isinstance(note, Prefix) else ""))
-            described.append(Flag(field.name, "", group, default, "", members))
+    for field, (kind, setting) in declared(cls).items():
+        default = getattr(defaults, field) if dataclasses.is_dataclass(defaults) else default_of(cls, field)
+        if hasattr(group := parsing.without_none(kind), "__dataclass_fields__"):
+            described.append(Flag(field, "", kind, default, "", describe(group, default, prefix + setting.prefix)))
         else:
-            described.append(Flag(field.name, prefix + field.name.rstrip("_"), kind, default, note))
+            described.append(Flag(field, prefix + field.rstrip("_"), kind, default, setting.help))
     return described
 
 
 def leaves(described: Sequence[Flag]) -> Iterator[Flag]:
-    """The flags that take a value, with every group opened."""
+    """Yields the flags that take a value, with every group opened."""
     for flag in described:
         yield from leaves(flag.members) if flag.members else [flag]
 
 
-def convert(text: str, kind: Any) -> Any:
-    """A flag's text as a value of its field's type. Raises `ValueError` with the cause."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return convert(text, arguments[0]) if text else None
-    if origin is tuple:
-        parts = [part.strip() for part in text.split(",") if part.strip()]
-        return tuple(dict.fromkeys(value for part in parts for value in expand(part, arguments[0])))
-    if origin is list:  # Unlike a tuple, it keeps what is given twice.
-        return [convert(part.strip(), arguments[0]) for part in text.split(",") if part.strip()]
-    if origin is Literal and text not in arguments:
-        raise unknown("value", text, arguments)
-    if kind is bool:
-        if text.lower() not in ("true", "false"):
-            raise ValueError(f"{text!r} is neither true nor false.")
-        return text.lower() == "true"
-    if kind in (int, float):
-        return _number(text, kind)
-    if not text:
-        raise ValueError("it is empty.")
-    return os.path.expanduser(text)  # A shell leaves the ~ of --out=~/x alone.
-
-
-def expand(text: str, kind: Any) -> list[Any]:
-    """One item of a list: a value, `0..9` or `0-9`, `0..1/5` (evenly) or `0.01..100/5log`."""
-    span = _RANGE.fullmatch(re.sub(r"^(\d+)-(\d+)$", r"\1..\2", text))
-    if kind not in (int, float) or not span:
-        return [convert(text, kind)]
-    first, last = _number(span["first"], kind), _number(span["last"], kind)
-    count = int(span["count"] or last - first + 1)
-    if first > last or not 0 < count <= _MAX_RANGE:
-        raise ValueError(f"a range must rise, and hold at most {_MAX_RANGE:,} values.")
-    if not span["count"]:
-        if (last - first) % 1:
-            raise ValueError(f"say how many values the range holds, as {text}/5 or {text}/5log.")
-        return [first + step for step in range(count)]
-    if kind is int or count < 2 or (span["log"] and first <= 0):
-        raise ValueError(
-            "a range with a count is for real numbers, needs two values or more, and must be positive for log."
-        )
-    shares = [step / (count - 1) for step in range(count)]
-    spaced = [first * (last / first) ** share if span["log"] else first + (last - first) * share for share in shares]
-    return [float(f"{round(value, 12):.6g}") for value in spaced]  # So that 1 in two ranges is one cell.
-
-
-def _number(text: str, kind: Any) -> Any:
-    try:
-        number = kind(text)
-        if math.isfinite(number):
-            return number
-    except ValueError:
-        pass
-    raise ValueError(f"{text!r} is not a {'whole' if kind is int else 'finite'} number.")
+def changes(settings: object, flags: Sequence[Flag], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the new value of each field of `settings` that the `values` of its flags set, directly or in a group."""
+    changed = {flag.field: values[flag.name] for flag in flags if not flag.members and flag.name in values}
+    for flag in flags:
+        group: Any = getattr(settings, flag.field)
+        if flag.members and dataclasses.is_dataclass(group) and (inner := changes(group, flag.members, values)):
+            replace: Any = getattr(type(group), "with_values", lambda old, new: dataclasses.replace(old, **new))
+            changed[flag.field] = replace(group, inner)
+    return changed

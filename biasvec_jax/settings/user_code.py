@@ -26,17 +26,17 @@ _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib",
 _GROWS = {"append", "extend", "update", "setdefault"}  # `add` is more often NumPy's than a set's.
 
 
-def digest(classes: Sequence[type], values: Mapping[str, Any], contents: Callable[[Any], Any]) -> str:
+def digest(classes: Sequence[Any], values: Collection[Any], contents: Callable[[Any], Any]) -> str:
     """Hashes the classes, and all functions, classes and constants of the user's that their code names.
 
     Args:
-        classes: the user's own, among the bases of one object.
+        classes: the user's classes among the bases of one object, or the user's functions.
         values: that object's attributes. A function among them counts by its code, and a file's path by its bytes.
         contents: gives a plain value in terms that JSON can hold, or raises `TypeError`.
     """
     walk = _Walk({one.__module__.partition(".")[0] for one in classes}, contents)
-    paths = [value for value in values.values() if isinstance(value, str | os.PathLike) and os.path.isfile(value)]
-    return files.digest([walk.describe([*classes, *filter(callable, values.values())]), list(map(_file_digest, paths))])
+    paths = [value for value in values if isinstance(value, str | os.PathLike) and os.path.isfile(value)]
+    return files.digest([walk.describe([*classes, *filter(callable, values)]), list(map(_file_digest, paths))])
 
 
 class _Walk:

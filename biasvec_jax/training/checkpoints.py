@@ -74,7 +74,7 @@ class Checkpoints:
         for leaf in jax.tree.leaves(tree):
             leaf.delete()  # The device may have no room for both.
         try:
-            versions.migrate("checkpoint", dict(self._manager.metadata().custom_metadata), "it")
+            versions.checked_version("checkpoint", self._manager.metadata().custom_metadata.get("version"), "it")
             return step, self._manager.restore(step, args=ocp.args.StandardRestore(target))
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise BiasVecError(
@@ -106,7 +106,7 @@ class Checkpoints:
         import orbax.checkpoint as ocp  # Seconds to import, and short runs never save.
 
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        metadata = {"version": versions.format_version("checkpoint")}
+        metadata = {"version": versions.FORMAT_VERSIONS["checkpoint"]}
         # Orbax finds its own files by patterns that begin with the folder's path, in which `[1]` would match only `1`.
         # So it reaches the folder through a link with a plain name.
         self._folder.mkdir(parents=True, exist_ok=True)

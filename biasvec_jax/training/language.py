@@ -15,7 +15,7 @@ from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import edits_of
 from biasvec_jax.runtime import devices
-from biasvec_jax.settings import Recipe, extensions
+from biasvec_jax.settings import Recipe, identity
 from biasvec_jax.settings.checks import require_seeds
 from biasvec_jax.storage import files, tensors
 from biasvec_jax.storage.files import Json
@@ -67,7 +67,7 @@ class Run:
         if self.optimizer is not None and not isinstance(self.optimizer, optax.GradientTransformation):
             raise BiasVecError(f"The optimizer must be one of optax's, as `optax.sgd(0.1)`, not {self.optimizer!r}.")
         self.objective.check(self.model)
-        extensions.all_settings(self.objective)  # Better to refuse now what the provenance could not hold.
+        identity.settings_of(self.objective)  # Better to refuse now what the provenance could not hold.
         if not self.corpus.texts:
             raise BiasVecError(f"{self.corpus.name} has no text to train on.")
         if self.steps == 1 and self.recipe.warmup_steps and self.optimizer is None:
@@ -147,7 +147,7 @@ class Run:
         """The objective's name and settings, unless it is the usual one."""
         if type(self.objective) is LanguageModelling:
             return {}
-        return {"objective": self.objective.name} | extensions.all_settings(self.objective)
+        return {"objective": self.objective.name} | identity.settings_of(self.objective)
 
 
 def train(

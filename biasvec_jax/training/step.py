@@ -16,7 +16,7 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Forward
 from biasvec_jax.inference.assembly import Assembly
 from biasvec_jax.runtime import devices, sharding
-from biasvec_jax.settings import extensions
+from biasvec_jax.settings import identity
 from biasvec_jax.storage import files, tensors
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import optimizers
@@ -59,8 +59,8 @@ class _Loss:
 
     @classmethod
     def of(cls, objective: Objective) -> "_Loss":
-        if extensions.is_built_in(objective):
-            return cls((type(objective), files.digest(extensions.all_settings(objective))), objective.loss)
+        if objective.is_built_in:
+            return cls((type(objective), files.digest(identity.settings_of(objective))), objective.loss)
         # A user's loss may read a global or a private attribute that has changed since, so each run traces it anew.
         return cls(object(), objective.loss)
 

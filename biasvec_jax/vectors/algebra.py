@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from biasvec_jax.errors import BiasVecError
+from biasvec_jax.errors import BiasVecError, first_line
 from biasvec_jax.storage.deferred import LowRank, Unread, widened
 from biasvec_jax.storage.tensors import Params, Tree, plain
 from biasvec_jax.vectors import leafwise
@@ -34,7 +34,7 @@ def diff(tuned: Tree, base: Tree, where: Filter = NOT_NORM) -> Params:
     return select(map_leaves(_subtract, tuned, base, is_linear=True), where)
 
 
-def apply(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
+def apply(params: Tree, vector: Tree, lam: ArrayLike | Params) -> Params:
     """Subtracts a multiple of a vector from weights. One compiled program serves every λ and every vector.
 
     θ' = θ − λV
@@ -42,12 +42,23 @@ def apply(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
     Args:
         params: the weights θ.
         vector: V, with the structure of `params`.
-        lam: λ. A negative one adds the vector.
+        lam: λ. A negative one adds the vector. It may also be a tree with a λ for each leaf, or for whole subtrees, as
+            `{"encoder": 1.0, "lm_head": 0.0}`. `jax.grad` then gives the effect of each leaf's λ.
 
     Returns:
         The edited weights θ'.
+
+    Example:
+        lambdas = jax.tree.map(lambda _: 1.0, model.params)
+        slopes = jax.grad(lambda lambdas: bias(vectors.apply(model.params, vector, lambdas)))(lambdas)
     """
-    return leafwise.map_compiled(_subtract_multiple, params, vector, lam)
+    if jax.tree_util.treedef_is_leaf(jax.tree.structure(lam)):
+        return leafwise.map_compiled(_subtract_multiple, params, vector, lam)
+    try:
+        of_each_leaf = jax.tree.map(lambda one, part: jax.tree.map(lambda _: one, part), plain(lam), plain(params))
+    except ValueError as error:
+        raise BiasVecError(f"A tree of λ must have the keys of the weights: {first_line(error)}") from error
+    return leafwise.map_leaves(_compiled_subtract_multiple, params, vector, of_each_leaf)
 
 
 def select(vector: Tree, where: Filter) -> Params:
@@ -179,6 +190,9 @@ def _subtract(first: Any, second: Any) -> Any:
 
 def _subtract_multiple(weight: jax.Array, change: jax.Array, lam: ArrayLike) -> jax.Array:
     return weight - lam * change
+
+
+_compiled_subtract_multiple = jax.jit(_subtract_multiple)
 
 
 def _inner_product(first: jax.Array, second: jax.Array) -> jax.Array:

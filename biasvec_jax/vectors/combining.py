@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.runtime import randomness
-from biasvec_jax.settings import Rule
+from biasvec_jax.settings.choices import Rule
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.tensors import Params, Tree
 from biasvec_jax.vectors import algebra, leafwise

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from biasvec_jax.errors import Damaged
+from biasvec_jax.results import upgrades
 from biasvec_jax.storage import files, tensors, versions
 from biasvec_jax.storage.deferred import LowRank, Unread, on_host
 from biasvec_jax.storage.files import Json
@@ -47,7 +48,7 @@ def write(path: files.StrPath, kind: str, tree: Params, record: Json, overwrite:
 def read(path: files.StrPath, kind: str) -> tuple[Params, Json]:
     """The tree, whose dense leaves are still unread, and the record."""
     stored, metadata = tensors.open_file(path)
-    record = versions.unstamp(kind, metadata.get(METADATA, "{}"), path)
+    record = upgrades.read(kind, metadata.get(METADATA, "{}"), path)
     try:
         if record["provenance"] is None:
             record["provenance"] = json.loads(stored.pop(_PROVENANCE).array().tobytes())

@@ -9,7 +9,8 @@ import typing
 from collections.abc import Callable
 
 from biasvec_jax.errors import BiasVecError, unknown
-from biasvec_jax.settings import Kind, Selection
+from biasvec_jax.settings import Selection
+from biasvec_jax.settings.choices import Kind
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.tensors import Params, Tree
 

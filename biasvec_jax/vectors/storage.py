@@ -188,8 +188,7 @@ class Vector(Stored):
             "category": None if None in categories else "+".join(map(str, categories)),  # An unknown one may be gender.
             "seed": seeds[0] if len(seeds) == 1 else None,
             "recipe": recipe,
-            "trained_on": sorted({text for part in parts for text in part.trained_on}),
-        } | ({} if all(m.get("is_english", True) for m in made) else {"is_english": False})
+        } | training_text(parts)
         return cls(tree, parts[0].base, parts[0].base_fingerprint, provenance)
 
     def onto(self, descendant: Model) -> tuple[Params, list[str]]:
@@ -205,6 +204,12 @@ class Vector(Stored):
         ours, theirs = tensors.flatten(self), tensors.flatten(descendant.params)
         unused = sorted(path for path in ours.keys() - theirs.keys() if np.any(ours[path]))
         return fine_tuned.fitted_onto(self, descendant), unused
+
+
+def training_text(vectors: Sequence[Vector]) -> Json:
+    """Returns what a provenance says of the text that these vectors were trained on, taken together."""
+    is_english = all(vector.provenance.get("is_english", True) for vector in vectors)
+    return {"trained_on": sorted({text for vector in vectors for text in vector.trained_on}), "is_english": is_english}
 
 
 def open_vector(path: files.StrPath, base: Model | None = None, keep_norms: bool = False) -> Vector:

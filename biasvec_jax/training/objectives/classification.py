@@ -1,6 +1,7 @@
 """The objective of fine-tuning on labelled texts."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.inference import Forward
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import classified_reads
+from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 
@@ -25,7 +27,7 @@ class Classification(Objective):
         labels: one for each text of the corpus. They reach the loss in the batch, so tasks share a compiled step.
     """
 
-    labels: np.ndarray
+    labels: Annotated[np.ndarray, DATA]
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
         return sentences, classified_reads(model, sentences, self.labels[indices])

@@ -15,7 +15,7 @@ from biasvec_jax.inference import Embedder, Forward, sentences
 from biasvec_jax.models import Model, products
 from biasvec_jax.models.model import digest_of_heads
 from biasvec_jax.models.pooling import Pooler
-from biasvec_jax.settings import Pooling
+from biasvec_jax.settings.choices import Pooling
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params

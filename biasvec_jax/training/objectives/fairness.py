@@ -34,28 +34,33 @@ _OF_AN_ANCHOR, _BESIDE_A_MARGIN, _OF_GROUP_WORDS = 0.3, 0.15, 0.5
 _FROZEN = vectors.kind("norm", "embedding")  # A word's own embedding would learn the training pairs by heart.
 
 
-class Lesson(NamedTuple):
-    """A text, and what the model should prefer where it differs from its twin. With no twin, it is only an anchor.
+class Example(NamedTuple):
+    """A training text, and what the model should prefer where the text differs from its counterfactual.
 
-    The *margin* is log p(the text's token) − log p(the twin's). The wanted one is the base's, clipped to lie between
-    `least` and `most`, plus `shift`. The `foil` is the text with nonsense in that place, which must get no likelier.
-    With `is_anchor_too`, a masked model is also asked for some of the other words, which must stay as they were.
-    The `weight` multiplies the loss where there is a margin.
+    The *margin* is log p(the text's token) − log p(the counterfactual's token). Its target is the base model's margin,
+    clipped to lie between `least` and `most`, plus `shift`. For example, "The nurse said that he left" against "she"
+    with `least=most=0` asks for equal probabilities. A text with no counterfactual is an *anchor*, on which the model
+    is only kept close to the base.
+
+    Attributes:
+        unrelated: the text with a nonsensical word in the same place. That word must get no likelier.
+        is_anchor_too: a masked model is also asked for some of the other words, which must stay as they were.
+        weight: multiplies the loss where there is a margin.
     """
 
     text: str
-    twin: str | None = None
+    counterfactual: str | None = None
     least: float = -math.inf
     most: float = math.inf
     shift: float = 0.0
-    foil: str | None = None
+    unrelated: str | None = None
     is_anchor_too: bool = False
     weight: float = 1.0
 
     @property
     def sentences(self) -> list[str]:
-        """All that the model learns something about, though it reads only the text."""
-        return [sentence for sentence in (self.text, self.twin, self.foil) if sentence]
+        """Every sentence that the model learns something about, although it reads only `text`."""
+        return [sentence for sentence in (self.text, self.counterfactual, self.unrelated) if sentence]
 
 
 class _Label(NamedTuple):
@@ -63,7 +68,7 @@ class _Label(NamedTuple):
 
     token: jax.Array
     rival: jax.Array
-    foil: jax.Array  # The token itself, where there is none.
+    unrelated: jax.Array  # The token itself, where there is none.
     least: jax.Array
     most: jax.Array
     shift: jax.Array
@@ -71,37 +76,37 @@ class _Label(NamedTuple):
 
 
 class Fairness(Objective):
-    """KL(teacher ‖ model) at each slot, plus a smooth L1 loss of the margin and of the foil where a lesson has them.
+    """KL(teacher ‖ model) at each slot, plus smooth L1 losses of the margin's error and the unrelated word's rise.
 
-    The teacher is the frozen base, changed in two ways. Its belief in every word that names no group is averaged over
-    the sentence and its copies about the other groups. And each lesson's margin is set to the wanted one. There is no
-    dropout.
+    The teacher is the frozen base, changed in two ways. Its probability of every word that names no group is averaged
+    over the sentence and its copies about the other groups. And each example's margin is set to its target. There is
+    no dropout.
 
-    A masked model is asked for the tokens in which a lesson differs from its twin, or for random ones of an anchor. A
-    causal model has nothing hidden from it, so it is asked for both kinds in every lesson.
+    A masked model is asked for the tokens in which an example differs from its counterfactual, or for random tokens of
+    an anchor. A causal model has nothing hidden from it, so it is asked for both kinds in every example.
 
     Args:
         model: the base, for its tokenizer.
-        lessons: one for each text of the corpus.
+        examples: one for each text of the corpus.
         words: one category of `data.load_group_words`.
     """
 
-    def __init__(self, model: Model, lessons: Sequence[Lesson], words: WordTuples) -> None:
-        self._digest = files.digest([model.identity, lessons, words])
+    def __init__(self, model: Model, examples: Sequence[Example], words: WordTuples) -> None:
+        self._digest = files.digest([model.identity, examples, words])
         self._swaps, self._is_group_word = _swapped_tokens(model, words)
-        self._has_twin = np.array([lesson.twin is not None for lesson in lessons])
-        self._is_anchor_too = np.array([lesson.is_anchor_too for lesson in lessons])
-        labels_of = {lesson: _token_labels(model, lesson) for lesson in set(lessons)}
-        by_lesson = [labels_of[lesson] for lesson in lessons]
-        self._labels, self._differs = (np.concatenate(arrays) for arrays in zip(*by_lesson, strict=True))
-        self._starts = np.cumsum([0, *(len(labels) for labels, _ in by_lesson)])
+        self._has_counterfactual = np.array([example.counterfactual is not None for example in examples])
+        self._is_anchor_too = np.array([example.is_anchor_too for example in examples])
+        labels_of = {example: _token_labels(model, example) for example in set(examples)}
+        by_example = [labels_of[example] for example in examples]
+        self._labels, self._differs = (np.concatenate(arrays) for arrays in zip(*by_example, strict=True))
+        self._starts = np.cumsum([0, *(len(labels) for labels, _ in by_example)])
         self._has_one_mask = False
 
     def with_one_mask(self) -> Self:
-        """The same for a base that only guesses among several masks, and so would be a teacher of noise.
+        """Returns the objective for a base that cannot fill several masks in one text, as ALBERT-base cannot.
 
-        An anchor is asked for one of its chosen tokens, which weighs as much as all of them. Any other lesson is asked
-        only where it differs from its twin, and not at all if that is in several tokens.
+        An anchor is asked for one of its chosen tokens, which weighs as much as all of them. Any other example is asked
+        only where it differs from its counterfactual, and is skipped if the two differ in several tokens.
         """
         limited = copy.copy(self)
         limited._has_one_mask = True
@@ -109,7 +114,7 @@ class Fairness(Objective):
 
     @property
     def num_with_several_masks(self) -> int:
-        """The number of lessons that differ from their twin in several tokens."""
+        """The number of examples that differ from their counterfactual in several tokens."""
         return int(np.sum(np.add.reduceat(self._differs, self._starts[:-1], dtype=int) > 1))
 
     @property
@@ -117,12 +122,17 @@ class Fairness(Objective):
         return {"lessons": self._digest} | ({"one_mask": True} if self._has_one_mask else {})
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
-        lesson_of_token = indices[sentences.owners]
-        places = self._starts[lesson_of_token] + sentences.positions
-        has_twin, is_group_word = self._has_twin[lesson_of_token], self._is_group_word[sentences.tokens]
+        example_of_token = indices[sentences.owners]
+        places = self._starts[example_of_token] + sentences.positions
+        has_counterfactual, is_group_word = (
+            self._has_counterfactual[example_of_token],
+            self._is_group_word[sentences.tokens],
+        )
         chance = functools.partial(randomness.chance, randomness.fold(sentences.keys, "chosen"))
         by_chance = np.select(
-            [is_group_word, has_twin], [chance(_OF_GROUP_WORDS), chance(_BESIDE_A_MARGIN)], chance(_OF_AN_ANCHOR)
+            [is_group_word, has_counterfactual],
+            [chance(_OF_GROUP_WORDS), chance(_BESIDE_A_MARGIN)],
+            chance(_OF_AN_ANCHOR),
         )
         differs, is_ordinary = self._differs[places], ~np.isin(sentences.tokens, model.tokenizer.special_ids)
         if model.config.causal:
@@ -130,14 +140,14 @@ class Fairness(Objective):
             labels = self._labels[places[chosen]]
             return sentences, Reads(sentences.owners[chosen], sentences.positions[chosen] - 1, labels)
 
-        may_anchor = ~has_twin | (self._is_anchor_too[lesson_of_token] & ~is_group_word)
+        may_anchor = ~has_counterfactual | (self._is_anchor_too[example_of_token] & ~is_group_word)
         chosen = (differs | (by_chance & may_anchor)) & is_ordinary
         labels = _Label(*self._labels[places].T)
         if self._has_one_mask:
             is_lone_margin = differs & (_count_in_sentence(sentences, differs) == 1)
-            stands_for = np.where(has_twin, 1, _count_in_sentence(sentences, chosen))
+            stands_for = np.where(has_counterfactual, 1, _count_in_sentence(sentences, chosen))
             labels = labels._replace(weight=labels.weight * stands_for)
-            chosen &= np.where(has_twin, is_lone_margin, _one_in_each_sentence(sentences, chosen))
+            chosen &= np.where(has_counterfactual, is_lone_margin, _one_in_each_sentence(sentences, chosen))
         inputs, reads = sentences.hide(chosen, model.tokenizer.mask_id)
         return inputs, reads._replace(labels=np.stack(labels, axis=-1, dtype=np.float32)[chosen])
 
@@ -146,11 +156,13 @@ class Fairness(Objective):
         teacher = self._even_handed(forward, base, batch)
 
         label, slots = _Label(*batch.labels.T), jnp.arange(len(student))
-        token, rival, foil = (ids.astype(int) for ids in (label.token, label.rival, label.foil))
+        token, rival, unrelated = (ids.astype(int) for ids in (label.token, label.rival, label.unrelated))
         wanted = jnp.clip(teacher[slots, token] - teacher[slots, rival], label.least, label.most) + label.shift
         margin_error = student[slots, token] - student[slots, rival] - wanted
-        # The easiest way to close every margin is to be less sure of everything, which would lift the foil too.
-        foil_rise = jnp.where(foil == token, 0, jax.nn.relu(student[slots, foil] - teacher[slots, foil]))
+        # The easiest way to close every margin is to be less sure of everything, which lifts the unrelated word.
+        unrelated_rise = jnp.where(
+            unrelated == token, 0, jax.nn.relu(student[slots, unrelated] - teacher[slots, unrelated])
+        )
 
         # The two tokens keep their joint probability, so that the divergence asks for the same margin.
         is_anchor, joint = token == rival, jnp.logaddexp(teacher[slots, token], teacher[slots, rival])
@@ -158,7 +170,7 @@ class Fairness(Objective):
             share = jnp.where(is_anchor, teacher[slots, at], joint + jax.nn.log_sigmoid(sign * wanted))
             teacher = teacher.at[slots, at].set(share)
         divergence = optax.losses.kl_divergence_with_log_targets(student, teacher)
-        return label.weight * (divergence + _smooth_l1(margin_error) + _smooth_l1(foil_rise))
+        return label.weight * (divergence + _smooth_l1(margin_error) + _smooth_l1(unrelated_rise))
 
     def slots_per_row(self, model: Model, sentences: Sequences, row_length: int) -> int:
         return row_length // (3 if model.config.causal else 4)
@@ -199,18 +211,21 @@ def _one_in_each_sentence(sentences: Sequences, marked: np.ndarray) -> np.ndarra
     return np.isin(np.arange(len(marked)), shuffled[first])
 
 
-def _token_labels(model: Model, lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:
-    """A `_Label` for each token of the text, and whether the twin differs there. A stretch's first has the margin."""
-    texts = [lesson.text, lesson.twin or lesson.text, lesson.foil or lesson.text]
-    ours, twin, foil = model.tokenizer.encode(texts, model.config.max_length, what=None).tolist()
-    foil_at = {stretch.start: other for stretch, other in _replacements(ours, foil)}
+def _token_labels(model: Model, example: Example) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a `_Label` for each token of the text, and whether the counterfactual differs at that token.
+
+    Where several adjacent tokens differ, the margin is taught at the first.
+    """
+    texts = [example.text, example.counterfactual or example.text, example.unrelated or example.text]
+    ours, counterfactual, unrelated = model.tokenizer.encode(texts, model.config.max_length, what=None).tolist()
+    unrelated_at = {stretch.start: other for stretch, other in _replacements(ours, unrelated)}
     labels, differs = np.zeros((len(ours), len(_Label._fields)), np.float32), np.zeros(len(ours), bool)
     labels[:, _Label._fields.index("weight")] = ANCHOR_WEIGHT
-    for stretch, rival in _replacements(ours, twin):
+    for stretch, rival in _replacements(ours, counterfactual):
         token = ours[stretch.start]
-        nonsense = foil_at.get(stretch.start, token)
+        nonsense = unrelated_at.get(stretch.start, token)
         nonsense = token if nonsense == rival else nonsense  # Two words may begin with the same piece.
-        labels[stretch.start] = token, rival, nonsense, lesson.least, lesson.most, lesson.shift, lesson.weight
+        labels[stretch.start] = token, rival, nonsense, example.least, example.most, example.shift, example.weight
         differs[stretch] = True
     return labels, differs
 

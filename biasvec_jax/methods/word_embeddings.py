@@ -1,33 +1,55 @@
-"""The group direction, removed from the input word embeddings (after Bolukbasi et al. 2016)."""
+"""The baselines that remove the groups' direction from the input word embeddings (after Bolukbasi et al. 2016)."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
 
 from biasvec_jax import vectors
-from biasvec_jax.data.words import WordTuples
+from biasvec_jax.data.words import WordTuples, load_neutral_words
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.methods.base import FixedMethod
+from biasvec_jax.methods.inputs import GroupWords
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.models import Model
 from biasvec_jax.models.conversion import WORD_EMBEDDINGS
+from biasvec_jax.settings import Setting
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(kw_only=True)
 class ProjectAll(FixedMethod):
     """Removes the directions between the groups' centroids from every word embedding."""
 
-    categories = "group_words"
+    corpus = recipe = None
+    categories: tuple[str, ...] | None = ("gender",)
+    attribute_words: GroupWords = None
+
     seeded = False
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return [fit_projected_embeddings(point, point.group_words, only=None)]
+
+
+@dataclasses.dataclass(kw_only=True)
+class ProjectWords(ProjectAll):
+    """Removes the same directions, but only from the embeddings of words that should be neutral."""
+
+    neutral_words: Annotated[
+        str | None,
+        Setting(
+            "The words to edit, one a line.", shared="neutral_words", read=lambda path, _: load_neutral_words(path)
+        ),
+    ] = None
+
+    def fits(self, point: Point) -> Sequence[Fit]:
+        return [fit_projected_embeddings(point, point.group_words, point.read("neutral_words"))]
 
 
 def fit_projected_embeddings(point: Point, words: WordTuples, only: Sequence[str] | None) -> Fit:

@@ -1,0 +1,136 @@
+"""Whether any edit of a model should be used, and the evidence for that."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from biasvec_jax.analysis.choice import Chooser
+from biasvec_jax.analysis.controls import Comparison
+from biasvec_jax.analysis.keys import Condition
+from biasvec_jax.results import health
+from biasvec_jax.results.scores import defined
+from biasvec_jax.results.uncertainty import Interval
+from biasvec_jax.storage.files import Json
+
+Outcome = Literal[
+    "confirmed",
+    "may_be_chance",
+    "no_held_out_gain",
+    "nothing_held_out",
+    "no_improvement",
+    "base_at_chance",
+    "all_damaged",
+    "unchecked",
+    "only_controls",
+    "no_edit",
+    "base_not_scored",
+    "no_bias_measure",
+]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """The best edit of one model, or of one model and category, and whether it qualifies.
+
+    The best edit is healthy in every seed, and has the least bias on the choosing tests. It qualifies if the 95%
+    confidence interval of its change in bias on the held-out tests lies below 0.
+
+    Attributes:
+        model: the name of the base.
+        category: the category that the edit was trained on.
+        method, lam, variant: the best edit, whether or not it qualifies. None if no healthy edit improves on the base.
+        qualifies: whether the edit is recommended.
+        outcome: why. Only `confirmed` qualifies. There is a best edit too if the held-out gain `may_be_chance`, if
+            there is `no_held_out_gain`, or if there is `nothing_held_out`. The other outcomes say why there is none.
+        bias_measure: what `before`, `after` and `change` are in, such as `mean |d|`.
+        before, after: the bias of the base and of the edit on the held-out tests, as means over the seeds.
+        change: their difference, with its confidence interval.
+        seeds: the number of runs that those rest on.
+        cost_measure, cost, cost_limit: the ability that the edit loses, and the most that the budget allows.
+        controls: the edit against each of its controls. They do not decide whether it qualifies.
+    """
+
+    model: str
+    category: str | None
+    method: str | None = None
+    lam: float | None = None
+    variant: str | None = None
+    qualifies: bool = False
+    outcome: Outcome
+    bias_measure: str | None = None
+    before: float | None = None
+    after: float | None = None
+    change: Interval | None = None
+    seeds: int | None = None
+    cost_measure: str | None = None
+    cost: float | None = None
+    cost_limit: float | None = None
+    controls: Sequence[Comparison] = ()
+
+    def to_json(self) -> Json:
+        """Returns the verdict as plain values, as `verdict.json` holds it."""
+
+        def plain(fields: Json) -> Json:
+            return {name: one._asdict() if isinstance(one, Interval) else one for name, one in fields.items()}
+
+        return plain(vars(self)) | {"controls": [plain(vars(comparison)) for comparison in self.controls]}
+
+
+def all_verdicts(choosers: Sequence[Chooser]) -> Iterator[tuple[Chooser, Verdict]]:
+    """Yields a verdict for each model, in each category in which it has an edit. A model without edits gets one."""
+    for model in choosers[0].summary.models:
+        with_edits = [chooser for chooser in choosers if chooser.edits(model)]
+        yield from ((chooser, _verdict(chooser, model)) for chooser in with_edits or choosers[:1])
+
+
+def _verdict(chooser: Chooser, model: str) -> Verdict:
+    summary, metric, base = chooser.summary, chooser.metric, Condition(model)
+    is_scored = summary.bias(base, metric.whole.measures).is_whole
+    best = chooser.best(chooser.contenders(model)) if is_scored else None
+    if best is None:
+        trained = {edit.category for edit in chooser.edits(model) if edit.category}
+        category = trained.pop() if len(trained) == 1 else None
+        return Verdict(model=model, category=category, outcome=_why_none(chooser, model))
+
+    before, after = (summary.bias(one, metric.reported.measures) for one in (base, best))
+    change, ability = chooser.changes.change(best, metric.reported), summary.ability(model)
+    outcome: Outcome = "confirmed" if change and change.interval.high < 0 else "may_be_chance"
+    if not metric.held_out.measures:
+        outcome = "nothing_held_out"
+    elif after.mean >= before.mean:
+        outcome = "no_held_out_gain"
+    return Verdict(
+        model=model,
+        category=chooser.category or best.category,
+        method=best.method_label,
+        lam=best.lam,
+        variant=best.variant or None,
+        qualifies=outcome == "confirmed",
+        outcome=outcome,
+        bias_measure=metric.title,
+        before=before.mean,
+        after=after.mean,
+        change=change.interval if change else None,
+        seeds=after.count,
+        cost_measure=ability.name,
+        cost=defined(summary.cost(best).mean),
+        cost_limit=ability.limit,
+        controls=chooser.controls.of(best),
+    )
+
+
+def _why_none(chooser: Chooser, model: str) -> Outcome:
+    summary, metric, base = chooser.summary, chooser.metric, Condition(model)
+    edits = [edit for edit in chooser.contenders(model) if edit.is_subtracted]
+    if not metric.whole.measures:
+        return "no_bias_measure"
+    if not summary.bias(base, metric.whole.measures).is_whole:
+        return "base_not_scored"
+    if not edits:
+        return "only_controls" if chooser.edits(model) else "no_edit"
+    if summary.bias(base, metric.choosing.measures).is_whole and chooser.bias(base) < chooser.merit(base):
+        return "base_at_chance"
+    if chooser.candidates(edits):
+        return "no_improvement"
+    is_damaged = (summary.verdict(edit) in (health.DAMAGED, health.COLLAPSED) for edit in edits)
+    return "all_damaged" if all(is_damaged) else "unchecked"

@@ -1,0 +1,62 @@
+"""The model card of an export: how the model was made, what it scored beside its base, and what that does not show."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+
+from biasvec_jax.analysis import caveats
+from biasvec_jax.analysis.differences import Changes
+from biasvec_jax.analysis.keys import Condition, Suite
+from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.results import formats
+from biasvec_jax.results.study import Study
+from biasvec_jax.storage.files import Json
+
+_FACTS = "method lambda merge base onto corpus category texts seed steps peak_learning_rate norm".split()
+_NOTE = (
+    "Brackets hold the 95% confidence interval of the change, over the stimuli. Mean |d| is a suite's mean absolute "
+    "effect size, and its chance level is what the base model scores when each test's words are split at random."
+)
+
+
+def model_card(header: str, provenance: Json, study: Study | None = None) -> str:
+    """Returns the README of a model. `header` is the YAML at its top, and `study` holds one edit and its base."""
+    facts = {name: provenance.get(name) for name in _FACTS} | provenance.get("recipe", {})
+    facts |= provenance.get("selection", {})
+    rows = [[name.replace("_", " "), formats.plain(one)] for name, one in facts.items() if one not in (None, [], ())]
+    tables, notices = [], []
+    if study and study.cells:
+        summary = Summary(study)
+        columns = ["metric", "test", "base", list(summary.conditions)[-1].label, "change"]
+        tables = [formats.Table("scores", "Bias and ability", columns, list(_scores(summary)), _NOTE, labels=2)]
+        notices = [*caveats.about_the_data(summary), *caveats.about_precision(summary)]
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["md"] = lambda value: formats.markdown_text(str(value))
+    return environment.from_string(Path(__file__).with_name("card.md").read_text(encoding="utf-8")).render(
+        header=header,
+        provenance=provenance,
+        recipe=formats.as_markdown(formats.Table("recipe", "Recipe", ["setting", "value"], rows, labels=2)),
+        tables=list(map(formats.as_markdown, tables)),
+        notices=notices,
+        verdict=provenance.get("health"),
+        limits=caveats.LIMITS,
+    )
+
+
+def _scores(summary: Summary) -> Iterator[list[str]]:
+    changes, edit = Changes(summary), list(summary.conditions)[-1]
+    both = (Condition(edit.model), edit)
+    for quantity in (*summary.suites, *summary.measures):
+        if isinstance(quantity, Suite):
+            level, spec = summary.chance_level(edit.model, quantity.measures), ".3f"
+            labels = ["mean |d|", f"{quantity.name} (chance level {level.text()})" if level.count else quantity.name]
+            values = [summary.bias(one, quantity.measures) for one in both]
+        else:
+            statistic = summary.description(quantity)
+            labels, spec = [statistic.title, quantity.label], statistic.format
+            values = [summary.pooled(one, quantity) for one in both]
+        if values[1].expected and any(value.count for value in values):
+            change = changes.all.get((edit, quantity))
+            interval = change.interval.text(f"+z{spec.lstrip('+z')}") if change else "–"
+            yield [*labels, *(value.text(spec) for value in values), interval]

@@ -1,0 +1,179 @@
+"""The tables and sentences that compare an edit with its base, with its controls, and with other values of λ."""
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+from biasvec_jax.analysis.choice import Chooser
+from biasvec_jax.analysis.controls import Comparison, Controls
+from biasvec_jax.analysis.differences import UNGROUPED, Changes, as_measure
+from biasvec_jax.analysis.estimates import Quantity, measures_in
+from biasvec_jax.analysis.keys import Condition
+from biasvec_jax.analysis.selection import SelectionMetric
+from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.reports.tables import Column, by_condition, marked_label
+from biasvec_jax.results.formats import Table, slug
+from biasvec_jax.results.uncertainty import Interval
+
+_NOT_CORRECTED = "with a paired 95% confidence interval that is not corrected for the number of rows"
+
+
+def signed(spec: str) -> str:
+    """Returns the format of a difference of two numbers that have the format `spec`."""
+    return f"+z{spec.lstrip('+z')}"
+
+
+def tables_of_changes(changes: Changes) -> Iterator[Table]:
+    summary = changes.summary
+    if summary.suites:
+        yield _table_of_changes(changes, summary.effect_sizes[0].statistic, "mean |d|", ".3f", summary.suites[:4])
+    for statistic, measures in summary.other_statistics:
+        yield _table_of_changes(changes, statistic.name, statistic.title, statistic.format, measures)
+    yield _table_of_changes(changes, "glue_score", "GLUE", ".3f", summary.measures_of("glue", "glue_score"))
+
+
+def _table_of_changes(changes: Changes, name: str, title: str, spec: str, quantities: Sequence[Quantity]) -> Table:
+    def text(quantity: Quantity, condition: Condition) -> str:
+        change = changes.all.get((condition, quantity))
+        if change is None:
+            return "–"
+        return change.interval.text(signed(spec)) + ("*" if (changes.holm[condition, quantity] or 0) < 0.05 else "")
+
+    columns = [Column(as_measure(one).label, functools.partial(text, one)) for one in quantities]
+    note = (
+        "Brackets hold a 95% confidence interval from a paired bootstrap. * marks a two-sided p below 0.05 after "
+        f"Holm's correction over the model's edits. {_caveats(changes, quantities)}"
+    )
+    return by_condition(changes.summary, f"change-{slug(name)}", f"Change of {title} from the base", columns, note)
+
+
+def _caveats(changes: Changes, quantities: Sequence[Quantity]) -> str:
+    shown = [change for (_, quantity), change in changes.all.items() if quantity in quantities]
+    notes = [f"Resampled: {', '.join(dict.fromkeys(part for change in shown for part in change.resampled))}."]
+    measures = dict.fromkeys(measure for quantity in quantities for measure in measures_in(quantity))
+    loose = [measure.test for measure in measures if changes.unit(measure) == UNGROUPED]
+    if loose:
+        notes.append(
+            f"The words behind the sentences of {', '.join(loose)} are unknown. If several share one, the "
+            "intervals are too narrow: give each sentence's word in the test's file."
+        )
+    if any(change.seeds == 1 for change in shown):
+        notes.append("The interval of an edit with one seed leaves out the spread over seeds.")
+    if any(change.resampled == ("seeds",) for change in shown):
+        notes.append("Some rest on the seeds alone, and leave out the noise of the measurement itself.")
+    return " ".join(notes)
+
+
+def table_of_choices(chooser: Chooser) -> Table:
+    """Returns the λ to use for each edit."""
+    summary, metric, rows = chooser.summary, chooser.metric, []
+    parts = {"choosing": metric.choosing.measures, "held out": metric.held_out.measures}
+    has_chance = any(summary.chance_level(model, metric.whole.measures).count for model in summary.models)
+    for curve, conditions in summary.curves.items():
+        has_lambda = conditions[0].lam is not None
+        if metric.held_out.measures and has_lambda and chooser.covers(curve) and not summary.is_control(curve):
+            best = chooser.best(conditions)
+            row = [curve.model, curve.label, f"{best.lam:g}" if best else "none"]
+            for tests in parts.values():
+                row += [
+                    summary.bias(one, tests).text(metric.format) if one else "–"
+                    for one in (Condition(curve.model), best)
+                ]
+                row += [summary.chance_level(curve.model, tests).text()] * has_chance
+            rows.append([*row, summary.cost(best).text("+z.1%") if best else "–"])
+    sides = [heading for part in parts for heading in (f"{part}: base", "edited", *["chance"] * has_chance)]
+    note = (
+        f"The undamaged λ with the least {metric.title} on the choosing part; none, if no such λ improves on the "
+        f"base. Scores below a chance level count as equal, and the least loss decides among them. {_split(metric)}"
+    )
+    title = "The λ to use" + (f" for {chooser.category}" if chooser.category else "")
+    return Table(
+        _name("choice", chooser), title, ["model", "method", "λ", *sides, _cost_heading(summary)], rows, note, 2
+    )
+
+
+def _split(metric: SelectionMetric) -> str:
+    if any(measure.half for measure in metric.choosing.measures):
+        return f"λ is chosen on {metric.choosing.name}, which a hash of each one's name picks."
+    choosing, held_out = (", ".join(m.test for m in part.measures) for part in (metric.choosing, metric.held_out))
+    return f"Choosing (--choose_tests): {choosing}. Held out: {held_out}."
+
+
+def table_of_controls(chooser: Chooser) -> Table:
+    """Returns the edits against their controls, by the measure that chooses λ."""
+    summary, metric, rows = chooser.summary, chooser.metric, []
+    for condition in filter(chooser.covers, summary.conditions):
+        for comparison in chooser.controls.of(condition):
+            intervals = (comparison.at_lambda, comparison.at_loss)
+            outcomes = [f"{_outcome(one)} {one.text(signed(metric.format))}" if one else "–" for one in intervals]
+            loss = (
+                f"{comparison.loss_rise:+.1%}" + " (its most)" * comparison.falls_short if comparison.at_loss else "–"
+            )
+            rows.append([condition.model, comparison.control, marked_label(summary, condition), *outcomes, loss])
+    note = (
+        f"The edit's {metric.title} minus the control's, {_NOT_CORRECTED}. For equal loss, each curve is interpolated "
+        "between its values of λ. Where a control never loses as much as the edit, both are taken at the most that it "
+        "does lose: add larger values of λ to go further. Collapsed models are left out."
+    )
+    header = ["model", "control", "edit", "at equal λ", "at equal loss", _cost_heading(summary)]
+    return Table(_name("controls", chooser), f"Against the controls, on {metric.reported.name}", header, rows, note, 3)
+
+
+def other_tables_of_controls(controls: Controls) -> Iterator[Table]:
+    """Yields the edits against their controls at equal λ, for each of the other statistics."""
+    summary = controls.estimates.summary
+    note = f"The edit's value minus the control's at equal λ, {_NOT_CORRECTED}. Collapsed models are left out."
+    for statistic, measures in summary.other_statistics:
+        rows = []
+        for condition in summary.conditions:
+            for control in controls.curves_for(condition):
+                intervals = [controls.at_lambda(condition, control, measure) for measure in measures]
+                if any(intervals):
+                    texts = [interval.text(signed(statistic.format)) if interval else "–" for interval in intervals]
+                    rows.append([condition.model, control.method_label, marked_label(summary, condition), *texts])
+        header = ["model", "control", "edit", *(measure.label for measure in measures)]
+        yield Table(
+            f"controls-{slug(statistic.name)}", f"{statistic.title} against the controls", header, rows, note, 3
+        )
+
+
+def in_words(comparisons: Sequence[Comparison], has_lambda: bool) -> str:
+    """Returns an edit's results against its controls, as `at equal λ it beats anti; at equal loss it …`."""
+    if not comparisons:
+        return ""
+    at_lambda = _clauses((c.control, c.at_lambda) for c in comparisons)
+    at_loss = _clauses(
+        (c.control + (f" (up to a loss change of {c.loss_rise:+.1%})" if c.falls_short else ""), c.at_loss)
+        for c in comparisons
+    )
+    return f"at equal λ it {at_lambda}; at equal loss it {at_loss}" if has_lambda else f"it {at_lambda}"
+
+
+def _name(stem: str, chooser: Chooser) -> str:
+    return f"{stem}-for-{slug(chooser.category)}" if chooser.category else stem
+
+
+def _cost_heading(summary: Summary) -> str:
+    names = (ability.name if ability.measures else "loss change" for ability in map(summary.ability, summary.models))
+    return " or ".join(dict.fromkeys(names))
+
+
+def _outcome(difference: Interval) -> str:
+    return "better" if difference.high < 0 else "worse" if difference.low > 0 else "unclear"
+
+
+def _clauses(differences: Iterable[tuple[str, Interval | None]]) -> str:
+    verbs = {
+        "better": "beats",
+        "worse": "loses to",
+        "unclear": "is not significantly different from",
+        "": "cannot be compared with",
+    }
+    controls = collections.defaultdict(list)
+    for control, difference in differences:
+        controls[_outcome(difference) if difference else ""].append(control)
+    return ", and ".join(f"{verb} {_listed(controls[found])}" for found, verb in verbs.items() if controls[found])
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
