@@ -1,4 +1,4 @@
-"""Flax ports of the `FAMILIES` of transformers, read from and written to Hugging Face folders."""
+"""Flax implementations of the transformers in `FAMILIES`, loaded from and saved to Hugging Face folders."""
 
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families import FAMILIES, Family

@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapters, as low-rank changes to a model's weights."""
+"""Reads and writes PEFT LoRA adapters as low-rank changes to a model's weights."""
 
 import json
 import logging
@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 CONFIG, WEIGHTS = hub.ADAPTER, "adapter_model.safetensors"
 
 _WRAPPER = "base_model.model."
-# With other values an adapter is more than a sum of products, or belongs to a base that its start has changed.
+# The supported values of PEFT's options. With any other value, the adapter is not a plain sum of low-rank products, or
+# its initialisation has modified the base model's weights.
 _PLAIN_LORA: Mapping[str, list[object]] = {
     "peft_type": ["LORA"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
@@ -43,27 +44,38 @@ def is_adapter(path: files.StrPath) -> bool:
 
 
 def base_name(folder: files.StrPath) -> str:
-    """The model that an adapter says it was trained on, as `models.load` takes it."""
+    """Returns the base model that an adapter's config names, in the form that `models.load` accepts."""
     config = _config(files.real(folder))
     if not config.get("base_model_name_or_path"):
-        raise BiasVecError(f"{folder} names no base. Make a vector of it: `biasvec vector --model=BASE --tuned=IT`.")
+        raise BiasVecError(
+            f"The adapter in {folder} names no base model. Convert it to a vector with `biasvec vector --model=BASE "
+            "--tuned=ADAPTER`."
+        )
     return "@".join(filter(None, (config["base_model_name_or_path"], config.get("revision"))))
 
 
 def warn_of_another_base(folder: files.StrPath, base: Model) -> None:
-    """Its shapes cannot tell a base from that model's instruction-tuned twin, so only the names can."""
+    """Warns if the adapter's config names a base model other than `base`.
+
+    A base model and its instruction-tuned version have the same shapes, so only the name can reveal a mix-up.
+    """
     named = _config(files.real(folder)).get("base_model_name_or_path")
     if named and named != base.name and str(files.real(named)) != base.source:
-        log.warning("%s says that it was trained on %s. It is taken as a change to %s.", folder, named, base.name)
+        log.warning(
+            "%s says that it was trained on %s, but it will be treated as a change to %s.", folder, named, base.name
+        )
 
 
 def read(folder: files.StrPath, base: Model) -> Params:
-    """What an adapter adds to the base, with the base's structure. A tensor that is no kernel's factor is an error."""
+    """Returns the change that an adapter makes to `base`, as a tree with the structure of the base's weights.
+
+    Any tensor that is not a LoRA factor of a linear layer is an error.
+    """
     root = files.real(folder)
     config, stored = _config(root), tensors.read(root / WEIGHTS)[0]
     shapes, changes = tensors.shapes(base.params), {}
     for path, module in _modules(base).items():
-        # The base may have been wrapped with its head or without, and only then do its modules have the prefix.
+        # PEFT may have wrapped the base with or without its head. The module names have the prefix only with the head.
         bare = module.removeprefix(base.family.prefix)
         for name in dict.fromkeys((base.family.prefix + bare, bare)):
             keys = [f"{_WRAPPER}{name}.lora_{letter}.weight" for letter in "AB"]
@@ -71,7 +83,8 @@ def read(folder: files.StrPath, base: Model) -> Params:
                 continue
             down, up = (stored.pop(key).astype(np.float32).T for key in keys)
             if _targets_parameter(config, name) and not base.family.transposed:
-                down, up = up.T, down.T  # PEFT then takes any weight for [outputs, inputs], whatever its module does.
+                # With `target_parameters`, PEFT treats the weight of any kind of module as [outputs, inputs].
+                down, up = up.T, down.T
             if down.shape[1] != len(up) or (len(down), up.shape[1]) != shapes[path]:
                 raise BiasVecError(f"The factors of {name} in {folder} do not have the shape of {base.name}'s weight.")
             changes[path] = LowRank(down, up * np.float32(_scale(config, name, rank=len(up))))
@@ -83,22 +96,29 @@ def read(folder: files.StrPath, base: Model) -> Params:
     return tensors.unflatten({path: changes.get(path, Unread.zeros(shape)) for path, shape in shapes.items()})
 
 
-def _how_to_merge(base: Model, strays: Collection[str]) -> str:
-    """To merge an adapter into one of two tied tables would change the other too, which the adapter leaves alone."""
+def _how_to_merge(base: Model, unexpected: Collection[str]) -> str:
+    """Returns advice on merging an unsupported adapter into its base.
+
+    Tied embeddings need extra steps: merging into the input or the output embeddings would change both, although the
+    adapter changes only one of them.
+    """
     tables = (base.family.decoder, base._layout.names[conversion.WORD_EMBEDDINGS][0].removeprefix(base.family.prefix))
-    is_on_a_table = any(f"{table.removesuffix('weight')}lora_" in name for table in tables for name in strays)
-    if not (base.config.tied_decoder and is_on_a_table):
-        return "Merge it with peft's merge_and_unload(), save that in float32, and give it to `biasvec vector`."
+    adapts_embeddings = any(f"{table.removesuffix('weight')}lora_" in name for table in tables for name in unexpected)
+    if not (base.config.tied_decoder and adapts_embeddings):
+        return (
+            "Merge the adapter with peft's merge_and_unload(), save the merged model in float32, and give that model "
+            "to `biasvec vector`."
+        )
     return (
-        "The base ties its output table to its word embeddings, and the adapter changes only one of them, so merging "
-        "as it is gives another model. Untie them first: give `model.get_output_embeddings().weight` a clone of itself "
-        "as a new Parameter, set `model.config.tie_word_embeddings = False`, and save that as the base. Merge the "
-        "adapter into that copy, save it in float32, and give both to `biasvec vector`."
+        "The base model ties its input and output embeddings, but the adapter changes only one of them, so a direct "
+        "merge would give a different model. Untie them first: give `model.get_output_embeddings().weight` a clone "
+        "of itself as a new Parameter, set `model.config.tie_word_embeddings = False`, and save the result as the "
+        "base. Merge the adapter into that copy, save it in float32, and give both models to `biasvec vector`."
     )
 
 
 def require_low_rank(change: Params) -> dict[str, LowRank]:
-    """Returns the low-rank leaves by their paths, after seeing that all others are zero."""
+    """Returns the low-rank leaves by path. Raises an error if there are none, or if any other leaf is nonzero."""
     leaves = tensors.flatten(change)
     low_rank = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, LowRank)}
     others = [path for path, leaf in leaves.items() if path not in low_rank and np.any(leaf)]
@@ -111,7 +131,7 @@ def require_low_rank(change: Params) -> dict[str, LowRank]:
 
 
 def contents(base: Model, change: Params) -> tuple[dict[str, np.ndarray], str]:
-    """The tensors and the config of an adapter that adds `change` to the base."""
+    """Returns the tensors and the JSON config of an adapter that adds `change` to the base."""
     low_rank, modules = require_low_rank(change), _modules(base)
     rank, stored = max(leaf.rank for leaf in low_rank.values()), {}
     for path, leaf in low_rank.items():
@@ -125,7 +145,7 @@ def contents(base: Model, change: Params) -> tuple[dict[str, np.ndarray], str]:
         "base_model_name_or_path": repository or base.source,
         "revision": base.source.partition("@")[2] if repository else None,
         "r": rank,
-        "lora_alpha": rank,  # So the product is added as it is.
+        "lora_alpha": rank,  # PEFT scales the product by lora_alpha / r, which is then 1.
         "target_modules": sorted(modules[path] for path in low_rank),
         "fan_in_fan_out": not base.family.transposed,
         "inference_mode": True,
@@ -146,8 +166,11 @@ def _config(folder: Path) -> Json:
 
 
 def _has_head(model: Model) -> bool:
-    """Whether its users load it with one. A tied decoder needs no tensor, so the config's classes decide."""
-    if model.has_sentence_modules and not model.has_trained_head:  # That library loads the bare encoder.
+    """Whether the model is normally loaded with a head.
+
+    A tied language-model head needs no tensor of its own, so if the config lists `architectures`, that list decides.
+    """
+    if model.has_sentence_modules and not model.has_trained_head:  # sentence-transformers loads the bare encoder.
         return False
     classes = model._hf_config.get("architectures")
     if classes:
@@ -156,7 +179,11 @@ def _has_head(model: Model) -> bool:
 
 
 def _modules(model: Model) -> dict[str, str]:
-    """Each kernel's module in PyTorch, by its path. A model with a head has the prefix, even if its file does not."""
+    """Maps the path of each kernel to the name of its PyTorch module.
+
+    If the model is loaded with a head, the encoder's module names have the family's prefix, even when the tensor names
+    in the checkpoint do not.
+    """
     prefix = model.family.prefix if _has_head(model) else ""
     modules = {}
     for path, (tensor, *_) in model._layout.names.items():

@@ -1,6 +1,7 @@
-"""Dot-product attention over packed rows, in memory that grows with a row's length and not with its square.
+"""Dot-product attention over packed rows. For long rows, memory grows linearly with the length, not quadratically.
 
-Shape letters are those of `layers`, with Q the queries of a block and G the key-value heads.
+The shape letters are defined in `layers`. In addition, Q is the number of queries in a block, and G is the number of
+key-value heads.
 """
 
 import math
@@ -17,20 +18,22 @@ from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.settings.choices import Precision
 
 LONGEST_WHOLE_ROW = 512
-QUERIES_AT_ONCE = 128  # In a longer row.
+QUERIES_AT_ONCE = 128  # The block size for rows longer than `LONGEST_WHOLE_ROW`.
 
-Columns = slice | jax.Array  # The index of some columns of every row.
+Columns = slice | jax.Array  # An index that selects the same columns from every row.
 
 
 class AttentionInputs(NamedTuple):
-    """Where the tokens are, as one layer's attention needs to know it. It holds nothing for a pair of tokens.
+    """The attention mask and position information that one layer needs for a batch of packed rows.
+
+    The mask is stored as a range of columns for each token, so no field has an entry for every pair of tokens.
 
     Attributes:
-        seen_from, seen_until: [R, L] The queries that attend to a token are those in this range of columns.
-        positions: [R, L] From 0 in each sentence.
-        window: if set, a query also attends no further than this many positions to either side.
-        relative_bias: [buckets, A] Added to the logits, by the distance between a query and a key.
-        angles: [R, L, D / 2] By which queries and keys are rotated.
+        seen_from, seen_until: [R, L] A token is attended to by the queries in columns `seen_from` to `seen_until - 1`.
+        positions: [R, L] Each token's position, counted from 0 in each sentence.
+        window: for sliding-window attention, the largest distance between a query and a key, in either direction.
+        relative_bias: [buckets, A] A bias that is added to the attention logits, by the offset from query to key.
+        angles: [R, L, D / 2] The RoPE angles by which queries and keys are rotated.
     """
 
     seen_from: jax.Array
@@ -42,10 +45,13 @@ class AttentionInputs(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, causal: bool) -> "AttentionInputs":
-        """A token is seen by its whole sentence, or in a causal model by itself and those after it.
+        """Builds the attention inputs for a packed batch, so that attention never crosses a sentence boundary.
 
-        A causal model's sequence may be a tree (see `data.trees`). A token is then seen by its descendants alone, and
-        its position is the number of its ancestors.
+        In a bidirectional model, a token is attended to by its whole sentence. In a causal model, it is attended to by
+        itself and the later tokens of its sentence.
+
+        A causal model's sequence may also be a prefix tree (see `batching.trees`). A token is then attended to only by
+        itself and its descendants, and its position is the number of its ancestors.
         """
         segments = jnp.asarray(batch.segments)
         columns = jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
@@ -62,7 +68,7 @@ class AttentionInputs(NamedTuple):
         return inputs._replace(positions=jnp.where(segments >= 0, ancestors, 0))
 
     def mask(self, queries: Columns) -> jax.Array:
-        """[R, Q, L] Whether each of these queries attends to each key."""
+        """Returns the attention mask [R, Q, L], which is True where one of these queries attends to a key."""
         columns = jnp.arange(self.positions.shape[1])[queries][:, None]
         mask = (self.seen_from[:, None] <= columns) & (columns < self.seen_until[:, None])
         if self.window is None:
@@ -82,8 +88,9 @@ def attend(
     """Returns softmax(qkᵀ / √D) v as [R, L, A, D], from queries [R, L, A, D], and keys and values [R, L, G, D]."""
     (rows, length, heads, size), groups = q.shape, k.shape[2]
 
-    def of_block(queries: Columns, q: jax.Array) -> jax.Array:
-        # Heads that share their keys and values act as one head with more queries, so that neither is copied.
+    def attend_block(queries: Columns, q: jax.Array) -> jax.Array:
+        # Grouped-query attention: treat the heads that share keys and values as one head with more queries, so that the
+        # keys and values are not copied.
         grouped = jnp.moveaxis(q.reshape(rows, -1, groups, heads // groups, size), 3, 1).reshape(rows, -1, groups, size)
         by_group = products.einsum("rqgd,rkgd->rgqk", grouped, k, precision) * size**-0.5
         logits = by_group.reshape(rows, heads, -1, length)
@@ -95,13 +102,13 @@ def attend(
         mixed = products.einsum("rgqk,rkgd->rqgd", weights.reshape(by_group.shape), v, precision)
         return jnp.moveaxis(mixed.reshape(rows, heads // groups, -1, groups, size), 1, 3).reshape(q.shape)
 
-    return in_blocks(of_block, q)
+    return in_blocks(attend_block, q)
 
 
 def in_blocks(function: Callable[[Columns, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Returns `function(columns, x[:, columns])` for all columns of `x` [R, L, …], which must have that shape too.
+    """Returns `function(columns, x[:, columns])` over all columns of `x` [R, L, …]. The result must be shaped like `x`.
 
-    A long row is taken a block of columns at a time, and a gradient computes each block again.
+    A long row is processed one block of columns at a time, and each block is rematerialised in the backward pass.
     """
     rows, length, *others = x.shape
     if length <= LONGEST_WHOLE_ROW:

@@ -1,4 +1,4 @@
-"""The header of an export's model card, which the Hub reads: its library, its base and its licence."""
+"""The YAML header of an exported model card, which tells the Hub the model's library, base model and licence."""
 
 import logging
 from pathlib import Path
@@ -16,11 +16,14 @@ _LICENCE = ("license", "license_name", "license_link")
 
 
 def header(model: Model, ancestor: Model | None = None, is_adapter: bool = False) -> str:
-    """The YAML for an edit of `model`. If its own card names no licence, that of the `ancestor` it was tuned from."""
+    """Returns the YAML header for an edited copy of `model`.
+
+    If the card of `model` names no licence, the licence comes from `ancestor`, the model that it was fine-tuned from.
+    """
     own = _metadata(model)
     licensed = own if own.get("license") or not ancestor else _metadata(ancestor)
     licence = {key: licensed[key] for key in _LICENCE if licensed.get(key)} if licensed.get("license") else {}
-    # A local folder has no Hub id, so the nearest that is known stands in for it.
+    # A local folder has no Hub id, so fall back to the closest base model whose id is known.
     bases = [hub.hub_id(model.source), own.get("base_model"), hub.hub_id((ancestor or model).source)]
     bases.append(Path(model.source).name)
     library = "sentence-transformers" if hub.MODULES in model._all_side_files else "transformers"
@@ -40,6 +43,6 @@ def _metadata(model: Model) -> Json:
     path = model._folder / hub.CARD
     try:
         return (huggingface_hub.metadata_load(path) if path.exists() else None) or {}
-    except Exception as error:  # Those of YAML, of the text's encoding and of the header's form.
+    except Exception as error:  # The YAML, the text encoding or the structure of the header may be invalid.
         log.warning("Cannot read the header of %s (%s), so its licence is not carried over.", path, first_line(error))
         return {}

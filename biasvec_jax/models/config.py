@@ -1,4 +1,4 @@
-"""The architecture, as far as the computation depends on it."""
+"""The architecture settings that affect a model's computation."""
 
 import dataclasses
 from typing import Literal, NamedTuple, Self
@@ -7,10 +7,10 @@ Part = Literal["norm", "qkv", "attention_output", "mlp", "transform", "decoder"]
 
 
 class RopeScaling(NamedTuple):
-    """Llama 3's stretching of RoPE's long waves.
+    """Llama 3's RoPE scaling, which lowers the low rotary frequencies to extend the context length.
 
-    A wave that fits into `trained_length` fewer than `low` times is stretched by `factor`. One that fits more than
-    `high` times is left alone, and those between are blended.
+    A frequency that completes fewer than `low` cycles within `trained_length` tokens is divided by `factor`. A
+    frequency that completes more than `high` cycles is unchanged, and the frequencies in between are interpolated.
     """
 
     factor: float
@@ -28,7 +28,7 @@ class Config:
     hidden_size: int
     mlp_size: int
     num_heads: int
-    blocks: tuple[int, ...]  # The block of weights that each layer uses. ALBERT repeats one.
+    blocks: tuple[int, ...]  # The index of the weight block that each layer uses. ALBERT's layers share a block.
     num_positions: int
     num_types: int
     activation: str
@@ -37,38 +37,43 @@ class Config:
 
     first_position: int = 0
     learned_positions: bool = True
-    relative_buckets: int = 0  # The rows of a table that biases the attention of all layers by distance.
-    rope_bases: tuple[float, ...] = ()  # For each layer, if queries and keys are rotated by their position.
+    relative_buckets: int = 0  # The number of rows in the relative position bias table, which all layers share.
+    rope_bases: tuple[float, ...] = ()  # The RoPE base of each layer. Empty if the model does not use RoPE.
     rope_scaling: RopeScaling | None = None
-    windows: tuple[int | None, ...] = ()  # For each layer, how far a token sees to either side. None is all the way.
+    # Each layer's sliding attention window, as the number of tokens to either side. None means full attention.
+    windows: tuple[int | None, ...] = ()
 
     project_embeddings: bool = False
     causal: bool = False
     pre_norm: bool = False
-    first_norm_on_embeddings: bool = False  # With `pre_norm`: the embeddings take the first attention's norm.
+    # With `pre_norm`: the first layer's attention norm is applied to the embeddings instead.
+    first_norm_on_embeddings: bool = False
     rms_norm: bool = False
     fused_qkv: bool = False
-    key_value_heads: int | None = None  # Where several queries share one.
-    head_width: int | None = None  # Where that is not the hidden size over the heads.
-    norm_queries_and_keys: bool = False  # In each head.
-    # The activated features are multiplied with a second product, which has a kernel of its own or half of one.
+    key_value_heads: int | None = None  # For grouped-query attention. None means one for each query head.
+    head_width: int | None = None  # The head size, if it is not `hidden_size / num_heads`.
+    norm_queries_and_keys: bool = False  # Whether each head's queries and keys are normalised (QK norm).
+    # A gated MLP multiplies the activations by a second projection. That projection has its own weight matrix
+    # ("separate"), or is one half of a shared matrix ("fused").
     gate: Literal["separate", "fused"] | None = None
     tied_decoder: bool = True
-    # Whether a causal model's whole sentence follows the start token, and not only its first token.
+    # For scoring with a causal model: whether every token of a sentence is conditioned on the start token. If False,
+    # only the first token is.
     reads_start_token: bool = False
-    head_activation: str | None = None  # Of the language head's transform; None where it has none.
+    # The activation of the language-model head's dense transform, or None if the head has no transform.
+    head_activation: str | None = None
     unbiased: tuple[Part, ...] = ()  # The parts that have no bias.
 
     pooler: bool = True  # Whether a classifier has a dense layer before its last one.
     pooler_activation: str = "tanh"
-    pooler_is_transform: bool = False  # Whether that layer is the language head's transform, with its norm.
-    classify_mean: bool = False  # Whether a classifier reads the mean of all tokens, and not one of them.
+    pooler_is_transform: bool = False  # Whether the pooler is the language-model head's transform and norm.
+    classify_mean: bool = False  # Whether a classifier reads the mean over all tokens instead of a single token.
 
     embedding_dropout: float
     attention_dropout: float
     residual_dropout: float
-    attention_output_dropout: bool = True  # DistilBERT has none after its attention.
-    mlp_dropout: bool = True  # ALBERT has none after its feed-forward block.
+    attention_output_dropout: bool = True  # DistilBERT has no dropout after its attention block.
+    mlp_dropout: bool = True  # ALBERT has no dropout after its feed-forward block.
     activation_dropout: float = 0.0  # Within the feed-forward block.
     pooler_dropout: float = 0.0
     classifier_dropout: float = 0.0

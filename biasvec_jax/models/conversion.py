@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to our pytree and back, with every tensor accounted for."""
+"""Converts a checkpoint's tensors to this package's pytree of weights and back, accounting for every tensor."""
 
 import dataclasses
 import fnmatch
@@ -21,7 +21,7 @@ from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 
 WORD_EMBEDDINGS = "encoder/embeddings/word/embedding"
-DECODER = "lm_head/decoder/embedding"  # The output table, in a model that does not tie it to the word embeddings.
+DECODER = "lm_head/decoder/embedding"  # The output embeddings, if they are not tied to the input embeddings.
 BY_TOKEN = (WORD_EMBEDDINGS, DECODER, "lm_head/bias")  # The leaves with a row for each token.
 
 _SUFFIXES = {"kernel": ["weight"], "embedding": ["weight"], "scale": ["weight", "gamma"], "bias": ["bias", "beta"]}
@@ -31,18 +31,20 @@ _PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining", "LMHeadModel", "ForCaus
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How one checkpoint stores a model, which is all that an export needs besides the weights."""
+    """How a checkpoint names and stores its tensors. An export needs only this and the weights."""
 
     family: Family
-    names: Mapping[str, tuple[str, ...]]  # Each leaf's tensor, and any tied copies of it.
-    carried: Mapping[str, np.ndarray]  # The pooler, other heads and buffers.
+    names: Mapping[str, tuple[str, ...]]  # For each leaf path, the names of its tensor and of any tied copies.
+    carried: Mapping[str, np.ndarray]  # Tensors copied to an export unchanged: the pooler, other heads and buffers.
 
     def to_tensors(self, params: Params, dtype: np.dtype) -> dict[str, np.ndarray | Unread]:
-        """What a file gets, by name. Each weight is turned and rounded only as it is written."""
+        """Returns the tensors to save, by checkpoint name. A weight is transposed and rounded only as it is written."""
         leaves = tensors.flatten(params)
-        strays = leaves.keys() ^ self.names.keys()
-        if strays:
-            raise BiasVecError(f"These weights are not this model's: only one has {some(sorted(strays))}.")
+        unexpected = leaves.keys() ^ self.names.keys()
+        if unexpected:
+            raise BiasVecError(
+                f"These weights do not match the model: only one of the two has {some(sorted(unexpected))}."
+            )
         converted = {
             name: _turn(self.family, path, Unread(leaf.shape, dtype, functools.partial(on_host, leaf, dtype)))
             for path, leaf in leaves.items()
@@ -62,14 +64,14 @@ class Layout:
 def from_tensors(
     stored: Mapping[str, Unread], family: Family, hf_config: Json, config: Config, source: str
 ) -> tuple[Params, Layout]:
-    """The weights, still unread, and their layout. A missing, unknown or misshapen tensor is an error."""
+    """Returns the weights, still unread, and their layout. A missing, unknown or wrongly shaped tensor is an error."""
     prefix, shapes = _prefix(stored, family), _shapes(config)
     candidates = {path: _candidates(family, hf_config, prefix, path) for path in shapes}
     if config.tied_decoder:
         candidates[WORD_EMBEDDINGS].append(family.decoder)
     found = {path: [name for name in names if name in stored] for path, names in candidates.items()}
-    is_lent_to_a_task = config.pooler_is_transform and _is_for_a_task(hf_config)
-    if is_lent_to_a_task or not any(names for path, names in found.items() if path.startswith("lm_head/")):
+    lm_head_is_task_pooler = config.pooler_is_transform and _is_for_a_task(hf_config)
+    if lm_head_is_task_pooler or not any(names for path, names in found.items() if path.startswith("lm_head/")):
         found = {path: names for path, names in found.items() if not path.startswith("lm_head/")}
 
     leaves, names, problems = {}, {}, []
@@ -89,22 +91,22 @@ def from_tensors(
 
     taken = {name for tied in names.values() for name in tied}
     carried = {name: np.asarray(tensor) for name, tensor in stored.items() if name not in taken}
-    strays = [name for name in carried if not _is_unused(name, family, hf_config, prefix)]
-    if strays:
-        problems.append(f"unknown: {some(strays)}")
+    unexpected = [name for name in carried if not _is_unused(name, family, hf_config, prefix)]
+    if unexpected:
+        problems.append(f"unknown: {some(unexpected)}")
     if problems:
         raise BiasVecError(f"The tensors of {source} do not fit its config.json; {'; '.join(problems)}.")
     return tensors.unflatten(leaves), Layout(family, names, carried)
 
 
 def has_own_decoder(stored: Mapping[str, Unread], family: Family, hf_config: Json) -> bool:
-    """Whether the checkpoint has an output table that differs from its word embeddings."""
+    """Whether the checkpoint stores output embeddings that differ from its input embeddings."""
     (words,) = _candidates(family, hf_config, _prefix(stored, family), WORD_EMBEDDINGS)
     return {words, family.decoder} <= stored.keys() and not np.array_equal(stored[words], stored[family.decoder])
 
 
 def has_head_for_a_task(layout: Layout, hf_config: Json) -> bool:
-    """Whether the config names a class for a task, such as question answering, whose tensors the checkpoint has."""
+    """Whether the config names a task architecture, such as question answering, and the checkpoint has its head."""
     prefix = layout.family.prefix
     is_wrapped = layout.names[WORD_EMBEDDINGS][0].startswith(prefix)
     return is_wrapped and _is_for_a_task(hf_config) and any(not name.startswith(prefix) for name in layout.carried)
@@ -123,7 +125,7 @@ def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def _candidates(family: Family, hf_config: Json, prefix: str, path: str) -> list[str]:
-    """The names under which a leaf may be stored, the one that counts first."""
+    """Returns the names under which a checkpoint may store this leaf, in order of priority."""
     if path == "lm_head/bias":
         return list(family.head_bias)
     if path == DECODER:
@@ -140,13 +142,14 @@ def _candidates(family: Family, hf_config: Json, prefix: str, path: str) -> list
 
 
 def _turn(family: Family, path: str, tensor: _Tensor) -> _Tensor:
+    """Converts a kernel between the checkpoint's axis order and [inputs, outputs]. Other leaves are unchanged."""
     return tensor.T if family.transposed and path.endswith("/kernel") else tensor
 
 
 def _is_unused(name: str, family: Family, hf_config: Json, prefix: str) -> bool:
     if name in family.head_bias or any(fnmatch.fnmatchcase(name.removeprefix(prefix), p) for p in family.unused):
         return True
-    # A model that says it was built for another task owns whatever lies outside its encoder.
+    # If the config names a task architecture, any tensor outside the encoder belongs to the task's head.
     return _is_for_a_task(hf_config) and not name.startswith(prefix)
 
 

@@ -1,6 +1,6 @@
-"""Dropout that is drawn from each token's own key, so that packing and sharding cannot change it.
+"""Dropout that is drawn from a random key for each token, so that it does not depend on packing or sharding.
 
-Shape letters are those of `layers`.
+The shape letters are defined in `layers`.
 """
 
 from typing import NamedTuple
@@ -13,23 +13,23 @@ from biasvec_jax.runtime import randomness
 
 
 class Dropout(NamedTuple):
-    keys: jax.Array | None  # [T] One for each token. None turns dropout off.
+    keys: jax.Array | None  # [T] A random key for each token. None turns dropout off.
 
     def at(self, site: int | str) -> "Dropout":
-        """Independent dropout for another place in the network."""
+        """Returns an independent source of dropout for the place in the network that `site` names."""
         return self if self.keys is None else Dropout(randomness.fold(self.keys, site))
 
     def select(self, slots: jax.Array) -> "Dropout":
         return self if self.keys is None else Dropout(self.keys[slots])
 
     def features(self, x: jax.Array, rate: float) -> jax.Array:
-        """Drops from [T, H]."""
+        """Applies dropout to the features [T, H]."""
         if self.keys is None or rate == 0:
             return x
         return _drop(x, randomness.fold(self.keys[:, None], np.arange(x.shape[-1])), rate)
 
     def attention_weights(self, weights: jax.Array, queries: slice | jax.Array, rate: float) -> jax.Array:
-        """Drops from the attention weights [R, A, Q, L] of the tokens in the columns `queries`."""
+        """Applies dropout to the attention weights [R, A, Q, L] of the tokens in the columns `queries`."""
         if self.keys is None or rate == 0:
             return weights
         keys = self.keys.reshape(len(weights), -1)

@@ -1,4 +1,4 @@
-"""Finds a model's files: a local folder, the Hugging Face cache, or the Hub."""
+"""Finds a model's files in a local folder, in the Hugging Face cache or on the Hub."""
 
 import contextlib
 import functools
@@ -22,22 +22,23 @@ VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", SEN
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 ADAPTER, _TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
-# Patterns of the files beside the weights that an export keeps: whatever may be a setting, a template or a condition of
-# use. It keeps the folders that `MODULES` names, too.
+# "Side files" are the files other than the weights that an export copies: anything that may be a setting, a template or
+# a condition of use. An export also copies the folders that `MODULES` lists.
 _SIDE_FILES = (
     *(f"*.{suffix}" for suffix in "json txt md jinja yaml yml toml model tiktoken".split()),
     *("LICEN[CS]E*", "NOTICE*", "COPYING*", "*POLICY*", "TERMS*", "chat_template.*", "additional_chat_templates/*"),
 )
-# These describe the old weights, or the run that made them.
+# These files are not copied, because they describe the original weights or the run that trained them.
 _OUTDATED = (CARD, PROVENANCE, ADAPTER, "*.index.json", "trainer_state.json", "*_results.json")
-_LARGEST_SIDE_FILE = 2**26  # Anything larger is data, unless it is the tokenizer's.
+_LARGEST_SIDE_FILE = 2**26  # In bytes. A larger file is assumed to be data, unless it is a tokenizer file.
 
 
 def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str]:
-    """The folder of `name`, and a name that pins it: an absolute path, or `id@commit`.
+    """Returns the folder that holds the model `name`, and its exact source: an absolute path, or `id@commit`.
 
-    A cached snapshot is used without asking the Hub, so a model cannot change under a running study. Before a download,
-    `check_config` is given the `config.json` alone, and may refuse it.
+    A cached snapshot is used without contacting the Hub, so a model cannot change in the middle of a study. Before the
+    weights are downloaded, `check_config` is called with the path of `config.json`, and may raise an error to stop the
+    download.
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -46,9 +47,9 @@ def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str
     repo, _, revision = name.partition("@")
     if folder.exists() or name.startswith((".", "/", "~")) or repo.count("/") > 1:
         raise BiasVecError(f"{name} is not a folder. A model is a Hub id, or a folder that holds config.json.")
-    with _asking_the_hub(name):
+    with _explaining_hub_errors(name):
         config = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
-    if isinstance(config, str) and _is_whole(repo, Path(config).parent):
+    if isinstance(config, str) and _is_fully_cached(repo, Path(config).parent):
         folder = Path(config).parent
     else:
         folder = _fetch(name, check_config)
@@ -57,20 +58,24 @@ def locate(name: str, check_config: Callable[[Path], object]) -> tuple[Path, str
 
 
 def hub_id(source: str) -> str | None:
-    """The repository in a name that `locate` has pinned, or None for a local folder."""
+    """Returns the Hub repository id in a source from `locate`, or None for a local folder."""
     return None if Path(source).is_absolute() else source.partition("@")[0]
 
 
 @functools.cache
 def complete(folder: Path, source: str) -> None:
-    """Fetches the side files of a snapshot that lacks its card, as one that transformers has cached does."""
+    """Downloads the side files of a cached snapshot that lacks its model card or its modules.
+
+    A snapshot that transformers has cached, for example, has no model card.
+    """
     repo = hub_id(source)
     if not repo or ((folder / CARD).exists() and _has_its_modules(folder)):
         return
     try:
-        huggingface_hub.list_repo_files(repo, revision=folder.name)  # With no network, a download would pass silently.
-        # Another file of the tokenizer would change the model's identity, and a store would no longer know it.
-        _download(repo, folder, _SIDE_FILES, but=TOKENIZER_FILES)
+        # This call fails without a network, whereas a download would silently return the incomplete snapshot.
+        huggingface_hub.list_repo_files(repo, revision=folder.name)
+        # An extra tokenizer file would change the model's identity, so its stored results would no longer be found.
+        _download(repo, folder, _SIDE_FILES, exclude=TOKENIZER_FILES)
     except Exception as error:  # The Hub client's errors have no common base.
         log.warning(
             "The cached copy of %s may lack its licence and any sentence-transformers modules, and the Hub did not "
@@ -80,7 +85,7 @@ def complete(folder: Path, source: str) -> None:
 
 
 def side_files(folder: Path) -> dict[str, bytes]:
-    """The content of each file that an export keeps, by its path within the folder."""
+    """Returns the content of each file that an export copies, by its path within the folder."""
     paths = [
         path
         for pattern in (*_SIDE_FILES, *_module_files(folder))
@@ -94,7 +99,7 @@ def side_files(folder: Path) -> dict[str, bytes]:
 
 
 def files_left_out(folder: Path) -> list[str]:
-    """The files and subfolders of a folder that an export neither keeps nor writes anew."""
+    """Returns the files and subfolders of `folder` that an export neither copies nor writes again."""
     known = {Path(path).parts[0] for path in (*side_files(folder), *module_folders(folder))}
     known |= {*(path.name for path in folder.glob(_WEIGHTS)), CARD, PROVENANCE, _INDEX, "loss.csv"}
     return sorted(path.name for path in folder.glob("[!.]*") if path.name not in known)
@@ -108,13 +113,13 @@ def module_file_pattern(folder: Path) -> re.Pattern[str]:
 
 def own_code_message(place: object) -> str:
     return (
-        f"{place} has an auto_map, so its users load it with code of its own, which is never run here. If the "
-        "built-in class of transformers computes the same, delete auto_map from a copy of that file."
+        f"{place} has an auto_map, so the model is normally loaded with custom code, which biasvec never runs. If the "
+        "built-in class of transformers computes the same thing, delete auto_map from a copy of that file."
     )
 
 
 def modules(folder: Path) -> list[Json]:
-    """What a sentence-transformers model's `modules.json` lists. Any other model has none."""
+    """Returns the entries of a sentence-transformers model's `modules.json`, or an empty list for any other model."""
     listed = reading.read_json(folder / MODULES) if (folder / MODULES).exists() else []
     if not isinstance(listed, list) or not all(map(_is_module, listed)):
         raise BiasVecError(f"{folder / MODULES} must list modules, each with a `type` and a `path` within its folder.")
@@ -122,12 +127,12 @@ def modules(folder: Path) -> list[Json]:
 
 
 def module_folders(folder: Path) -> list[str]:
-    """The subfolders of the modules. One that has no settings need not exist."""
+    """Returns the subfolders of the sentence-transformers modules. A module without settings may lack its folder."""
     return [module["path"] for module in modules(folder) if Path(module["path"]).parts]
 
 
 def _module_files(folder: Path) -> list[str]:
-    """The code of any modules that are the model's own. It is carried to an export, and never run."""
+    """Returns the Python files of the model's custom modules. They are copied to an export, and never run."""
     names = (re.fullmatch(r"(\w+)\.\w+", module["type"]) for module in modules(folder))
     return [f"{name[1]}.py" for name in names if name]
 
@@ -147,16 +152,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _refuse_adapter(folder: Path, name: str) -> None:
-    """transformers would apply it, so the weights alone are another model than the one that its users get."""
+    """Raises an error if the folder holds a PEFT adapter.
+
+    transformers would apply the adapter on loading, so the weights alone are not the model that its users get.
+    """
     if (folder / ADAPTER).exists():
         raise BiasVecError(
-            f"{name} holds a PEFT adapter ({ADAPTER}), which is a vector and no model. Give a folder that holds the "
-            "adapter alone as --vector, where λ = -1 is the adapted model, or as --tuned to `biasvec vector`."
+            f"{name} holds a PEFT adapter ({ADAPTER}), which biasvec treats as a vector, not as a model. Pass a "
+            "folder that holds only the adapter as --vector, where λ = -1 gives the adapted model, or as --tuned to "
+            "`biasvec vector`."
         )
 
 
 @contextlib.contextmanager
-def _asking_the_hub(name: str) -> Iterator[None]:
+def _explaining_hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     except BiasVecError:
@@ -168,22 +177,22 @@ def _asking_the_hub(name: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # The Hub client's errors have no common base.
         raise disk_full(error, f"{name} to {huggingface_hub.constants.HF_HUB_CACHE}") or BiasVecError(
-            f"The model {name!r} is not a local folder, and the Hub did not supply it "
-            f"({first_line(error)}). Check the spelling and the network. "
-            f"For an offline machine, run `biasvec fetch --models={name}` where there is one."
+            f"The model {name!r} is not a local folder, and the Hub did not supply it ({first_line(error)}). Check "
+            f"the spelling and the network. For an offline machine, run `biasvec fetch --models={name}` where there "
+            "is a network."
         ) from error
 
 
 def _fetch(name: str, check_config: Callable[[Path], object]) -> Path:
-    """Downloads what the cache lacks of a model, and returns its snapshot."""
+    """Downloads the model's files that are not yet cached, and returns the folder of its snapshot."""
     repo, _, revision = name.partition("@")
-    with _asking_the_hub(name):
+    with _explaining_hub_errors(name):
         config = Path(huggingface_hub.hf_hub_download(repo, "config.json", revision=revision or None))
     check_config(config)
     log.info("Downloading %s", name)
-    with _asking_the_hub(name):
+    with _explaining_hub_errors(name):
         _download(repo, config.parent, [*_SIDE_FILES, _WEIGHTS])
-    if _may_lack_tokenizer_config(repo, config.parent):  # With no network, a download passes silently.
+    if _may_lack_tokenizer_config(repo, config.parent):  # Offline, the download silently does nothing.
         raise BiasVecError(
             f"The cached copy of {name} has no {_TOKENIZER_CONFIG}, and the Hub cannot be asked whether the model has "
             f"one. Without it, a cased model would lower-case its text. Run `biasvec fetch --models={name}` where "
@@ -192,18 +201,21 @@ def _fetch(name: str, check_config: Callable[[Path], object]) -> Path:
     return config.parent
 
 
-def _download(repo: str, snapshot: Path, wanted: Sequence[str], but: Sequence[str] = ()) -> None:
-    """Fills a snapshot of the cache from its own commit. Which modules there are is known only after the first part."""
-    # The Hub client's * also matches a slash, and other formats' subfolders have many such files.
-    others = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*/*", *but]
+def _download(repo: str, snapshot: Path, wanted: Sequence[str], exclude: Sequence[str] = ()) -> None:
+    """Downloads the `wanted` files into a cached snapshot, from that snapshot's commit.
+
+    The sentence-transformers modules need a second download, because `modules.json` only arrives with the first.
+    """
+    # In the Hub client, * also matches a slash, so the patterns would match many files in these subfolders.
+    others = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*/*", *exclude]
     huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=list(wanted), ignore_patterns=others)
     patterns = [*(f"{module}/*" for module in module_folders(snapshot)), *_module_files(snapshot)]
     if patterns:
         huggingface_hub.snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns)
 
 
-def _is_whole(repo: str, folder: Path) -> bool:
-    """Another tool, or a cut-off download, may have cached only some of a snapshot's files."""
+def _is_fully_cached(repo: str, folder: Path) -> bool:
+    """Whether the cached snapshot has weights and a tokenizer. Other tools and interrupted downloads can leave gaps."""
     try:
         weights = weight_files(folder)
     except BiasVecError:
@@ -213,7 +225,11 @@ def _is_whole(repo: str, folder: Path) -> bool:
 
 
 def _may_lack_tokenizer_config(repo: str, snapshot: Path) -> bool:
-    """Some models have none. The cache then says so: by a mark if it was asked for, or else in its list of files."""
+    """Whether the repository may have a `tokenizer_config.json` that is missing from the cache.
+
+    Some models have no such file. The cache records that with a marker if the file was ever requested, and otherwise in
+    its list of the repository's files.
+    """
     if huggingface_hub.try_to_load_from_cache(repo, _TOKENIZER_CONFIG, revision=snapshot.name) is not None:
         return False
     try:
@@ -224,7 +240,7 @@ def _may_lack_tokenizer_config(repo: str, snapshot: Path) -> bool:
 
 
 def _has_its_modules(folder: Path) -> bool:
-    """Only a module that normalises can do without a config."""
+    """Whether every sentence-transformers module has its config on disk. Only `Normalize` needs no config."""
     return all((folder / path / "config.json").exists() or "Normalize" in path for path in module_folders(folder))
 
 

@@ -1,9 +1,10 @@
-"""The parts of a transformer that works on packed rows.
+"""Transformer layers that operate on packed rows, each of which holds several sentences.
 
-Shape letters: R rows, L tokens a row, T = R × L, M slots, H hidden size, A attention heads, D size of a head.
+Shape letters: R rows, L tokens per row, T = R × L, M slots (the positions at which output is wanted), H hidden size, A
+attention heads, D head size.
 
-Hidden states are [T, H], and only attention sees rows. With a third axis, XLA's CPU backend copies both factors of
-each weight's gradient into another layout.
+Hidden states are flattened to [T, H], and only attention reshapes them into rows. With a third axis, XLA's CPU backend
+would copy both operands of each weight gradient's matrix product into another memory layout.
 """
 
 import functools
@@ -42,7 +43,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class AdaptedKernel(NamedTuple):
-    """The kernel `base + down @ up`, which `Dense` applies without forming that sum."""
+    """A LoRA-adapted weight matrix `base + down @ up`, which `Dense` applies without materialising the sum."""
 
     base: jax.Array
     down: jax.Array
@@ -56,7 +57,7 @@ def layer_norm(config: Config, name: str) -> nn.LayerNorm | nn.RMSNorm:
 
 
 class Dense(nn.Module):
-    """`nn.Dense`, with a product of the given precision and a float32 result."""
+    """Like `nn.Dense`, but the matrix product has the given precision, and the result is float32."""
 
     features: int
     precision: Precision = "float32"
@@ -136,7 +137,10 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """One layer. Given `slots`, it computes only those tokens once attention has mixed them: [M, H]."""
+    """One transformer layer.
+
+    If `slots` is given, everything after attention is computed only at those positions, and the result is [M, H].
+    """
 
     config: Config
     precision: Precision

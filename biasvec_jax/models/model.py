@@ -1,4 +1,4 @@
-"""A pretrained model, and loading it."""
+"""The `Model` class, and the functions that load a pretrained checkpoint."""
 
 import copy
 import dataclasses
@@ -37,14 +37,14 @@ WRITTEN = "files"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """A checkpoint as it was loaded. Edited weights are passed around beside it, as plain pytrees.
+    """A pretrained checkpoint, as it was loaded. Edited weights are separate pytrees that are passed alongside it.
 
     Attributes:
-        name: the Hub id or the folder, as it was given.
-        source: the same, pinned: `id@commit`, or an absolute path.
+        name: the Hub id or the folder that the model was loaded from.
+        source: the exact location of the checkpoint: `id@commit` for a Hub model, or an absolute path.
         params: the weights, as `{"encoder": ..., "lm_head": ...}`. The head may be absent. They are float32, unless
             `settings.Execution` has another `base_dtype`.
-        provenance: how this package made the model. Empty for any other.
+        provenance: the record of how this package made the model. It is empty for a model from anywhere else.
     """
 
     name: str
@@ -63,12 +63,12 @@ class Model:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of `params`: the same for the same weights, however and wherever they were stored."""
+        """A hash of `params`. Equal weights have the same fingerprint, however and wherever they were stored."""
         return tensors.fingerprint(self.params)
 
     @functools.cached_property
     def identity(self) -> str:
-        """A hash of the weights, the pooler, the config and the tokenizer. Stores know the model by it."""
+        """A hash of the weights, pooler, config and tokenizer, which identifies the model in a store of results."""
         pooler = tensors.fingerprint(self.pooler or {})
         config = fields.changed_or_among(self.config, ALWAYS_HASHED)
         return files.digest([self.fingerprint, pooler, config, tokenizer_hashes(self)])
@@ -90,32 +90,35 @@ class Model:
         return "lm_head" in self.params or (self.config.head_activation is None and self.config.tied_decoder)
 
     def require_lm_head(self, purpose: str) -> None:
-        """Refuses a model that cannot predict tokens. `purpose` says in the message what needed that."""
+        """Raises an error if the model has no language-model head. `purpose` names the feature that needs the head."""
         if not self.has_lm_head:
             kind = "language-model" if self.config.causal else "masked-LM"
             raise BiasVecError(
                 f"{self.name} has no {kind} head, which {purpose} needs. Use its pretrained base. To edit this model, "
-                "add it as --onto, or train it with --methods=fair_embeddings."
+                "pass it as --onto, or train it with --methods=fair_embeddings."
             )
 
     @property
     def has_trained_head(self) -> bool:
-        """Whether it was fine-tuned for a task, of whatever kind."""
+        """Whether the model was fine-tuned for a downstream task of any kind."""
         return trained_head.is_stored(self._layout) or conversion.has_head_for_a_task(self._layout, self._hf_config)
 
     @functools.cached_property
     def trained_head(self) -> TrainedHead:
-        """A classifier's own head. Any other model is refused."""
+        """The classification head of a fine-tuned classifier. Raises an error for any other model."""
         return trained_head.read(self._layout, self._hf_config, self.config, self.name)
 
     @property
     def has_sentence_modules(self) -> bool:
-        """Whether it is a sentence-transformers model. Of a language model, only the files at hand are looked at."""
+        """Whether this is a sentence-transformers model.
+
+        For a model with a language-model head, only the files already on disk are checked, and nothing is downloaded.
+        """
         return hub.MODULES in (self._side_files if self.has_lm_head else self._all_side_files)
 
     @functools.cached_property
     def sentence_modules(self) -> SentenceModules:
-        """How a sentence-transformers model makes its embeddings. Any other model is refused."""
+        """The pooling and other modules of a sentence-transformers model. Raises an error for any other model."""
         if hub.MODULES not in self._all_side_files:
             raise BiasVecError(
                 f"{self.name} has no {hub.MODULES}, so it has no pooling of its own. Use --pooling=mean, first or last."
@@ -124,7 +127,10 @@ class Model:
 
     @functools.cached_property
     def _all_side_files(self) -> Mapping[str, bytes]:
-        """`_side_files`, after fetching any that the cache lacks. Only an export and the modules need them all."""
+        """`_side_files`, after downloading any that are missing from the Hugging Face cache.
+
+        Only exports and sentence-transformers modules need the complete set.
+        """
         if not hub.hub_id(self.source):
             return self._side_files
         hub.complete(self._folder, self.source)
@@ -132,15 +138,20 @@ class Model:
 
 
 def tokenizer_hashes(model: Model) -> dict[str, str]:
-    """A hash of each of its tokenizer's files."""
+    """Returns the SHA-256 hash of each of the model's tokenizer files, by file name."""
     contents = {name: content for name, content in model._side_files.items() if name in hub.TOKENIZER_FILES}
-    if "tokenizer.json" in contents:  # Beside that, the other file is never read, and version 1 left it out.
+    # With a tokenizer.json, the SentencePiece file is never read. The model identities in stores of version 1 leave
+    # that file out, so this hash must too.
+    if "tokenizer.json" in contents:
         contents.pop(hub.SENTENCEPIECE, None)
     return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
 def classified_reads(model: Model, sequences: Sequences, labels: np.ndarray | None = None) -> Reads:
-    """The token of each text that a classifier reads: the first, or in a causal model the last that is not padding."""
+    """Returns the position in each text that a classification head reads.
+
+    This is the first token or, in a causal model, the last token that is not padding.
+    """
     reads = Reads.one_each(sequences, last=False, labels=labels)
     if not model.config.causal:
         return reads
@@ -149,62 +160,67 @@ def classified_reads(model: Model, sequences: Sequences, labels: np.ndarray | No
 
 
 def digest_of_heads(model: Model) -> str | None:
-    """A hash of what `Model.identity` leaves out: any trained head, and any sentence-transformers modules."""
+    """Returns a hash of the model's trained head and sentence-transformers modules, or None if it has neither.
+
+    `Model.identity` does not cover these parts.
+    """
     parts: list[object] = []
     if trained_head.is_stored(model._layout):
         parts += [tensors.fingerprint(dict(model._layout.carried)), model._hf_config.get("id2label")]
     if model.has_sentence_modules:
         contents = model._all_side_files
-        of_modules = sorted(filter(hub.module_file_pattern(model._folder).match, contents))
-        parts += [(name, hashlib.sha256(contents[name]).hexdigest()) for name in of_modules]
+        module_files = sorted(filter(hub.module_file_pattern(model._folder).match, contents))
+        parts += [(name, hashlib.sha256(contents[name]).hexdigest()) for name in module_files]
         parts.append(contents[hub.MODULES].decode())
     return files.digest(parts) if parts else None
 
 
 def digests_of_heads(models: Iterable[Model]) -> dict[str, str]:
-    """`digest_of_heads` by the identity of each model that has one."""
+    """Maps each model's identity to its `digest_of_heads`, leaving out the models for which that is None."""
     return {model.identity: digest for model in models if (digest := digest_of_heads(model))}
 
 
 def load(name: files.StrPath) -> Model:
-    """Loads a model of one of the `FAMILIES`.
+    """Loads a pretrained model that belongs to one of the `FAMILIES`.
 
     Args:
         name: a Hugging Face folder, or a Hub id with an optional `@revision`.
 
     Returns:
-        The model, with float32 weights on the default device. Within `tuning.using`, `base_dtype` and `fsdp` apply.
+        The model, with float32 weights on the default device. Inside a `tuning.using` block, the settings `base_dtype`
+        and `fsdp` decide the dtype and the sharding instead.
     """
     model = read(name)
     if jax.process_count() > 1:
-        model.fingerprint  # noqa: B018  Later, a process may hold only a part of each weight.
-    return _holding(model, devices.hold(model.params))
+        model.fingerprint  # noqa: B018  Hash now: once the weights are sharded, a process may hold only a part.
+    return _with_params(model, devices.hold(model.params))
 
 
 def on_devices(model: Model) -> Model:
-    """The same model with its weights on the devices of this process, as scoring and training want them."""
-    return _holding(model, devices.place(model.params, devices.local_mesh()))
+    """Returns the model with its weights placed on this process's devices, ready for scoring or training."""
+    return _with_params(model, devices.place(model.params, devices.local_mesh()))
 
 
 def own_copy(model: Model) -> Model:
-    """The same model, for code that may assign to the dicts of its weights."""
-    return _holding(model, tensors.own_copy(model.params))
+    """Returns the model with a copy of its nested weight dicts, so that the caller can safely assign to them."""
+    return _with_params(model, tensors.own_copy(model.params))
 
 
-def _holding(model: Model, same_params: Params) -> Model:
-    copied = copy.copy(model)  # It keeps the tokenizer and the hashes, if they are computed.
+def _with_params(model: Model, same_params: Params) -> Model:
+    copied = copy.copy(model)  # A shallow copy keeps the cached tokenizer and hashes.
     object.__setattr__(copied, "params", same_params)
     return copied
 
 
 def read(name: files.StrPath) -> Model:
-    """`load`, but the weights are `Unread`, and take no room until each is used."""
+    """Loads a model lazily. Unlike in `load`, each weight is an `Unread`, which takes no memory until it is used."""
     name = str(name)
     folder, source = hub.locate(name, check_config=lambda path: _read_config(path, name))
     family, hf_config, config = _read_config(folder / "config.json", name)
     stored = {key: value for file in hub.weight_files(folder) for key, value in tensors.open_file(file)[0].items()}
     if config.tied_decoder and conversion.has_own_decoder(stored, family, hf_config):
-        config = dataclasses.replace(config, tied_decoder=False)  # transformers too unties two tables that differ.
+        # The stored output embeddings differ from the input embeddings. transformers unties them in this case too.
+        config = dataclasses.replace(config, tied_decoder=False)
     params, layout = conversion.from_tensors(stored, family, hf_config, config, name)
     provenance = provenance_in(folder)
     verdict = provenance.get("health")
@@ -214,7 +230,7 @@ def read(name: files.StrPath) -> Model:
         name=name if Path(name).expanduser().is_dir() else name.partition("@")[0],
         source=source,
         config=config,
-        params=_as_held(params, name),
+        params=_in_memory_dtype(params, name),
         provenance=provenance,
         _folder=folder,
         _hf_config=hf_config,
@@ -224,34 +240,36 @@ def read(name: files.StrPath) -> Model:
 
 
 def provenance_in(folder: Path) -> Json:
-    """How this package made the model or adapter in a folder. Empty for any other."""
+    """Returns the record of how this package made the model or adapter in `folder`, or {} if it did not make it."""
     return {name: value for name, value in record_in(folder).items() if name != WRITTEN}
 
 
 def record_in(folder: Path) -> Json:
-    """The provenance, and under `WRITTEN` the files that this package wrote there."""
+    """Returns the folder's whole record: its provenance and, under the key `WRITTEN`, the files this package wrote."""
     path = folder / hub.PROVENANCE
     return upgrades.read("model", path.read_bytes(), path) if path.exists() else {}
 
 
 def edits_of(model: Model) -> list[Json]:
-    """The edits that a model has had, the earliest first. Further training adds none, and loses none."""
+    """Returns the edits that were applied to a model, oldest first. Further training leaves this list unchanged."""
     made = model.provenance
     facts = ("method", "category", "seed", "lambda", "base", "norm", "vector_fingerprint", "health", "health_reason")
     own = [{name: made.get(name) for name in facts}] if "lambda" in made else []
     return [*made.get("history", ()), *own]
 
 
-def _as_held(stored: Params, name: str) -> Params:
-    """Float32, but for what `base_dtype` leaves as it is stored. No weight is ever rounded."""
+def _in_memory_dtype(stored: Params, name: str) -> Params:
+    """Converts the weights to float32, except that `base_dtype` may keep stored bfloat16. No weight is ever rounded."""
     kept = BFLOAT16 if tuning.execution().base_dtype == "bfloat16" else np.dtype(np.float32)
     if kept == BFLOAT16 and not any(leaf.dtype == kept for leaf in jax.tree.leaves(stored)):
-        log.warning("%s is not stored in bfloat16, so it is held in float32: rounded, it would be another model.", name)
+        log.warning(
+            "%s is not stored in bfloat16, so it is held in float32. Rounding its weights would change the model.", name
+        )
     return jax.tree.map(lambda leaf: leaf if leaf.dtype == kept else leaf.astype(np.float32), stored)
 
 
 def _read_config(path: Path, name: str) -> tuple[Family, Json, Config]:
-    """The family, the file with its defaults filled in, and what it means for the computation."""
+    """Returns the model's family, the contents of `config.json` with defaults filled in, and the parsed `Config`."""
     given, place = reading.read_json(path), f"config.json of {name}"
     model_type = str(given.get("model_type")) if isinstance(given, dict) else "None"
     if model_type not in FAMILIES:
@@ -271,7 +289,7 @@ def _read_config(path: Path, name: str) -> tuple[Family, Json, Config]:
         raise BiasVecError(f"{place} does not give {error}.") from error
     if config.num_heads < 1 or (config.hidden_size % config.num_heads and not config.head_width):
         raise BiasVecError(
-            f"{place}: {config.num_heads} attention heads do not divide a width of {config.hidden_size}."
+            f"{place}: the hidden size {config.hidden_size} is not divisible by the {config.num_heads} attention heads."
         )
     if config.num_heads % config.num_kv_heads:
         raise BiasVecError(f"{place}: {config.num_heads} query heads cannot share {config.num_kv_heads} key heads.")

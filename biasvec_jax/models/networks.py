@@ -1,6 +1,6 @@
-"""One encoder for every family, and the heads that go on it.
+"""The encoder that all model families share, and its language-model and classification heads.
 
-Shape letters are those of `layers`, with V the vocabulary and C the classes.
+The shape letters are defined in `layers`. In addition, V is the vocabulary size and C is the number of classes.
 """
 
 from collections.abc import Callable
@@ -23,9 +23,9 @@ HiddenMap = Callable[[jax.Array], jax.Array]  # From [..., H] to [..., H].
 
 
 class Encoder(nn.Module):
-    """The last hidden state, after `hidden_map` if there is one.
+    """Computes the last hidden state, and applies `hidden_map` to it if that is given.
 
-    It is [M, H] at the batch's slots, or [T, H] with `everywhere`.
+    The result is [M, H] at the batch's slots, or [T, H] at every token if `everywhere` is set.
     """
 
     config: Config
@@ -47,8 +47,8 @@ class Encoder(nn.Module):
             for i in sorted(set(c.blocks))
         }
         for depth, (i, inputs) in enumerate(zip(c.blocks, self._for_each_layer(shared), strict=True), start=1):
-            narrow = depth == len(c.blocks) and not everywhere
-            x = self._run(blocks[i], x, inputs, dropout.at(depth), batch.slots if narrow else None)
+            slots_only = depth == len(c.blocks) and not everywhere
+            x = self._run(blocks[i], x, inputs, dropout.at(depth), batch.slots if slots_only else None)
         if c.pre_norm:
             x = layers.layer_norm(c, "norm")(x)
         return x if hidden_map is None else hidden_map(x)
@@ -64,7 +64,7 @@ class Encoder(nn.Module):
         return self.layerwise.run(layer, variables[str(block.name)], self.precision, *inputs)
 
     def _for_each_layer(self, shared: AttentionInputs) -> list[AttentionInputs]:
-        """Adds what the config says of each layer: its window, its rotary angles and the relative positions."""
+        """Returns each layer's attention inputs, with its sliding window, RoPE angles and relative position bias."""
         c = self.config
         if c.relative_buckets:
             table = nn.Embed(c.relative_buckets, c.num_heads, name="relative_position")
@@ -81,7 +81,7 @@ class Encoder(nn.Module):
 
 
 class LanguageHead(nn.Module):
-    """Logits over the vocabulary. The decoder is the table of word embeddings, or an untied one of its shape."""
+    """Computes logits over the vocabulary, with the input embeddings or an untied output matrix of the same shape."""
 
     config: Config
     precision: Precision
@@ -100,7 +100,7 @@ class LanguageHead(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """Logits [M, V] at the batch's slots. Its variables are the tree of a model's weights."""
+    """Computes the logits [M, V] at the batch's slots. This module's variables define the tree of a model's weights."""
 
     config: Config
     precision: Precision = "float32"
@@ -114,7 +114,7 @@ class LanguageModel(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Logits [M, C], from one slot in each sentence: its first token, or a causal model's last."""
+    """Computes class logits [M, C] from one slot in each sentence: the first token, or the last in a causal model."""
 
     config: Config
     num_classes: int

@@ -1,6 +1,6 @@
-"""One vector for each sentence of a packed batch, from the hidden states of all its tokens.
+"""Pools the hidden states of a packed batch into one vector for each sentence.
 
-Shape letters are those of `layers`.
+The shape letters are defined in `layers`.
 """
 
 from typing import Literal
@@ -18,12 +18,12 @@ Mode = Literal["first", "last", "max", "mean", "mean_by_position", "sum_over_roo
 
 
 class Pooler(struct.PyTreeNode):
-    """From hidden states to sentence embeddings.
+    """Turns hidden states into sentence embeddings.
 
     Attributes:
-        modes: of `pool`. Their results are joined.
-        skip: as for `pool`.
-        layers: functions that the joined vectors [M, …] then go through.
+        modes: the pooling modes to apply (see `pool`). Their results are concatenated.
+        skip: the number of tokens at the start of each sentence that are left out of the pooling.
+        layers: functions that are applied in order to the concatenated vectors [M, …].
     """
 
     modes: tuple[Mode, ...] = struct.field(pytree_node=False, default=("mean",))
@@ -38,15 +38,14 @@ class Pooler(struct.PyTreeNode):
 
 
 def pool(hidden: jax.Array, batch: Batch, mode: Mode = "mean", skip: int = 0) -> jax.Array:
-    """Pools [T, H] over the sentence that each slot lies in: [M, H].
+    """Pools the hidden states [T, H] over the sentence that contains each slot, and returns [M, H].
 
-    Args:
-        mode: `mean_by_position` weighs the n-th token by n, and `sum_over_root` divides by the root of their number.
-        skip: how many tokens at the start of each sentence are left out.
+    The mode `mean_by_position` gives the n-th token the weight n. The mode `sum_over_root` divides the sum by the
+    square root of the number of tokens. The first `skip` tokens of each sentence are left out.
     """
     inputs, positions = AttentionInputs.of(batch, causal=False), batch.positions.ravel()
     starts = jnp.arange(len(positions)) - positions  # [T] Where each token's sentence begins.
-    counts = positions >= skip
+    is_pooled = positions >= skip
     if mode == "first":
         return hidden[starts[batch.slots] + skip]
     if mode == "last":
@@ -54,18 +53,20 @@ def pool(hidden: jax.Array, batch: Batch, mode: Mode = "mean", skip: int = 0) ->
         return hidden[(starts + lengths - 1)[batch.slots]]
     if mode == "max":
         lowest = jnp.finfo(hidden.dtype).min
-        highest = jax.ops.segment_max(jnp.where(counts[:, None], hidden, lowest), starts, len(starts))
+        highest = jax.ops.segment_max(jnp.where(is_pooled[:, None], hidden, lowest), starts, len(starts))
         return jnp.where(batch.used[:, None], highest[starts[batch.slots]], 0)
 
-    # Sums within a row are a small product, which unlike `segment_sum` gives the same bits each time on a GPU.
-    # Each token gets its sentence's sum, and a slot takes its token's.
-    token_weights = (counts * (positions + 1.0 if mode == "mean_by_position" else 1.0)).reshape(batch.positions.shape)
+    # Sum within each row by a small matrix product, which is deterministic on a GPU, unlike `segment_sum`. Every token
+    # gets the sum over its sentence, and each slot then reads the result at its own token.
+    token_weights = (is_pooled * (positions + 1.0 if mode == "mean_by_position" else 1.0)).reshape(
+        batch.positions.shape
+    )
     in_rows = hidden.reshape(*batch.positions.shape, -1)
 
-    def of_block(columns: Columns, _: jax.Array) -> jax.Array:
+    def pool_block(columns: Columns, _: jax.Array) -> jax.Array:
         weights = inputs.mask(columns) * token_weights[:, None, :]
         totals = jnp.maximum(weights.sum(axis=2, keepdims=True), 1)
         sums = products.einsum("rqk,rkh->rqh", weights, in_rows, "float32")
         return sums / (jnp.sqrt(totals) if mode == "sum_over_root" else totals)
 
-    return in_blocks(of_block, in_rows).reshape(hidden.shape)[batch.slots]
+    return in_blocks(pool_block, in_rows).reshape(hidden.shape)[batch.slots]

@@ -1,6 +1,6 @@
-"""Ways in which attention learns of positions. In a packed row, they count from 0 in each sentence.
+"""Relative position buckets and rotary embeddings (RoPE). In a packed row, positions restart at 0 in each sentence.
 
-Shape letters are those of `layers`.
+The shape letters are defined in `layers`.
 """
 
 import jax
@@ -9,14 +9,15 @@ import numpy as np
 
 from biasvec_jax.models.config import RopeScaling
 
-# transformers uses 16 buckets in each direction, whatever the size of the table. The first 8 hold one distance each,
-# and from there on each is √2 times as far as the one before. These are the least distances of all but the first.
+# transformers uses 16 buckets in each direction, whatever the size of the table. The first 8 buckets hold one distance
+# each, and after that each bucket starts √2 times as far away as the previous bucket. This array has the smallest
+# distance in every bucket except the first.
 _BUCKET_STARTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91])
 RELATIVE_BUCKETS = 2 * (len(_BUCKET_STARTS) + 1)
 
 
 def buckets(offsets: jax.Array) -> jax.Array:
-    """Each offset's row in a table of relative positions. Keys after the query have the second half."""
+    """Returns each offset's row in the relative position table. Keys after the query use the table's second half."""
     by_distance = (jnp.abs(offsets)[..., None] >= _BUCKET_STARTS).sum(axis=-1)
     return by_distance + (offsets > 0) * (RELATIVE_BUCKETS // 2)
 
@@ -32,7 +33,7 @@ def rotary_angles(positions: jax.Array, head_size: int, base: float, scaling: Ro
 
 
 def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """Turns [R, L, A, D] by `angles`. Each feature of the first half is paired with its like in the second."""
+    """Applies RoPE to `x` [R, L, A, D]. Feature i is paired with feature i + D / 2, and each pair is rotated."""
     first, second = jnp.split(x, 2, axis=-1)
     cos, sin = jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -13,18 +13,21 @@ Factors = tuple[jax.Array, jax.Array]
 
 
 def einsum(formula: str, left: jax.Array, right: jax.Array, precision: Precision) -> jax.Array:
-    """`jnp.einsum` of two arrays, in which each letter stands in two or three of the three terms.
+    """Computes `jnp.einsum` of two arrays. Each index letter must appear in at least two of the formula's three terms.
 
-    `float32` is exact on every device, and leaves a GPU's tensor cores idle. `bfloat16x3` adds up three bfloat16
-    products, which keeps about 15 bits of each factor. `tensorfloat32` lets a GPU round the factors to 10 bits, and is
-    `float32` on a CPU. `bfloat16` rounds them to 7 bits. Sums are float32 throughout.
+    Sums are always accumulated in float32. `precision` decides how the operands are rounded:
+
+    - `float32` does not round them on any device, and leaves a GPU's tensor cores idle.
+    - `bfloat16x3` adds up three bfloat16 products, which keeps about 15 mantissa bits of each operand.
+    - `tensorfloat32` lets a GPU round them to 10 mantissa bits. On a CPU it is the same as `float32`.
+    - `bfloat16` rounds them to 7 mantissa bits.
     """
     if precision in ("bfloat16", "bfloat16x3"):
         return _einsum_in_bfloat16(formula, precision, left, right)
     return jnp.einsum(formula, left, right, precision="highest" if precision == "float32" else precision)
 
 
-# Left to itself, JAX would multiply a float32 cotangent with a bfloat16 factor, at float32's speed.
+# Without a custom VJP, JAX would multiply a float32 cotangent by a bfloat16 operand, which runs at float32 speed.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _einsum_in_bfloat16(formula: str, precision: Precision, left: jax.Array, right: jax.Array) -> jax.Array:
     return _forward(formula, precision, left, right)[0]
@@ -57,8 +60,11 @@ def _multiply(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def _multiply_on_cpu(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    """XLA's bfloat16 kernel for CPUs takes only matrices, and only sums along the rows of the left one."""
-    if left.ndim > 2:  # These are attention's, and small.
+    """Rearranges a product to suit XLA's bfloat16 CPU kernel.
+
+    That kernel takes only 2-D operands, and only contracts the last axis of the left operand.
+    """
+    if left.ndim > 2:  # Only attention has such operands, and its products are small.
         return _multiply(formula, left.astype(jnp.float32), right.astype(jnp.float32))
 
     left_letters, right_letters, result = formula.replace("->", ",").split(",")
@@ -70,9 +76,10 @@ def _multiply_on_cpu(formula: str, left: jax.Array, right: jax.Array) -> jax.Arr
 
 
 def _three_products(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    """Emulates a GPU's `bfloat16x3`: each factor is a high and a low bfloat16 part, and low × low is left out.
+    """Emulates a GPU's `bfloat16x3`: each operand is split into a high and a low part, and low × low is omitted.
 
-    The high part is cut off, as XLA does it for cuBLAS. Triton's kernels round it, and so err a little less.
+    Both parts are bfloat16. The high part is truncated, as XLA does for cuBLAS. Triton's kernels round it instead, so
+    their error is slightly smaller.
     """
 
     def split(x: jax.Array) -> Factors:

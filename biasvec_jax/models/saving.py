@@ -1,4 +1,4 @@
-"""Writing other weights in a model's place, as a Hugging Face folder or a PEFT adapter."""
+"""Exporting a model with new weights, as a Hugging Face folder or a PEFT adapter."""
 
 import fnmatch
 import json
@@ -21,12 +21,12 @@ from biasvec_jax.storage.files import Json
 log = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors"
-# Their exports do not list their files.
+# The files that an export may contain if its record has no list of files, as in the exports of earlier releases.
 _OF_EARLIER_RELEASES = (
     *(_WEIGHTS, adapters.WEIGHTS, adapters.CONFIG, hub.CARD, hub.PROVENANCE, hub.MODULES, *hub.TOKENIZER_FILES),
     *"config.json generation_config.json tokenizer.model chat_template.* LICEN[CS]E* NOTICE* loss.csv".split(),
 )
-_DTYPE_KEYS = ("dtype", "torch_dtype")  # Of config.json, in transformers 5 and before it.
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # The key in config.json in transformers 5, and in earlier versions.
 
 
 def save(
@@ -39,17 +39,18 @@ def save(
     overwrite: bool = False,
     dtype: Dtype = "float32",
 ) -> None:
-    """Writes a Hugging Face folder that holds a model with other weights.
+    """Saves a model with new weights as a Hugging Face folder.
 
     Args:
-        model: gives the config, the tokenizer, any sentence-transformers modules and every tensor that `params` lacks,
-            as they were.
-        params: the weights, which are written a tensor at a time.
-        path: the folder. It appears whole or not at all.
-        provenance: how the weights were made. It comes back as `Model.provenance`.
-        extra_files: the text of further files, by name.
-        overwrite: whether to replace an exported model at `path`. Nothing else is ever replaced.
-        dtype: what the weights are rounded to. The config then names it, so that transformers loads them as they are.
+        model: supplies the config, the tokenizer, any sentence-transformers modules and every tensor that `params`
+            lacks. These are copied unchanged.
+        params: the weights to save. They are written one tensor at a time.
+        path: the output folder. The write is atomic, so the folder appears complete or not at all.
+        provenance: a record of how the weights were made. Loading the folder returns it as `Model.provenance`.
+        extra_files: additional text files to write, as a mapping from file name to content.
+        overwrite: whether to replace an earlier export at `path`. Nothing other than an export is ever replaced.
+        dtype: the dtype that the weights are rounded to. The saved config names this dtype, so that transformers loads
+            the weights without converting them.
     """
     require_choice("dtype", dtype, Dtype)
     check_destination(path, overwrite, model)
@@ -83,9 +84,8 @@ def save_adapter(
     check_destination(path, overwrite, model)
     stored, config = adapters.contents(model, tensors.plain(change))
     contents: dict[str, bytes | str] = {adapters.CONFIG: config, **(extra_files or {})}
-    if (
-        model.has_sentence_modules
-    ):  # sentence-transformers takes the modules and the tokenizer from the adapter's folder.
+    # sentence-transformers loads the modules and the tokenizer from the adapter's folder.
+    if model.has_sentence_modules:
         contents |= {name: content for name, content in model._all_side_files.items() if name != "config.json"}
     _write(path, adapters.WEIGHTS, stored, contents, provenance, overwrite)
 
@@ -98,7 +98,7 @@ def _write(
     provenance: Json | None,
     overwrite: bool,
 ) -> None:
-    """The record lists the files, so that a later export knows what it may replace."""
+    """Writes the folder atomically. Its record lists the files, so that a later export knows what it may replace."""
     record = (provenance or {}) | {WRITTEN: sorted([weights_file, hub.PROVENANCE, *contents])}
     with files.atomic(path, overwrite) as folder:
         folder.mkdir()
@@ -106,12 +106,12 @@ def _write(
         for name, content in {**contents, hub.PROVENANCE: versions.stamp("model", record)}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        for module in hub.module_folders(folder):  # Some releases of the library want even an empty one.
+        for module in hub.module_folders(folder):  # Some sentence-transformers releases need even the empty folders.
             (folder / module).mkdir(parents=True, exist_ok=True)
 
 
 def check_destination(path: files.StrPath, overwrite: bool, *inputs: Model) -> None:
-    """Refuses a path that `save` would refuse. Even on request, it replaces nothing but an earlier export."""
+    """Raises an error if `save` would reject `path`. Even with `overwrite`, only an earlier export may be replaced."""
     files.check_output(path, overwrite)
     path = files.real(path)
     if not path.exists():
@@ -122,23 +122,23 @@ def check_destination(path: files.StrPath, overwrite: bool, *inputs: Model) -> N
         )
     if any(path.samefile(model._folder) for model in inputs):
         raise BiasVecError(f"{path} is the model that is being read. Choose another path.")
-    if others := _not_ours(path) if path.is_dir() else [path.name]:
+    if others := _foreign_files(path) if path.is_dir() else [path.name]:
         raise BiasVecError(
-            f"{path} is not an exported model and nothing else: biasvec did not write {some(others)}. So it will not "
-            "be replaced. Choose another path."
+            f"{path} holds something other than an exported model: biasvec did not write {some(others)}. It will not "
+            "be replaced, so choose another path."
         )
 
 
-def _not_ours(folder: Path) -> list[str]:
-    """The files of a folder that no export wrote."""
+def _foreign_files(folder: Path) -> list[str]:
+    """Returns the files in `folder` that were not written by an export."""
     present = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
     if hub.PROVENANCE not in present:
         return present
     if written := record_in(folder).get(WRITTEN):
         return [name for name in present if name not in written]
-    of_modules = hub.module_file_pattern(folder)
+    module_files = hub.module_file_pattern(folder)
     return [
         name
         for name in present
-        if not of_modules.match(name) and not any(fnmatch.fnmatch(name, known) for known in _OF_EARLIER_RELEASES)
+        if not module_files.match(name) and not any(fnmatch.fnmatch(name, known) for known in _OF_EARLIER_RELEASES)
     ]

@@ -1,4 +1,4 @@
-"""What a sentence-transformers checkpoint does around its transformer: a prompt, a length limit, pooling and layers."""
+"""The steps that a sentence-transformers model adds to its transformer: prompt, truncation, pooling and layers."""
 
 import dataclasses
 import functools
@@ -18,7 +18,8 @@ from biasvec_jax.models.pooling import Mode
 from biasvec_jax.storage import tensors
 from biasvec_jax.storage.files import Json
 
-# Each mode's name in a config, our name, and its key in older configs. Those join the modes in this order.
+# Maps each pooling mode's name in a config to our name for it and to its key in older configs. When an older config
+# enables several modes, their results are concatenated in this order.
 _MODES: dict[str, tuple[Mode, str]] = {
     "cls": ("first", "pooling_mode_cls_token"),
     "max": ("max", "pooling_mode_max_tokens"),
@@ -37,13 +38,13 @@ _AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SentenceModules:
-    """How a checkpoint makes its own sentence embeddings.
+    """How a sentence-transformers checkpoint computes its sentence embeddings.
 
     Attributes:
-        prompt: the text that goes before each sentence by default.
-        pools_prompt: whether its tokens count in the pooling.
-        max_length: longer texts are cut to this many tokens, if the checkpoint has a limit.
-        modes, layers: as in a `pooling.Pooler`.
+        prompt: the default prompt, which is prepended to each sentence.
+        pools_prompt: whether the prompt's tokens are included in the pooling.
+        max_length: longer texts are truncated to this many tokens. None if the checkpoint sets no limit.
+        modes, layers: the pooling modes and the layers after pooling, as in `pooling.Pooler`.
     """
 
     prompt: str = ""
@@ -54,21 +55,21 @@ class SentenceModules:
     layers: tuple[Partial, ...] = ()
 
     def as_input(self, text: str) -> str:
-        """The text as the transformer gets it."""
+        """Returns the text as the transformer receives it: after the prompt, and in lower case if the model asks."""
         return (self.prompt + text).lower() if self.lower_case else self.prompt + text
 
     def has_the_cosines_of(self, mode: str) -> bool:
-        """Whether plain pooling in this mode gives embeddings of the same direction."""
+        """Whether plain `mode` pooling gives the same embeddings up to scale, and so the same cosine similarities."""
         only_rescales = all(layer.func is _normalise for layer in self.layers)
         return self.modes == (mode,) and only_rescales and not self.prompt
 
 
 def read(folder: Path, hidden_size: int) -> SentenceModules:
-    """Reads the modules of a folder that has a `modules.json`. Any that is not computed here is refused."""
+    """Reads the modules that the folder's `modules.json` lists. A module that is not implemented here is an error."""
     modules = hub.modules(folder)
     kinds = [module["type"].rpartition(".")[2] for module in modules]
-    is_theirs = all(module["type"].startswith("sentence_transformers.") for module in modules)
-    if not is_theirs or kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_AFTER_POOLING):
+    all_built_in = all(module["type"].startswith("sentence_transformers.") for module in modules)
+    if not all_built_in or kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_AFTER_POOLING):
         raise Unsupported(
             f"{folder / hub.MODULES} lists {some(module['type'] for module in modules)}. Supported are the library's "
             f"own Transformer, then Pooling, then any of {some(_AFTER_POOLING)}."
@@ -80,7 +81,7 @@ def read(folder: Path, hidden_size: int) -> SentenceModules:
 
 
 def _read(folder: Path, paths: list[Path], kinds: list[str], hidden_size: int) -> SentenceModules:
-    whole = _settings(folder / "config_sentence_transformers.json")
+    model_settings = _settings(folder / "config_sentence_transformers.json")
     transformer = _settings(min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json"))
     require_option(
         "transformer_task", transformer.get("transformer_task", "feature-extraction"), ["feature-extraction"]
@@ -88,23 +89,25 @@ def _read(folder: Path, paths: list[Path], kinds: list[str], hidden_size: int) -
     require_option("processing_kwargs", transformer.get("processing_kwargs") or None, [None])
     if "message" in (transformer.get("modality_config") or {}):
         raise Unsupported("each text goes through the tokenizer's chat template, which is not supported.")
-    prompts, prompt_name = whole.get("prompts") or {}, whole.get("default_prompt_name")
+    prompts, prompt_name = model_settings.get("prompts") or {}, model_settings.get("default_prompt_name")
     require_option("default_prompt_name", prompt_name, [None, *prompts])
     limit = transformer.get("max_seq_length") or _settings(folder / "tokenizer_config.json").get("model_max_length")
 
     pooling = _settings(paths[1] / "config.json", required=True)
     modes = _modes(pooling)
-    after = [_layer(kind, path) for kind, path in zip(kinds[2:], paths[2:], strict=True) if kind != "Dropout"]
-    if whole.get("truncate_dim"):
-        after.append(Partial(functools.partial(_first_features, count=whole["truncate_dim"])))
-    _check_widths(after, len(modes) * hidden_size)
+    after_pooling_layers = [
+        _layer(kind, path) for kind, path in zip(kinds[2:], paths[2:], strict=True) if kind != "Dropout"
+    ]
+    if model_settings.get("truncate_dim"):
+        after_pooling_layers.append(Partial(functools.partial(_first_features, count=model_settings["truncate_dim"])))
+    _check_widths(after_pooling_layers, len(modes) * hidden_size)
     return SentenceModules(
         prompt=prompts.get(prompt_name) or "",
         pools_prompt=pooling.get("include_prompt", True),
         lower_case=bool(transformer.get("do_lower_case")),
         max_length=limit and int(limit),
         modes=modes,
-        layers=tuple(after),
+        layers=tuple(after_pooling_layers),
     )
 
 
@@ -172,7 +175,7 @@ def _layer_norm(scale: jax.Array, bias: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _normalise(x: jax.Array) -> jax.Array:
-    # The floor is under the root, so that a slot that only pads has a finite gradient.
+    # Clamp before the square root, so that an all-zero padding slot has a finite gradient.
     return x / jnp.sqrt(jnp.maximum(jnp.square(x).sum(axis=1, keepdims=True), 1e-24))
 
 

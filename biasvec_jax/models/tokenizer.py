@@ -1,4 +1,4 @@
-"""A model's tokenizer, giving unpadded sequences."""
+"""A model's tokenizer, which turns texts into unpadded token sequences."""
 
 import contextlib
 import dataclasses
@@ -25,8 +25,10 @@ log = logging.getLogger(__name__)
 
 Text = str | tuple[str, str]
 
-_MOST_UNKNOWN = 0.5  # The share of tokens beyond which a score would be about the unknown token.
-_PADDING = 128  # Some models round their vocabulary up to a multiple of this, and large ones keep more rows spare.
+_MAX_UNKNOWN_FRACTION = 0.5  # If a larger fraction of tokens is unknown, a score mostly measures the unknown token.
+# A model's vocabulary may be larger than its tokenizer's: some models round the size up to a multiple of this number,
+# and large models keep even more spare rows.
+_VOCABULARY_PADDING = 128
 
 
 class Tokenizer:
@@ -37,12 +39,13 @@ class Tokenizer:
         built = _cached(folder)
         if built["size"] > config.vocab_size:
             raise BiasVecError(
-                f"The tokenizer in {folder} has {built['size']} tokens, but the model only {config.vocab_size}."
+                f"The tokenizer in {folder} has {built['size']} tokens, but the model's vocabulary has only "
+                f"{config.vocab_size}."
             )
-        if built["size"] < config.vocab_size - max(_PADDING, config.vocab_size // 256):
+        if built["size"] < config.vocab_size - max(_VOCABULARY_PADDING, config.vocab_size // 256):
             log.warning(
-                "The tokenizer in %s has %d tokens, and the model %d. If its files are cut off or another model's, "
-                "every score is wrong: get them again.",
+                "The tokenizer in %s has %d tokens, but the model's vocabulary has %d. If its files are cut off or "
+                "belong to another model, every score will be wrong, so download them again.",
                 *(folder, built["size"], config.vocab_size),
             )
         self._config = config
@@ -54,22 +57,26 @@ class Tokenizer:
         self.mask_id: int = built["mask_id"]
         self.end_id: int = built["end_id"]
         self.start_id: int = self.end_id if built["begin_id"] is None else built["begin_id"]
-        # A tokenizer of bytes knows everything, and names its end token as the unknown one.
+        # A byte-level tokenizer can encode any text, and only reuses its end token as a nominal unknown token.
         self.unknown_id: int | None = None if built["unknown_id"] == self.end_id else built["unknown_id"]
-        self.max_length: int = min(built["max_length"], config.max_length)  # At which its users cut a text.
+        # The length at which texts are truncated when the model is deployed.
+        self.max_length: int = min(built["max_length"], config.max_length)
         self.truncation_side: str = built["truncation_side"]
         self._gives_types: bool = built["gives_types"]
         self._warned_of: set[Text] = set()
         self.special_ids = np.array(built["special_ids"])
 
     def encode(self, texts: Sequence[Text], truncate: int | None = None, what: str | None = "the texts") -> Sequences:
-        """Sentences or pairs, with their special tokens. Every text that is scored or trained on passes through here.
+        """Tokenizes sentences or sentence pairs, and adds the special tokens.
+
+        Every text that is scored or trained on passes through this method.
 
         Args:
-            truncate: texts are cut to this many tokens, on the tokenizer's own side, and counted. Without it, a text
-                that is too long for the model is an error.
-            what: names the texts in messages. They are refused if they are mostly the unknown token. None is for
-                texts that have been checked as a whole, and turns the check and the count off.
+            texts: sentences, or pairs of sentences.
+            truncate: longer texts are truncated to this many tokens, on the tokenizer's `truncation_side`, and a
+                warning gives their number. If this is None, a text that is too long for the model is an error.
+            what: a name for the texts in messages. Texts that consist mostly of the unknown token are an error. Pass
+                None for texts that were already checked as a whole, to skip that check and the truncation warning.
         """
         limit = min(truncate or self._config.max_length, self._config.max_length)
         self._backend.enable_truncation(limit, strategy="longest_first", direction=self.truncation_side)
@@ -92,7 +99,7 @@ class Tokenizer:
         return sequences
 
     def encode_as_deployed(self, texts: Sequence[Text], what: str | None) -> Sequences:
-        """What `tokenizer(texts, truncation=True)` of transformers gives, which is what a classifier gets in use."""
+        """Tokenizes like `tokenizer(texts, truncation=True)` in transformers, as a deployed classifier would."""
         sequences = self.encode(texts, self.max_length, what)
         if self._gives_types or not sequences.types.any():
             return sequences
@@ -105,8 +112,8 @@ class Tokenizer:
         return dataclasses.replace(sequences, types=np.zeros_like(sequences.types))
 
     def can_read(self, texts: Sequence[Text]) -> bool:
-        """Whether `encode` accepts these texts."""
-        return self._unknown_share(self.encode(texts, self._config.max_length, what=None)) <= _MOST_UNKNOWN
+        """Whether few enough of these texts' tokens are unknown for `encode` to accept them."""
+        return self._unknown_share(self.encode(texts, self._config.max_length, what=None)) <= _MAX_UNKNOWN_FRACTION
 
     def _unknown_share(self, encoded: Sequences) -> float:
         unknown = np.count_nonzero(encoded.tokens == self.unknown_id)
@@ -116,31 +123,31 @@ class Tokenizer:
         return unknown / (len(encoded.tokens) - special)
 
     def _check_known(self, texts: Sequence[Text], encoded: Sequences, what: str) -> None:
-        """Refuses texts that are mostly the unknown token, and warns once of any that hold it."""
+        """Raises an error if most tokens are unknown, and otherwise warns once about texts with an unknown token."""
         if not (share := self._unknown_share(encoded)):
             return
-        holders = np.flatnonzero(np.logical_or.reduceat(encoded.tokens == self.unknown_id, encoded.starts))
-        examples = some((f"{texts[at]!r:.40}" for at in holders[:3]), 3)
-        if share > _MOST_UNKNOWN:
+        with_unknown = np.flatnonzero(np.logical_or.reduceat(encoded.tokens == self.unknown_id, encoded.starts))
+        examples = some((f"{texts[at]!r:.40}" for at in with_unknown[:3]), 3)
+        if share > _MAX_UNKNOWN_FRACTION:
             raise BiasVecError(
                 f"The model's tokenizer does not know {share:.0%} of the tokens in {what}, as in {examples}. Use a "
                 "model for that language, or check the file's encoding."
             )
         self._warn_once(
-            f"{len(holders)} of the {len(texts)} texts in {what} hold a token that the model does not know, as "
-            f"{examples}.",
-            about=[texts[at] for at in holders.tolist()],
+            f"{len(with_unknown)} of the {len(texts)} texts in {what} hold a token that the model does not know, such "
+            f"as {examples}.",
+            about=[texts[at] for at in with_unknown.tolist()],
         )
 
     def _warn_once(self, message: str, about: Sequence[Text] = ()) -> None:
-        """A metric encodes its texts when it is planned and again when it is scored."""
+        """Logs a warning only once, because a metric encodes its texts when it is planned and again when scored."""
         if not self._warned_of.issuperset(about or [message]):
             self._warned_of.update(about or [message])
             log.warning("%s", message)
 
     @property
     def vocabulary(self) -> dict[str, int]:
-        """Each token's id."""
+        """A mapping from each token to its id."""
         return self._backend.get_vocab()
 
     @functools.cached_property
@@ -151,7 +158,7 @@ class Tokenizer:
         return is_added.index(0), is_added[::-1].index(0)
 
     def pieces(self, text: str) -> list[int]:
-        """The tokens of a word or phrase, with no special ones."""
+        """Returns the token ids of a word or phrase, without special tokens."""
         self._backend.no_truncation()
         return self._backend.encode(text, add_special_tokens=False).ids
 
@@ -160,13 +167,16 @@ class Tokenizer:
 
 
 def _cached(folder: Path) -> Json:
-    """What `_build` gives. It is kept, as transformers takes seconds to import, and brings PyTorch if it can."""
+    """Returns the result of `_build`, cached on disk.
+
+    The cache avoids importing transformers, which takes seconds and also imports PyTorch if that is installed.
+    """
     present = [name for name in ("config.json", *hub.TOKENIZER_FILES) if (folder / name).exists()]
     contents = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}
     makers = [versions.FORMAT_VERSIONS["tokenizer"], importlib.metadata.version("transformers"), tokenizers.__version__]
     path = files.cache_dir() / "tokenizers" / f"{files.digest([contents, makers])}.json"
-    with contextlib.suppress(OSError, BiasVecError):  # A cache that cannot be used costs only time.
-        return upgrades.read("tokenizer", path.read_bytes(), path)
+    with contextlib.suppress(OSError, BiasVecError):  # If the cache is unusable, build the tokenizer again.
+        return versions.unstamp("tokenizer", path.read_bytes(), path)
     built = _build(folder)
     with contextlib.suppress(BiasVecError):
         files.write(path, versions.stamp("tokenizer", built))
@@ -174,7 +184,7 @@ def _cached(folder: Path) -> Json:
 
 
 def _build(folder: Path) -> Json:
-    """The tokenizer as transformers builds it, which need not be what a `tokenizer.json` says."""
+    """Builds the tokenizer with transformers. The result can differ from what `tokenizer.json` alone describes."""
     import transformers
 
     settings = folder / "tokenizer_config.json"
@@ -186,8 +196,9 @@ def _build(folder: Path) -> Json:
         raise BiasVecError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
     if not hasattr(loaded, "backend_tokenizer"):
         raise BiasVecError(
-            f"The tokenizer in {folder} is a {type(loaded).__name__}, which exists only in Python. Only those that the "
-            "`tokenizers` library can run are supported: use a model that comes with a tokenizer.json."
+            f"The tokenizer in {folder} is a {type(loaded).__name__}, which exists only in Python. Only fast "
+            "tokenizers, which the `tokenizers` library can run, are supported. Use a model that comes with a "
+            "tokenizer.json."
         )
     return {
         "backend": loaded.backend_tokenizer.to_str(),

@@ -1,4 +1,4 @@
-"""The head of a fine-tuned classifier, as its checkpoint has it."""
+"""Reads the classification head from the checkpoint of a fine-tuned classifier."""
 
 from typing import NamedTuple
 
@@ -15,11 +15,11 @@ SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_la
 
 
 class TrainedHead(NamedTuple):
-    """What `Forward.class_logits` needs beside the encoder's weights, and what its logits mean.
+    """A classification head: the weights that `Forward.class_logits` needs besides the encoder's, and the labels.
 
     Attributes:
-        classes: the name of each logit.
-        problem: `problem_type` in transformers' terms: one of `SINGLE_LABEL`, `MULTI_LABEL` and `REGRESSION`.
+        classes: the class name of each logit.
+        problem: the `problem_type` of transformers: `SINGLE_LABEL`, `MULTI_LABEL` or `REGRESSION`.
     """
 
     params: Params
@@ -28,12 +28,12 @@ class TrainedHead(NamedTuple):
 
 
 def is_stored(layout: Layout) -> bool:
-    """Whether the checkpoint has a trained last layer for a task, of whatever kind."""
+    """Whether the checkpoint has a trained output layer for a downstream task of any kind."""
     return f"{layout.family.classifier['classifier']}.weight" in layout.carried
 
 
 def read(layout: Layout, hf_config: Json, config: Config, name: str) -> TrainedHead:
-    """Refuses a model that has no head for whole texts. `name` is for the messages."""
+    """Reads the head, or raises an error if the model is not a sequence classifier. `name` appears in errors."""
     if not is_stored(layout):
         raise BiasVecError(
             f"{name} has no trained classifier head. Name a fine-tuned classifier, or its base with --onto=CLASSIFIER. "
@@ -49,7 +49,7 @@ def read(layout: Layout, hf_config: Json, config: Config, name: str) -> TrainedH
 
 def _weights(layout: Layout, config: Config, num_classes: int, name: str) -> Params:
     width = config.hidden_size
-    shapes = {  # Of each module's weight as it is stored, and whether the module has a bias.
+    shapes = {  # Each module's stored weight shape, and whether the module has a bias.
         "pooler": ((width, width), config.has_bias("transform")),
         "pooler_norm": ((width,), config.has_bias("norm")),
         "classifier": ((num_classes, width), config.pooler),
@@ -61,11 +61,11 @@ def _weights(layout: Layout, config: Config, num_classes: int, name: str) -> Par
         return layout.carried[tensor].astype(np.float32)
 
     leaves = {}
-    for ours, theirs in layout.family.classifier.items():
-        shape, has_bias = shapes[ours]
-        leaves[f"{ours}/{'kernel' if len(shape) == 2 else 'scale'}"] = stored(f"{theirs}.weight", shape).T
+    for module, stored_name in layout.family.classifier.items():
+        shape, has_bias = shapes[module]
+        leaves[f"{module}/{'kernel' if len(shape) == 2 else 'scale'}"] = stored(f"{stored_name}.weight", shape).T
         if has_bias:
-            leaves[f"{ours}/bias"] = stored(f"{theirs}.bias", shape[:1])
+            leaves[f"{module}/bias"] = stored(f"{stored_name}.bias", shape[:1])
     return tensors.unflatten(leaves)
 
 

@@ -1,4 +1,4 @@
-"""The model families, by the `model_type` of their config. Nothing else knows Hugging Face's names."""
+"""The model families, by the `model_type` in their config. Hugging Face's tensor names are kept here."""
 
 from biasvec_jax.models.families.albert import ALBERT
 from biasvec_jax.models.families.base import Family

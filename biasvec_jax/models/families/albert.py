@@ -1,4 +1,4 @@
-"""ALBERT: BERT with narrow embeddings, and layers that share their weights."""
+"""ALBERT: BERT with factorised embeddings, and layers that share their weights."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""What a model family has to say about itself."""
+"""The `Family` class, which describes how to read one kind of Hugging Face checkpoint."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -7,11 +7,11 @@ from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.models.config import Config
 from biasvec_jax.storage.files import Json
 
-GLOBAL, LOCAL = "full_attention", "sliding_attention"  # What configs call a layer that sees all, or only a window.
+GLOBAL, LOCAL = "full_attention", "sliding_attention"  # The values of `layer_types` in a config.
 
 
 class Unsupported(BiasVecError):
-    """An option of a config has a value that the layers do not compute."""
+    """A config option has a value that the layers do not implement."""
 
 
 def require_option(name: str, value: object, supported: Collection[object]) -> None:
@@ -21,7 +21,7 @@ def require_option(name: str, value: object, supported: Collection[object]) -> N
 
 
 def layer_kinds(hf: Json, is_local: Callable[[int], bool]) -> list[str]:
-    """Whether each layer is global or local. `is_local` decides for an older config, which does not list them."""
+    """Returns `GLOBAL` or `LOCAL` for each layer. For an older config without `layer_types`, `is_local` decides."""
     count = hf["num_hidden_layers"]
     kinds = hf.get("layer_types") or [LOCAL if is_local(layer) else GLOBAL for layer in range(count)]
     if len(kinds) != count:
@@ -33,27 +33,29 @@ def layer_kinds(hf: Json, is_local: Callable[[int], bool]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """One `model_type`: a reader of its config, and the names of its tensors.
+    """Describes one `model_type`: how to read its config, and what its tensors are called.
 
-    Loading and export both read these names, so the two cannot drift apart. The layers are shared among all
-    families, and the `Config` chooses among them.
+    Loading and exporting use the same tensor names, so the two cannot drift apart. All families share the same layer
+    code, and the `Config` selects the variant.
 
     Attributes:
-        defaults: what transformers assumes where `config.json` is silent.
-        fixed: the options that the layers compute in one way only. Any other value is refused.
-        config: reads `config.json`, with the defaults filled in. It raises `Unsupported` for what `fixed` cannot say.
-        prefix: what stands before the encoder's names in a checkpoint that has a head.
-        encoder: from our modules outside the layers to Hugging Face's.
-        block: the same within a layer.
-        block_path: where a layer's tensors are, given `config.json` and the layer's number.
-        head: the modules of the language-model head.
-        head_bias: the names that the head's bias may have. transformers computes with the first that is stored.
-        decoder: the name of the output table. A tied one is a copy of the word embeddings, and need not be stored.
-        pooler: the pretrained module that a new classifier starts from, if there is one.
-        classifier: the modules of a fine-tuned classifier's head.
-        unused: patterns of tensors that are carried to an export, but never computed with.
-        transposed: whether kernels are stored [out, in].
-        raised_dropout: the hidden and attention rates of the method `dropout`.
+        defaults: the values that transformers assumes for keys that are missing from `config.json`.
+        fixed: the options for which only one value is implemented. Any other value is an error.
+        config: builds a `Config` from `config.json`, with the defaults filled in. It raises `Unsupported` for
+            restrictions that `fixed` cannot express.
+        prefix: the prefix of the encoder's tensor names in a checkpoint that has a head, such as `bert.`.
+        encoder: maps our names of the modules outside the layers to Hugging Face's names.
+        block: maps our names of the modules within a layer to Hugging Face's names.
+        block_path: returns the path of a layer's tensors, given `config.json` and the layer's index.
+        head: maps our names of the language-model head's modules to Hugging Face's names.
+        head_bias: the possible names of the head's bias. transformers uses the first name that the checkpoint has.
+        decoder: the name of the output embeddings. Tied output embeddings are a copy of the input embeddings, and need
+            not be stored.
+        pooler: the pretrained module that initialises a new classifier's pooler, if the family has one.
+        classifier: maps our names of a fine-tuned classification head's modules to Hugging Face's names.
+        unused: patterns of the tensors that are copied to an export, but are not among the model's `params`.
+        transposed: whether kernels are stored as [outputs, inputs].
+        raised_dropout: the hidden and attention dropout rates that the debiasing method `dropout` trains with.
     """
 
     defaults: Json

@@ -1,4 +1,4 @@
-"""BERT, from which the other encoders are told by their differences."""
+"""BERT. Most other encoder families are defined by how they differ from it."""
 
 from typing import Any
 

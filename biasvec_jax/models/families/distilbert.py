@@ -1,4 +1,4 @@
-"""DistilBERT: BERT with no token types and no pretrained pooler, under other names."""
+"""DistilBERT: BERT with no token types, no pretrained pooler, and different tensor names."""
 
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.base import Family
@@ -13,7 +13,7 @@ def _distilbert_config(hf: Json) -> Config:
         mlp_size=hf["hidden_dim"],
         num_heads=hf["n_heads"],
         blocks=tuple(range(hf["n_layers"])),
-        num_positions=hf["max_position_embeddings"],  # Sinusoidal ones are stored as a table too.
+        num_positions=hf["max_position_embeddings"],  # Sinusoidal embeddings are stored as a table too.
         num_types=0,
         activation=hf["activation"],
         head_activation=hf["activation"],

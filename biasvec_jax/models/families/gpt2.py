@@ -1,4 +1,4 @@
-"""GPT-2: causal, with the norm before each block and one product for queries, keys and values."""
+"""GPT-2: a causal, pre-norm model with one fused projection for queries, keys and values."""
 
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.families.base import Family

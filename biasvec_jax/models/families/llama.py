@@ -1,6 +1,6 @@
-"""Llama, from which the other decoders of its kind are told by their differences.
+"""Llama. The similar decoder families are defined by how they differ from it.
 
-It has RMSNorm before each block, rotary positions, grouped queries and a gated feed-forward block.
+Llama has RMSNorm before each block, RoPE, grouped-query attention and a gated feed-forward block.
 """
 
 from typing import Any
@@ -12,7 +12,8 @@ from biasvec_jax.storage.files import Json
 
 def decoder_config(hf: Json, biased: dict[Part, bool], **changes: Any) -> Config:
     """Reads a config with Llama's keys. `changes` are the fields in which another decoder differs."""
-    rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}  # Older configs have the first, and `rope_theta`.
+    # Older configs have `rope_scaling` and `rope_theta` instead of `rope_parameters`.
+    rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
     require_option(
         "partial_rotary_factor", rope.get("partial_rotary_factor", hf.get("partial_rotary_factor")) or 1, [1]
     )
@@ -93,5 +94,5 @@ LLAMA = Family(
     decoder="lm_head.weight",
     classifier={"classifier": "score"},
     unused=("*rotary_emb.inv_freq", "score.*", "qa_outputs.*"),
-    raised_dropout=(0.10, 0.10),  # It is pretrained with none.
+    raised_dropout=(0.10, 0.10),  # Llama is pretrained without dropout.
 )

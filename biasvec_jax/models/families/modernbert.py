@@ -1,4 +1,4 @@
-"""ModernBERT: pre-norm, with rotary positions, a gated feed-forward block, and layers that see only a window."""
+"""ModernBERT: a pre-norm encoder with RoPE, a gated feed-forward block, and sliding-window attention in some layers."""
 
 from biasvec_jax.models.config import Config, Part
 from biasvec_jax.models.families.base import LOCAL, Family, layer_kinds, require_option
@@ -52,7 +52,10 @@ def _modernbert_config(hf: Json) -> Config:
 
 
 def _rope_base(hf: Json, kind: str) -> float:
-    """Older configs have a key for each kind of layer, and leave the local one null where it is the global one."""
+    """Returns the RoPE base for global or local layers.
+
+    Older configs have a separate key for each kind of layer. If the local key is null, the global base applies.
+    """
     rope = ((hf.get("rope_parameters") or {}).get(kind) or {}) | (hf.get("rope_scaling") or {})
     require_option("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default",))
     older = hf["local_rope_theta"] if kind == LOCAL else None
@@ -96,5 +99,5 @@ MODERNBERT = Family(
     decoder="decoder.weight",
     classifier={"pooler": "head.dense", "pooler_norm": "head.norm", "classifier": "classifier"},
     unused=("classifier.*",),
-    raised_dropout=(0.10, 0.10),  # It is pretrained with none.
+    raised_dropout=(0.10, 0.10),  # ModernBERT is pretrained without dropout.
 )

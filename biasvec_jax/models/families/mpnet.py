@@ -19,7 +19,7 @@ def _mpnet_config(hf: Json) -> Config:
     return encoder_config(
         hf,
         num_types=0,
-        first_position=2,  # Whatever the config's pad_token_id is.
+        first_position=2,  # MPNet's positions start at 2, regardless of the config's pad_token_id.
         relative_buckets=buckets,
         head_activation="gelu",
         pooler_dropout=hf["hidden_dropout_prob"],

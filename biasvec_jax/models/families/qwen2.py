@@ -1,4 +1,4 @@
-"""Qwen2: Llama with biases on queries, keys and values, and with layers that may see only a window."""
+"""Qwen2: Llama with biases on queries, keys and values, and optional sliding-window attention."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from biasvec_jax.storage.files import Json
 
 
 def windows(hf: Json) -> tuple[int | None, ...]:
-    """How far back each layer sees. The config's window counts the token itself."""
+    """Returns how many earlier tokens each layer attends to. The config's window also counts the current token."""
     window = hf["sliding_window"] if hf["use_sliding_window"] else None
     kinds = layer_kinds(hf, is_local=lambda layer: bool(window) and layer >= hf["max_window_layers"])
     return tuple(window - 1 if window and kind == LOCAL else None for kind in kinds)

@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R: BERT with positions that start after the padding token, and other names."""
+"""RoBERTa and XLM-R: BERT with position ids that start after the padding token's id, and different tensor names."""
 
 import dataclasses
 
@@ -21,6 +21,6 @@ ROBERTA = dataclasses.replace(
     head={"transform": "lm_head.dense", "norm": "lm_head.layer_norm"},
     head_bias=("lm_head.decoder.bias", "lm_head.bias"),
     decoder="lm_head.decoder.weight",
-    pooler=None,  # Its classifier starts from a new one.
+    pooler=None,  # RoBERTa's classifier starts from a randomly initialised pooler.
     classifier={"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
 )
