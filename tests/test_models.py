@@ -27,8 +27,8 @@ def forward(model, texts):
     """Hidden states and logits of every token, with all the texts packed into one row."""
     sequences = model.tokenizer.encode(texts)
     reads = packing.Reads(sequences.owners, sequences.positions, sequences.tokens)
-    shards, _ = packing.Layout(sequences, reads, [[range(len(texts))]]).pack(packing.Shape(1, 64, 64))
-    batch = packing.Batch(*(array[0] for array in shards))
+    stacked, _ = packing.Layout(sequences, reads, [[range(len(texts))]]).pack(packing.Shape(1, 64, 64))
+    batch = packing.Batch(*(array[0] for array in stacked))
     hidden, logits = _forward(model.config, model.params, batch)
     return hidden[: len(reads.labels)], logits[: len(reads.labels)]
 

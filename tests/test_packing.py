@@ -15,7 +15,7 @@ from biasvec_jax.training import token_keys
 
 
 @given(st.lists(st.lists(st.integers(1, 999), min_size=1, max_size=64), min_size=1, max_size=40), st.integers(1, 5))
-def test_every_token_is_packed_once_and_read_where_it_lies_in_its_own_shard(sentences, count):
+def test_every_token_is_packed_once_and_read_where_it_lies_on_its_own_device(sentences, count):
     sequences = packing.Sequences.of(sentences)
     reads = packing.Reads(sequences.owners, sequences.positions, sequences.tokens)
     rows = packing.fill_rows(sequences.lengths, np.arange(len(sentences)), 64)

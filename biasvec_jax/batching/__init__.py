@@ -1,1 +1,1 @@
-"""Packed rows of tokens, which every model and metric computes on."""
+"""Sequence packing: the fixed-length rows of tokens that every model and metric computes on."""

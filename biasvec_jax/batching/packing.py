@@ -1,7 +1,9 @@
-"""Many short sentences in a few rows of fixed length.
+"""Sequence packing: fits many short sentences into a few rows of fixed length.
 
-Shape letters: N sentences, T tokens in all, Q reads, R rows, L tokens a row, M slots for reads, S shards.
-A shard is what one device computes in one pass.
+A *read* is a token position at which the network's output is wanted, such as a masked token. A *slot* is the place of a
+read in a packed batch. A *device batch* is the rows that one device computes in one forward pass.
+
+Shape letters: N sentences, T tokens in total, Q reads, R rows, L tokens per row, M slots, B device batches.
 """
 
 import bisect
@@ -15,23 +17,26 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 MIN_ROW_LENGTH = 64
-PIECE = 4096  # A corpus is worked through this many sequences at a time, as what is made on the way is far larger.
+# A corpus is processed this many sequences at a time, because the intermediate data is far larger than the result.
+PIECE = 4096
 
-Rows = Sequence[Sequence[int]]  # The sequences in each row.
+Rows = Sequence[Sequence[int]]  # The indices of the sequences in each row.
 
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
-    """Token sequences of any lengths, laid end to end."""
+    """Token sequences of different lengths, concatenated into flat arrays."""
 
     tokens: np.ndarray  # [T]
-    types: np.ndarray  # [T] 1 in the second sentence of a pair. A causal model has none, and keeps a tree's shape here.
-    keys: np.ndarray  # [T] The random bits from which a token's mask and dropout are drawn.
+    # [T] Token type ids, which are 1 in the second sentence of a pair. A causal model has no token types, and uses this
+    # array for the structure of a prefix tree (see `trees`).
+    types: np.ndarray
+    keys: np.ndarray  # [T] Each token's random key, from which its masking and dropout are drawn.
     lengths: np.ndarray  # [N]
 
     @classmethod
     def of(cls, tokens: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None = None) -> Self:
-        """Joins lists of token ids. `types`, if given, has each token's type id."""
+        """Builds `Sequences` from lists of token ids. `types`, if given, has each token's type id."""
 
         def joined(lists: Sequence[Sequence[int]]) -> np.ndarray:
             return np.array([item for items in lists for item in items], np.int32)
@@ -46,7 +51,7 @@ class Sequences:
 
     @classmethod
     def joined(cls, pieces: Sequence["Sequences"]) -> Self:
-        """The sequences of one or more pieces, in order."""
+        """Concatenates one or more `Sequences`, in order."""
 
         def join(arrays: list[np.ndarray]) -> np.ndarray:
             if any(array.any() for array in arrays):
@@ -57,7 +62,7 @@ class Sequences:
         return cls(**{name: join([getattr(piece, name) for piece in pieces]) for name in names})
 
     def pieces(self) -> Iterator[tuple[int, "Sequences"]]:
-        """A few thousand sequences at a time, each time with the index of the first."""
+        """Yields chunks of up to `PIECE` sequences, as pairs of the chunk's first index and the chunk."""
         for first in range(0, len(self), PIECE):
             yield first, self.take(np.arange(first, min(first + PIECE, len(self))))
 
@@ -66,28 +71,28 @@ class Sequences:
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
-        """[N] Where each sequence begins."""
+        """[N] The offset in `tokens` at which each sequence begins."""
         return np.cumsum(self.lengths) - self.lengths
 
     @functools.cached_property
     def owners(self) -> np.ndarray:
-        """[T] The sequence that each token belongs to."""
+        """[T] The index of the sequence that each token belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @functools.cached_property
     def positions(self) -> np.ndarray:
-        """[T] Each token's place in its sequence."""
+        """[T] Each token's position within its sequence."""
         return np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths)
 
     def take(self, indices: np.ndarray) -> "Sequences":
-        """The sequences at `indices`, in that order. One may come several times."""
+        """Returns the sequences at `indices`, in that order. An index may be repeated."""
         lengths = self.lengths[indices]
         shift = self.starts[indices] - (np.cumsum(lengths) - lengths)
         at = np.arange(lengths.sum()) + np.repeat(shift, lengths)
         return Sequences(self.tokens[at], self.types[at], self.keys[at], lengths)
 
     def hide(self, chosen: np.ndarray, replacements: np.ndarray | int) -> "tuple[Sequences, Reads]":
-        """Replaces the `chosen` [T] tokens, and returns reads that ask what they were."""
+        """Masks the `chosen` [T] tokens with `replacements`, and also returns reads labelled with the originals."""
         hidden = dataclasses.replace(self, tokens=np.where(chosen, replacements, self.tokens))
         return hidden, Reads(self.owners[chosen], self.positions[chosen], self.tokens[chosen])
 
@@ -98,37 +103,43 @@ class Sequences:
 
 
 class Reads(NamedTuple):
-    """The places where the network's output is wanted: masked tokens, next tokens, or one a sentence."""
+    """The token positions at which the network's output is wanted, each with a label.
+
+    For example: the masked tokens, every token that has a next token to predict, or one token in each sentence.
+    """
 
     sequences: np.ndarray  # [Q]
     positions: np.ndarray  # [Q]
-    labels: np.ndarray  # [Q, ...] A token, a class, a regression target, or whatever else a loss needs there.
+    labels: np.ndarray  # [Q, ...] A token id, a class, a regression target, or whatever else the loss needs.
 
     @classmethod
     def one_each(cls, sequences: Sequences, last: bool, labels: np.ndarray | None = None) -> "Reads":
-        """The first or the last token of every sequence."""
+        """Returns one read for each sequence, at its first token or, with `last`, at its last token."""
         zeros = np.zeros_like(sequences.lengths)
         positions = sequences.lengths - 1 if last else zeros
         return cls(np.arange(len(sequences)), positions, zeros if labels is None else labels)
 
     @classmethod
     def next_tokens(cls, sequences: Sequences) -> "Reads":
-        """Every token but each sequence's last, labelled with the one that follows."""
+        """Returns a read at every token except the last of each sequence, labelled with the next token."""
         (at,) = np.nonzero(sequences.positions > 0)
         return cls(sequences.owners[at], sequences.positions[at] - 1, sequences.tokens[at])
 
 
 class Batch(NamedTuple):
-    """What the network takes: one shard. Its slots point into its own rows, so no device needs another's."""
+    """The network's input on one device: packed rows of tokens, and the slots at which output is wanted.
+
+    The slots index only this batch's own rows, so no device needs the rows of another device.
+    """
 
     tokens: Any  # [R, L]
     types: Any  # [R, L]
     keys: Any  # [R, L]
-    positions: Any  # [R, L] From 0 in each sentence.
-    segments: Any  # [R, L] The token's sentence; -1 for padding. Attention stays within a segment.
-    slots: Any  # [M] Where the reads lie in the flattened rows.
+    positions: Any  # [R, L] Each token's position, counted from 0 in each sentence.
+    segments: Any  # [R, L] The id of the token's sentence, or -1 for padding. Attention stays within a segment.
+    slots: Any  # [M] The index of each read in the flattened rows.
     labels: Any  # [M, ...]
-    used: Any  # [M] False for the slots that pad.
+    used: Any  # [M] False for padding slots.
 
 
 class Shape(NamedTuple):
@@ -138,25 +149,30 @@ class Shape(NamedTuple):
 
 
 def row_length(lengths: np.ndarray) -> int:
-    """The row that holds the longest sentence.
+    """Returns a row length that fits the longest sentence.
 
-    Up to 512 it is a power of two, so that data sets share programs. Beyond that, padding costs more than compiling.
+    Up to 512 tokens the length is a power of two, so that different data sets share compiled programs. Longer rows are
+    rounded more finely, because their padding would cost more than another compilation.
     """
     longest = max(MIN_ROW_LENGTH, int(lengths.max()))
     return round_up(longest, significant_bits=1 if longest <= 512 else 3)
 
 
 def round_up(size: int, significant_bits: int) -> int:
-    """The next rung of a geometric ladder. More bits waste less padding and need more compiled shapes."""
+    """Rounds `size` up to a number with at most `significant_bits` significant binary digits.
+
+    For example, 70 becomes 128 with one bit, and 80 with three. More bits waste less padding, but give more distinct
+    shapes to compile.
+    """
     unit = 1 << max(0, size.bit_length() - significant_bits)
     return max(1, -(-size // unit) * unit)
 
 
 def fill_rows(lengths: np.ndarray, indices: np.ndarray, row_length: int) -> list[list[int]]:
-    """Shares the sequences in `indices` out among nearly full rows.
+    """Packs the sequences in `indices` into rows that are as full as a greedy search can make them.
 
-    Each row takes the longest sequence that fits, again and again, but prefers one that leaves no gap too
-    small for any other.
+    Each row repeatedly takes the longest remaining sequence that fits, but prefers a sequence that does not leave a gap
+    too small for any other sequence.
     """
     waiting = defaultdict(list)
     for index, length in zip(indices.tolist(), lengths[indices].tolist(), strict=True):
@@ -180,10 +196,11 @@ def fill_rows(lengths: np.ndarray, indices: np.ndarray, row_length: int) -> list
 
 
 def fill_rows_by_length(lengths: np.ndarray, indices: np.ndarray, spare_pairs: int) -> Iterator[tuple[int, Rows]]:
-    """Yields a row length and its rows, longest first, until the sequences in `indices` are all placed.
+    """Packs the sequences in `indices` into rows of several lengths. Yields (row length, rows), longest first.
 
-    Attention is computed for every pair of tokens in a row, so a short sequence is slow in a long row. It goes there
-    only to fill a gap, or if shorter rows, which need a program of their own, would save at most `spare_pairs` in all.
+    Attention is computed for every pair of tokens in a row, so a short sequence is slow in a long row. However, each
+    row length needs its own compiled program. A short sequence therefore goes into a long row only to fill a gap, or if
+    shorter rows would save at most `spare_pairs` token pairs in total.
     """
     while len(indices):
         length = row_length(lengths[indices])
@@ -197,48 +214,51 @@ def fill_rows_by_length(lengths: np.ndarray, indices: np.ndarray, spare_pairs: i
 
 
 def deal(rows: Rows, count: int) -> list[Rows]:
-    """Shares rows out among `count` shards. They come in order of length, so taking turns evens the reads."""
+    """Distributes rows round-robin over `count` device batches.
+
+    The rows arrive sorted by the length of their sequences, so this gives each device a similar number of reads.
+    """
     return [rows[first::count] for first in range(count)]
 
 
 class Layout:
-    """Where each sequence and each read lies, once the sequences are shared out among rows and the rows among shards.
+    """The location of every sequence and read, after packing sequences into rows and rows into device batches.
 
     Attributes:
-        most_rows, most_reads: what the fullest shard holds.
+        most_rows, most_reads: the largest number of rows, and of reads, in any device batch.
     """
 
-    def __init__(self, sequences: Sequences, reads: Reads, shards: Sequence[Rows]) -> None:
-        """Every sequence that has a read must be in a shard."""
-        rows = list(itertools.chain.from_iterable(shards))
-        rows_in_shard, members_in_row = (np.fromiter(map(len, lists), np.int64) for lists in (shards, rows))
+    def __init__(self, sequences: Sequences, reads: Reads, device_rows: Sequence[Rows]) -> None:
+        """`device_rows` has the rows of each device batch. They must include every sequence that has a read."""
+        rows = list(itertools.chain.from_iterable(device_rows))
+        rows_per_device, members_in_row = (np.fromiter(map(len, lists), np.int64) for lists in (device_rows, rows))
         members = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
-        self._members, self._reads, self._num_shards = sequences.take(members), reads, len(shards)
+        self._members, self._reads, self._num_device_batches = sequences.take(members), reads, len(device_rows)
 
-        # For each member: its shard, its row in that shard, and its first column in that row.
-        shard_of_row = np.repeat(np.arange(len(shards)), rows_in_shard)
+        # For each packed sequence ("member"): its device batch, its row in that batch, and its first column.
+        device_of_row = np.repeat(np.arange(len(device_rows)), rows_per_device)
         row_of_member = np.repeat(np.arange(len(rows)), members_in_row)
-        self._shard = shard_of_row[row_of_member]
-        self._row = _rank_in_group(shard_of_row)[row_of_member]
+        self._device = device_of_row[row_of_member]
+        self._row = _rank_in_group(device_of_row)[row_of_member]
         self._column = self._members.starts - self._members.starts[np.searchsorted(row_of_member, row_of_member)]
 
         member_of_sequence = np.zeros(len(sequences), np.int64)
         member_of_sequence[members] = np.arange(len(members))
         self._read_member = member_of_sequence[reads.sequences]
-        self.most_rows = int(rows_in_shard.max())
-        self.most_reads = int(np.bincount(self._shard[self._read_member], minlength=1).max())
+        self.most_rows = int(rows_per_device.max())
+        self.most_reads = int(np.bincount(self._device[self._read_member], minlength=1).max())
 
     def pack(self, shape: Shape) -> tuple[Batch, np.ndarray]:
-        """The shards as one batch with a leading axis S, and where each read [Q] lies in its flattened slots."""
+        """Returns the device batches stacked along a leading axis B, and each read's index [Q] in the flat slots."""
         members, reads = self._members, self._reads
-        start_in_shard = self._row * shape.length + self._column
-        start = self._shard * shape.rows * shape.length + start_in_shard
+        start_on_device = self._row * shape.length + self._column
+        start = self._device * shape.rows * shape.length + start_on_device
         places = np.repeat(start, members.lengths) + members.positions
-        read_shard = self._shard[self._read_member]
-        slot_of_read = read_shard * shape.slots + _rank_in_group(read_shard)
+        read_device = self._device[self._read_member]
+        slot_of_read = read_device * shape.slots + _rank_in_group(read_device)
 
         def spread(values: np.ndarray, at: np.ndarray, *sizes: int, padding: int = 0) -> np.ndarray:
-            array = np.full((self._num_shards, *sizes, *values.shape[1:]), padding, values.dtype)
+            array = np.full((self._num_device_batches, *sizes, *values.shape[1:]), padding, values.dtype)
             array.reshape(-1, *values.shape[1:])[at] = values
             return array
 
@@ -254,7 +274,7 @@ class Layout:
             keys=in_rows(members.keys, np.uint32),
             positions=in_rows(members.positions),
             segments=in_rows(members.owners, padding=-1),
-            slots=in_slots((start_in_shard[self._read_member] + reads.positions).astype(np.int32)),
+            slots=in_slots((start_on_device[self._read_member] + reads.positions).astype(np.int32)),
             labels=in_slots(reads.labels),
             used=in_slots(np.ones(len(reads.labels), bool)),
         )

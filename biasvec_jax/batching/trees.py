@@ -1,8 +1,8 @@
-"""Token sequences that begin alike, joined so that a causal model computes what they share only once.
+"""Prefix trees: merges token sequences with a common prefix, so that a causal model computes the prefix only once.
 
-A tree is stored as one sequence, depth first, so each token is followed by all its descendants. Its `types` hold each
-token's *reach*: how many tokens see it, which are itself and those descendants. A reach of 0 stands for all that
-follow, so a plain sequence is a tree as it is.
+A tree is stored as one sequence in depth-first order, so each token is followed by all its descendants. The `types`
+array holds each token's *reach*: the number of tokens that attend to it, which are the token itself and its
+descendants. A reach of 0 means that all later tokens attend to it, so an ordinary sequence is already a valid tree.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ Tokens = tuple[int, ...]
 
 
 class Path(NamedTuple):
-    """Where one sequence lies: its tree, and the place of each of its tokens there."""
+    """The location of one sequence: the index of its tree, and the index of each of its tokens within that tree."""
 
     tree: int
     places: Sequence[int]
@@ -30,15 +30,19 @@ class _Tree:
 
 
 def join(sequences: Collection[Tokens], most_tokens: int) -> tuple[Sequences, dict[Tokens, Path]]:
-    """Makes trees of one root each. One grows beyond `most_tokens` only if a single sequence is that long.
+    """Merges the sequences into prefix trees with one root each. Returns the trees and each sequence's `Path`.
 
-    A tree needs a row of its own length, in which attention costs more. So a sequence joins one only if that still
-    fits the row which it would have needed alone, or four such rows if the tree already holds half of its tokens.
+    A tree has more than `most_tokens` tokens only if a single sequence is that long.
+
+    A larger tree needs a longer row, in which attention costs more. A sequence is therefore added to a tree only if the
+    tree then still fits the row length that the sequence would need alone. If the tree already holds at least half of
+    the sequence's tokens, four times that length is allowed.
     """
     trees: list[_Tree] = []
     paths: dict[Tokens, Path] = {}
     previous: Tokens = ()
-    for tokens in sorted(set(sequences)):  # In this order, each shares the most with the one before.
+    # In sorted order, a sequence shares its longest prefix with the previous sequence.
+    for tokens in sorted(set(sequences)):
         shared = _common_length(previous, tokens)
         room = row_length(np.array(len(tokens))) * (4 if 2 * shared >= len(tokens) else 1)
         if not shared or len(trees[-1].tokens) + len(tokens) - shared > min(room, most_tokens):
@@ -56,5 +60,5 @@ def join(sequences: Collection[Tokens], most_tokens: int) -> tuple[Sequences, di
 
 
 def _common_length(first: Tokens, second: Tokens) -> int:
-    differing = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
+    differing = (at for at, (left, right) in enumerate(zip(first, second, strict=False)) if left != right)
     return next(differing, min(len(first), len(second)))
