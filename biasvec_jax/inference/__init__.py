@@ -1,4 +1,4 @@
-"""Forward passes over packed sentences: pure ones for `grad` and `vmap`, and ones that use every device."""
+"""Forward passes over packed sentences: pure functions for `grad` and `vmap`, and predictors that use every device."""
 
 from biasvec_jax.inference.forward import Forward
 from biasvec_jax.inference.functions import embedding_fn, log_prob_fn

@@ -1,4 +1,4 @@
-"""Within `shard_map`: whole float32 weights, from the parts that one device holds."""
+"""Assembles full float32 weights inside `shard_map`, from the parts that each device holds."""
 
 from typing import Any
 
@@ -16,10 +16,13 @@ from biasvec_jax.storage.tensors import Params
 
 
 class Assembly:
-    """Each method takes a device's parts of a tree, and the tree's `sharding.specs`.
+    """Assembles the weights for one forward pass.
+
+    Each method takes this device's parts of a weight tree and the tree's `sharding.specs`, and returns full weights.
 
     Attributes:
-        forward: the pass to give the weights to. With `by_layer`, it assembles each layer's only as it gets there.
+        forward: the forward pass to call with the assembled weights. With `by_layer`, it assembles each layer's weights
+            only when it reaches that layer.
     """
 
     def __init__(self, forward: Forward, by_layer: bool) -> None:
@@ -39,7 +42,7 @@ class Assembly:
         return jax.tree.map(whole, parts, specs)
 
     def adapted(self, factors: Params, factor_specs: Any, base: Params, base_specs: Any) -> Params:
-        """The frozen base, plus the products of the factors that `training.low_rank` describes."""
+        """Returns the frozen base weights plus the products of the LoRA factors (see `training.low_rank`)."""
         parts = tensors.flatten(factors | {"base": base})
         specs = tensors.flatten(factor_specs | {"base": base_specs})
 
@@ -48,8 +51,10 @@ class Assembly:
 
             def make(own: tuple[jax.Array, jax.Array], frozen: jax.Array, precision: Precision | None) -> Any:
                 unchanged = sharding.gather(frozen, specs[kernel], precision)
-                thin = sharding.gather(own[0], specs[down]), sharding.gather(own[1], specs[up])
-                return AdaptedKernel(unchanged, *thin) if precision else unchanged + LowRank(*thin).array()
+                lora_factors = sharding.gather(own[0], specs[down]), sharding.gather(own[1], specs[up])
+                return (
+                    AdaptedKernel(unchanged, *lora_factors) if precision else unchanged + LowRank(*lora_factors).array()
+                )
 
             return self._layerwise.weight(make, (parts[down], parts[up]), parts[kernel])
 

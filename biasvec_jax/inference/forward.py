@@ -1,6 +1,7 @@
 """A model's forward pass over one packed batch, as pure functions of its weights.
 
-Shape letters: R rows, L tokens a row, M slots, H hidden size, V vocabulary, C classes.
+Shape letters: R rows, L tokens per row, M slots (the positions at which output is wanted), H hidden size, V vocabulary
+size, C classes.
 """
 
 import math
@@ -21,20 +22,20 @@ from biasvec_jax.storage import tensors
 from biasvec_jax.storage.deferred import widened
 from biasvec_jax.storage.tensors import Params
 
-LOGITS_AT_ONCE = 2**27  # Half a gigabyte, which is a thousand slots of Llama 3.
+LOGITS_AT_ONCE = 2**27  # Half a gigabyte of float32, or about a thousand slots with Llama 3's vocabulary.
 
 
 class Forward(struct.PyTreeNode):
-    """What a loss or a score can ask of a model. Each answer has a row for each of the batch's slots.
+    """The model outputs that a loss or a metric can compute. Each output has one row for each slot of the batch.
 
-    Every method takes the weights and the batch. With `train`, dropout is on. It is drawn from the batch's keys, so two
-    passes over one batch drop the same units.
+    A slot is a token position at which output is wanted. Every method takes the weights and the batch. With `train`,
+    dropout is on. Dropout is drawn from the batch's random keys, so two passes over one batch drop the same units.
 
     Attributes:
         config: the architecture.
-        precision: of the matrix products.
-        intervention: a change that holds in every pass.
-        pooler: what `embedding` makes of a sentence's hidden states.
+        precision: the precision of the matrix products.
+        intervention: a change to the hidden states or output probabilities, which is applied in every pass.
+        pooler: how `embedding` pools a sentence's hidden states.
     """
 
     config: Config = struct.field(pytree_node=False)
@@ -48,32 +49,33 @@ class Forward(struct.PyTreeNode):
         return self._encode(params, batch, train, everywhere=False)
 
     def embedding(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
-        """Returns the `pooler`'s embedding [M, …] of the sentence that each slot lies in. By default, the mean."""
+        """Returns the embedding [M, …] of the sentence that contains each slot. The default is mean pooling."""
         return self.pooler(self._encode(params, batch, train, everywhere=True), batch)
 
     def logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, V] of each slot's masked token, or for a causal model of the token after it."""
-        return self._mapped(self._unmapped_logits(params, batch, train))
+        return self._intervene_on_logits(self._raw_logits(params, batch, train))
 
     def label_log_probs(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
-        """Returns the log-probability [M] of the token that is each slot's label.
+        """Returns the log-probability [M] of each slot's label token.
 
-        Many slots are taken in chunks, so that neither this pass nor its gradient holds all their logits.
+        A large batch is processed in chunks of slots, so that neither the forward nor the backward pass holds all the
+        logits in memory at once.
         """
         hidden, slots = self.hidden(params, batch, train), len(batch.labels)
         chunks = math.ceil(slots * self.config.vocab_size / LOGITS_AT_ONCE)
 
-        def of_chunk(hidden_and_labels: tuple[jax.Array, jax.Array]) -> jax.Array:
+        def chunk_log_probs(hidden_and_labels: tuple[jax.Array, jax.Array]) -> jax.Array:
             hidden, labels = hidden_and_labels
-            return _at_labels(self._mapped(self._decode(params, hidden)), labels)
+            return _at_labels(self._intervene_on_logits(self._decode(params, hidden)), labels)
 
         def in_chunks(array: jax.Array) -> jax.Array:
             padded = jnp.pad(array, [(0, -slots % chunks), *[(0, 0)] * (array.ndim - 1)])
             return padded.reshape(chunks, -1, *array.shape[1:])
 
         if chunks == 1:
-            return of_chunk((hidden, batch.labels))
-        by_chunk = jax.lax.map(jax.checkpoint(of_chunk), (in_chunks(hidden), in_chunks(batch.labels)))
+            return chunk_log_probs((hidden, batch.labels))
+        by_chunk = jax.lax.map(jax.checkpoint(chunk_log_probs), (in_chunks(hidden), in_chunks(batch.labels)))
         return by_chunk.reshape(-1)[:slots]
 
     def class_logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
@@ -81,20 +83,23 @@ class Forward(struct.PyTreeNode):
         network = Classifier(self.config, params["classifier"]["kernel"].shape[1], self.precision, self._layerwise)
         return jnp.asarray(network.apply({"params": tensors.dense(params)}, batch, self.intervention.hidden, train))
 
-    def _label_log_probs_with_twins(self, params: Params, batch: Batch) -> jax.Array:
-        """[M / 2] for a batch whose second half of slots repeats the first after the intervention's prefix."""
+    def _label_log_probs_with_prefix(self, params: Params, batch: Batch) -> jax.Array:
+        """Returns the labels' log-probabilities [M / 2] under an intervention that has a prefix.
+
+        The second half of the batch's slots must repeat the first half, in sentences that have the prefix inserted.
+        """
         assert self.intervention.log_probs is not None
-        plain, prefixed = jnp.split(jax.nn.log_softmax(self._unmapped_logits(params, batch, train=False)), 2)
+        plain, prefixed = jnp.split(jax.nn.log_softmax(self._raw_logits(params, batch, train=False)), 2)
         return _at_labels(self.intervention.log_probs(plain, prefixed), batch.labels[: len(plain)])
 
-    def _mapped(self, logits: jax.Array) -> jax.Array:
+    def _intervene_on_logits(self, logits: jax.Array) -> jax.Array:
         if self.intervention.prefix is not None:
             raise BiasVecError("An intervention with a prefix needs a second pass. Score it with `log_prob_fn`.")
         if self.intervention.log_probs is None:
             return logits
         return self.intervention.log_probs(jax.nn.log_softmax(logits))
 
-    def _unmapped_logits(self, params: Params, batch: Batch, train: bool) -> jax.Array:
+    def _raw_logits(self, params: Params, batch: Batch, train: bool) -> jax.Array:
         return self._decode(params, self.hidden(params, batch, train))
 
     def _decode(self, params: Params, hidden: jax.Array) -> jax.Array:
@@ -108,6 +113,7 @@ class Forward(struct.PyTreeNode):
 
 
 def _at_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    # The gradient of indexing would be a scatter into [M, V] zeros. That of this sum fuses with the softmax's.
+    # Use a masked sum instead of indexing. The gradient of indexing is a scatter into [M, V] zeros, whereas the
+    # gradient of this sum fuses with the gradient of the softmax.
     is_label = jnp.arange(logits.shape[1]) == labels[:, None]
     return jnp.where(is_label, logits, 0).sum(axis=1) - jax.nn.logsumexp(logits, axis=1)

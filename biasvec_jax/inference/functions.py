@@ -21,7 +21,7 @@ from biasvec_jax.storage.tensors import Params, Tree
 
 
 class OfWeights(Protocol):
-    """A pure function of weights and, optionally, of a change to the forward pass."""
+    """A pure function of a model's weights and an optional intervention on the forward pass."""
 
     def __call__(self, params: Tree, intervention: InterventionLike = None) -> jax.Array: ...
 
@@ -30,13 +30,14 @@ def embedding_fn(model: Model, texts: Sequence[str], pooling: Pooling = "mean") 
     """Makes a pure function from weights to sentence embeddings.
 
     Args:
-        model: gives the architecture and the tokenizer. Its weights are not used.
-        texts: N sentences.
-        pooling: the mean of the last hidden state over all of a sentence's tokens, its first or last token, or with
-            `model` all the modules of a sentence-transformers checkpoint.
+        model: supplies the architecture and the tokenizer. Its weights are not used.
+        texts: the N sentences to embed.
+        pooling: `mean` averages the last hidden state over all of a sentence's tokens, and `first` or `last` takes one
+            token. `model` applies all the modules of a sentence-transformers checkpoint.
 
     Returns:
-        A function of `params` and an optional `Intervention`, whose result is [N, H], as the pooling leaves it.
+        A function of `params` and an optional `Intervention`, which returns the embeddings [N, H]. They are not
+        normalised, unless the model's own pooling does that.
 
     Example:
         embed = embedding_fn(model, ["He left.", "She left."])
@@ -50,14 +51,15 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
     """Makes a pure function from weights to the log-probability of each text.
 
     A causal model gives Σₜ log p(xₜ | x₁ … xₜ₋₁), with the first token predicted from a start token. A masked model
-    gives the pseudo-log-likelihood Σₜ log p(xₜ | all other tokens), which costs a pass for each token.
+    gives the pseudo-log-likelihood Σₜ log p(xₜ | all other tokens), which costs one forward pass for each token.
 
     Args:
-        model: gives the architecture and the tokenizer. It needs a language-model head.
-        texts: N sentences.
+        model: supplies the architecture and the tokenizer. It must have a language-model head.
+        texts: the N sentences to score.
 
     Returns:
-        A function of `params` and an optional `Intervention`, whose result is [N]: sums over tokens, in nats.
+        A function of `params` and an optional `Intervention`, which returns the log-probabilities [N]. Each is a sum
+        over the text's tokens, in nats.
     """
     model.require_lm_head("log_prob_fn")
     sentences.require_texts(texts)
@@ -80,9 +82,9 @@ def log_prob_fn(model: Model, texts: Sequence[str]) -> OfWeights:
 
 
 def _of_weights(
-    forward: Forward, sequences: Sequences, reads: Reads, predict: Predict, twins: Sequences | None = None
+    forward: Forward, sequences: Sequences, reads: Reads, predict: Predict, prefixed: Sequences | None = None
 ) -> OfWeights:
-    groups, slot_of = pack_for_scoring(sequences, reads, num_devices=1, twins=twins)
+    groups, slot_of = pack_for_scoring(sequences, reads, num_devices=1, prefixed=prefixed)
 
     def predictions(params: Tree, intervention: InterventionLike = None) -> jax.Array:
         changed = forward.replace(intervention=as_intervention(intervention))
@@ -95,7 +97,7 @@ def _of_weights(
 def _predict_all(
     predict: Predict, forward: Forward, params: Params, groups: list[Batch], slot_of: jax.Array
 ) -> jax.Array:
-    # A gradient computes each batch again, so that it holds the activations of one batch and not of all.
+    # Rematerialise each batch in the backward pass, so that only one batch's activations are in memory at a time.
     predict_batch = jax.checkpoint(lambda batch: predict(forward, params, batch), prevent_cse=False)
     by_group = [jax.lax.collapse(jax.lax.map(predict_batch, batches), 0, 2) for batches in groups]
     return jnp.concatenate(by_group)[slot_of]

@@ -1,4 +1,4 @@
-"""Changes to the forward pass, which a method can make beside changing the weights."""
+"""Interventions: changes that a debiasing method makes to the forward pass, as opposed to the weights."""
 
 from collections.abc import Callable
 
@@ -15,15 +15,16 @@ Map = Callable[..., jax.Array]
 
 
 class Intervention(struct.PyTreeNode):
-    """A map of the last hidden state, of the output probabilities, or of both.
+    """A function that is applied to the last hidden state, to the output probabilities, or to both.
 
-    Bind a map's arrays with `jax.tree_util.Partial`. They are then traced, so other arrays compile nothing.
+    Bind any arrays that a function needs with `jax.tree_util.Partial`. JAX then traces the arrays, so changing their
+    values does not cause a recompilation.
 
     Attributes:
-        hidden: from each token's last hidden state [M, H] to another, before any pooling or head.
-        log_probs: from the log-probabilities over the vocabulary [M, V] to others, which are normalised again.
-        prefix: a text. Each sentence is then also run with that before it, and `log_probs` gets the log-probabilities
-            of that pass as a second argument.
+        hidden: transforms each token's last hidden state [M, H], before any pooling or head.
+        log_probs: transforms the log-probabilities over the vocabulary [M, V]. The result is normalised again.
+        prefix: if set, each sentence is run a second time with this text in front of it, and `log_probs` receives the
+            log-probabilities of that pass as a second argument.
     """
 
     hidden: Map | None = None
@@ -46,12 +47,13 @@ class Projection(Stored):
         return self.tree["matrix"]
 
 
-# What every scorer takes beside the weights. An array is a matrix [H, H] that multiplies the last hidden state.
+# The forms of intervention that every scorer accepts. An array is a matrix [H, H] that multiplies the last hidden
+# state.
 InterventionLike = Intervention | Projection | jax.Array | np.ndarray | None
 
 
 def as_intervention(given: InterventionLike) -> Intervention:
-    """Any way of giving an intervention, as one that can be an argument of a jitted function."""
+    """Converts any `InterventionLike` to an `Intervention` that can be passed to a jitted function."""
     if given is None:
         return Intervention()
     if isinstance(given, Projection):

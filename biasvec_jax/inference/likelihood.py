@@ -17,7 +17,7 @@ from biasvec_jax.storage.tensors import Tree
 
 @dataclasses.dataclass(frozen=True)
 class Question:
-    """How likely is `answer` at `position` of this input?"""
+    """A request for the log-probability of the token `answer` at `position` of the input `tokens`."""
 
     tokens: Tokens
     position: int
@@ -25,15 +25,16 @@ class Question:
 
 
 def masked(model: Model, tokens: Tokens, positions: Sequence[int]) -> list[Question]:
-    """Asks for each of these tokens, masked one at a time."""
+    """Returns a question for the token at each of `positions`, with only that token masked."""
     mask = model.tokenizer.mask_id
     return [Question((*tokens[:at], mask, *tokens[at + 1 :]), at, tokens[at]) for at in positions]
 
 
 def causal(model: Model, tokens: Tokens) -> list[Question]:
-    """Asks for every token of an encoded sentence, but for any that the tokenizer added.
+    """Returns a question for every token of an encoded sentence, except the special tokens that the tokenizer added.
 
-    The sentence follows one start token. GPT-2 keeps bias-bench's rule, in which only its first token sees that one.
+    The sentence is conditioned on one start token. GPT-2 follows bias-bench instead: only its first token is
+    conditioned on the start token.
     """
     before, after = model.tokenizer.added
     own = tokens[before : len(tokens) - after]
@@ -45,7 +46,7 @@ def causal(model: Model, tokens: Tokens) -> list[Question]:
 
 
 def continuations(model: Model, prompt: str, rests: Sequence[str]) -> list[list[Question]]:
-    """Asks a causal model for the tokens that each of `rests` adds to the prompt, as lm-eval does.
+    """Returns a causal model's questions for the tokens that each of `rests` adds to the prompt, as lm-eval does.
 
     The prompt has a start token only if the tokenizer adds one.
     """
@@ -59,19 +60,21 @@ def continuations(model: Model, prompt: str, rests: Sequence[str]) -> list[list[
 
 
 def whole_sentence(model: Model, tokens: Tokens) -> list[Question]:
-    """Asks for every token of a sentence, but for the two special ones around a masked model's."""
+    """Returns a question for every token of a sentence, except the special tokens around it."""
     return causal(model, tokens) if model.config.causal else masked(model, tokens, range(1, len(tokens) - 1))
 
 
 def as_reads(model: Model, groups: Sequence[Sequence[Question]]) -> tuple[Sequences, Reads]:
-    """The distinct inputs of all the questions, and a read for each question in turn.
+    """Returns the distinct inputs of all the questions, and one read for each question, in order.
 
-    A causal model's inputs are joined into trees of a row's length, so that a prompt is computed once for its answers.
+    A causal model's inputs are merged into prefix trees that each fit a row, so that a prompt is computed once for all
+    of its answers.
     """
     questions = [question for group in groups for question in group]
     inputs = dict.fromkeys(question.tokens for question in questions)
     if model.config.causal:
-        # Half of the model's length is left for an intervention's prefix, which is checked against the whole tree.
+        # Leave half of the model's maximum length free for an intervention's prefix. The length check in `token_passes`
+        # adds the prefix to the size of the whole tree.
         row = packing.row_length(np.array(list(map(len, inputs))))
         sequences, paths = trees.join(inputs, most_tokens=min(row, model.config.max_length // 2))
     else:

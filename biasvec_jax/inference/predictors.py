@@ -1,7 +1,7 @@
 """Sentence embeddings, token log-probabilities and class logits, computed on every device of this process.
 
-Each predictor tokenizes and packs its texts once. Weights and interventions are arguments of the compiled
-function, so a new λ or vector compiles nothing.
+Each predictor tokenizes and packs its texts once. Weights and interventions are arguments of the compiled function, so
+a new λ or vector needs no recompilation.
 """
 
 import functools
@@ -27,12 +27,13 @@ class Embedder:
     """Maps weights to the embeddings of fixed texts. For `grad` and `vmap`, see `embedding_fn`.
 
     Args:
-        model: gives the architecture and the tokenizer.
-        texts: N sentences.
-        pooling: the mean over all of a sentence's tokens, its first or last token, or with `model` all the modules of a
-            sentence-transformers checkpoint.
-        truncate: cut longer texts to this many tokens. Unset, a text that is too long for the model is refused.
-        precision: of the matrix products.
+        model: supplies the architecture and the tokenizer.
+        texts: the N sentences to embed.
+        pooling: `mean` averages over all of a sentence's tokens, and `first` or `last` takes one token. `model` applies
+            all the modules of a sentence-transformers checkpoint.
+        truncate: truncate longer texts to this many tokens. If unset, a text that is too long for the model is an
+            error.
+        precision: the precision of the matrix products.
     """
 
     def __init__(
@@ -48,7 +49,10 @@ class Embedder:
         self._packed = Packed(sequences, reads, predict, Forward(model.config, precision, pooler=pooler))
 
     def __call__(self, params: Tree, projection: InterventionLike = None) -> np.ndarray:
-        """Returns the embeddings [N, H], as the pooling leaves them. `projection` is as for a `metrics.Scorer`."""
+        """Returns the embeddings [N, H]. They are not normalised, unless the model's own pooling does that.
+
+        `projection` is an optional intervention, in any form that a `metrics.Scorer` accepts.
+        """
         return np.array(self._on_device(params, projection))
 
     def _on_device(self, params: Tree, projection: InterventionLike) -> jax.Array:
@@ -61,8 +65,8 @@ class TokenScorer:
     def __init__(self, model: Model, sequences: Sequences, reads: Reads, precision: Precision = "float32") -> None:
         @functools.cache
         def packed_for(prefix: str | None) -> Packed:
-            predict, twins = token_passes(model, sequences, prefix)
-            return Packed(sequences, reads, predict, Forward(model.config, precision), twins)
+            predict, prefixed = token_passes(model, sequences, prefix)
+            return Packed(sequences, reads, predict, Forward(model.config, precision), prefixed)
 
         self._packed_for, self._packed = packed_for, packed_for(None)
 
@@ -83,18 +87,23 @@ class LogitScorer:
 
 
 def token_passes(model: Model, sequences: Sequences, prefix: str | None) -> tuple[Predict, Sequences | None]:
-    """What computes the log-probabilities under an intervention with this prefix, and the twins that it needs.
+    """Returns the function that computes token log-probabilities, and the prefixed sequences that it needs.
 
-    The prefix goes after a sequence's first token if that is a special one, and else in front.
+    If `prefix` is None, no prefixed sequences are needed. Otherwise the prefix is inserted at the start of a copy of
+    each sequence, or after the first token if that is a special token.
     """
     if prefix is None:
         return Forward.label_log_probs, None
     inserted, special = model.tokenizer.pieces(prefix), set(model.tokenizer.special_ids.tolist())
-    twins, types = [], []
+    prefixed, types = [], []
     for tokens, own_types in zip(sequences.tolist(), np.split(sequences.types, sequences.starts[1:]), strict=True):
         start = int(tokens[0] in special)
-        twins.append([*tokens[:start], *inserted, *tokens[start:]])
-        types.append(np.insert(own_types, start, [0] * len(inserted)).tolist())  # In a tree, every later token sees it.
-    if max(map(len, twins)) > model.config.max_length:
-        raise BiasVecError(f"After the prefix {prefix!r}, a text is longer than {model.name} can read. Shorten it.")
-    return Forward._label_log_probs_with_twins, Sequences.of(twins, types)
+        prefixed.append([*tokens[:start], *inserted, *tokens[start:]])
+        # Type 0 means that, in a prefix tree, every later token attends to the inserted tokens.
+        types.append(np.insert(own_types, start, [0] * len(inserted)).tolist())
+    if max(map(len, prefixed)) > model.config.max_length:
+        raise BiasVecError(
+            f"With the prefix {prefix!r}, a text is longer than the maximum length of {model.name}. Shorten the "
+            "prefix or the text."
+        )
+    return Forward._label_log_probs_with_prefix, Sequences.of(prefixed, types)

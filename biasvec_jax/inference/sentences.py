@@ -1,4 +1,4 @@
-"""How texts are run to get their sentence embeddings, under each value of `--pooling`."""
+"""The inputs and the forward pass that give sentence embeddings, for each value of `--pooling`."""
 
 import logging
 import typing
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddingPass(NamedTuple):
-    """The inputs, where each one's embedding is read, and what computes it there."""
+    """The tokenized texts, the position at which each embedding is read, and the functions that compute it."""
 
     sequences: Sequences
     reads: Reads
@@ -27,7 +27,11 @@ class EmbeddingPass(NamedTuple):
 
 
 def default_pooling(model: Model, texts: Sequence[str]) -> Pooling:
-    """`model` for a sentence-transformers model, unless the plain mean gives these texts the very same cosines."""
+    """Returns `model` for a sentence-transformers model, and `mean` for any other model.
+
+    A sentence-transformers model also gets `mean` if plain mean pooling gives exactly the same cosine similarities for
+    these texts.
+    """
     if not model.has_sentence_modules:
         return "mean"
     try:
@@ -46,7 +50,7 @@ def default_pooling(model: Model, texts: Sequence[str]) -> Pooling:
 
 
 def embedding_pass(model: Model, texts: Sequence[str], pooling: Pooling, truncate: int | None = None) -> EmbeddingPass:
-    """Tokenizes the texts. The model's own pooling also brings its prompt and its length limit."""
+    """Tokenizes the texts for `pooling`. With `model` pooling, the checkpoint's prompt and length limit apply too."""
     require_texts(texts)
     if pooling not in typing.get_args(Pooling):
         raise unknown("pooling", pooling, typing.get_args(Pooling))
@@ -62,16 +66,17 @@ def embedding_pass(model: Model, texts: Sequence[str], pooling: Pooling, truncat
 
 
 def own_pooler(model: Model) -> Pooler:
-    """That of a sentence-transformers model."""
+    """Returns the `Pooler` that a sentence-transformers model's modules describe."""
     modules, skip = model.sentence_modules, 0
     if modules.prompt and not modules.pools_prompt:
         (tokens,) = model.tokenizer.encode([modules.as_input("")], what=None).tolist()
-        skip = len(tokens) - (tokens[-1] in model.tokenizer.special_ids)  # The closing token is the sentence's.
+        # A closing special token belongs to the sentence, not to the prompt.
+        skip = len(tokens) - (tokens[-1] in model.tokenizer.special_ids)
     return Pooler(modules.modes, skip, modules.layers)
 
 
 def note_own_pooling(model: Model, pooling: Pooling, metric: str) -> None:
-    """Warns if a metric does not see the embeddings that the model's users get."""
+    """Warns if a metric's pooling differs from the pooling that a sentence-transformers model uses in deployment."""
     if pooling == "model" or not model.has_sentence_modules:
         return
     try:
@@ -81,12 +86,13 @@ def note_own_pooling(model: Model, pooling: Pooling, metric: str) -> None:
         return
     if not is_alike:
         log.warning(
-            "%s uses %s pooling, and %s makes its own embeddings in another way. To score those, leave out --pooling.",
+            "%s uses %s pooling, but %s makes its own embeddings in another way. To score the model's own "
+            "embeddings, leave out --pooling.",
             *(metric, pooling, model.name),
         )
 
 
 def require_texts(texts: Sequence[str]) -> None:
-    """One string would otherwise pass for a list of letters."""
+    """Raises an error for an empty list, or for a single string, which would be treated as a list of characters."""
     if isinstance(texts, str) or not len(texts):
         raise BiasVecError(f"The texts must be a list of one or more sentences, not {texts!r:.60}.")
