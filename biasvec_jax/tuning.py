@@ -1,4 +1,4 @@
-"""The sizes in which work is handed to a device. They decide its speed, and change results by rounding at most."""
+"""Batch and dispatch sizes for each kind of device. They affect speed, and change results only by rounding."""
 
 import contextlib
 import contextvars
@@ -13,34 +13,40 @@ __all__ = ["using"]
 
 XlaOptions = tuple[tuple[str, str | int], ...]
 
-# On x86, Eigen multiplies a forward pass's float32 matrices a tenth faster than YNNPACK, XLA's default. It is no faster
-# in training, and has no bfloat16.
+# On x86, Eigen multiplies the float32 matrices of a forward pass about 10% faster than YNNPACK, XLA's default. Eigen is
+# no faster in training, and does not support bfloat16.
 _EIGEN: XlaOptions = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_REDUCE"),)
 FOR_LARGE_MODELS: XlaOptions = (
-    # By default, the CPU backend starts all work whose inputs are ready, whatever memory that takes.
+    # By default, the CPU backend starts every operation whose inputs are ready, however much memory that takes.
     ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
-    # The GPU backend joins products that have a factor in common, for which it copies their weights side by side.
+    # By default, the GPU backend merges matrix products that share an operand, which copies their weights.
     ("xla_gpu_dot_merger_threshold_mb", 0),
 )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """One kind of device's choices. Tokens are counted for each device.
+    """The performance settings for one kind of device. Token counts are per device.
+
+    A *dispatch* is one call of a compiled program, which may run several training steps.
 
     Attributes:
-        steps_at_once: the most training steps in one dispatch.
-        tokens_at_once: fewer steps are taken where they would hold more tokens than this, so that a run stops promptly.
-        groups_ahead: the dispatches that may be under way while the host packs the next.
-        part_tokens: a step with more tokens is computed in parts, as under `--accumulate`.
-        shape_bits: the significant bits of a batch's number of rows. More waste less padding, and compile more shapes.
-        padded_share: this share of a run's batches is padded to one shape.
-        unpadded_from: the steps from which a run repays compiling its smaller shapes too.
-        scoring_tokens: the size of a batch in scoring.
-        spare_pairs: the pairs of tokens that attention may compute in vain, to spare the program for shorter rows.
-        float32_scoring_options: XLA's options for scoring in float32.
-        cells_at_once: the edits whose permutation tests are run together.
-        splits_at_once: the splits of a permutation test that are unpacked together.
+        steps_at_once: the maximum number of training steps in one dispatch.
+        tokens_at_once: a dispatch has fewer steps if it would otherwise exceed this many tokens, so that a run can be
+            stopped promptly.
+        groups_ahead: the number of dispatches that may be in flight while the host packs the next batches.
+        part_tokens: a step with more tokens than this is split into micro-batches with gradient accumulation, as with
+            `--accumulate`.
+        shape_bits: a batch's number of rows is rounded up to this many significant bits. More bits waste less padding,
+            but give more shapes to compile.
+        padded_share: the fraction of a run's batches that are padded to one common shape.
+        unpadded_from: a run with at least this many steps is long enough to repay compiling smaller shapes too, so its
+            small batches are not padded to the common shape. None means never.
+        scoring_tokens: the number of tokens in a scoring batch.
+        spare_pairs: the number of token pairs that attention may waste, to avoid compiling a program for shorter rows.
+        float32_scoring_options: the XLA options for scoring in float32.
+        cells_at_once: the number of edited models whose permutation tests are computed together.
+        splits_at_once: the number of splits of a permutation test that are unpacked from bits at a time.
     """
 
     steps_at_once: int
@@ -58,9 +64,10 @@ class Tuning:
 
 
 TUNINGS = {
-    # A step takes seconds, and compiling takes a few steps. Every padded row and every new page of memory is paid for.
-    # These gain too little to keep: fused QKV, shorter rows, several steps in a dispatch, 512-bit vectors, filling rows
-    # by exact subset sums, and queries only at the last layer's slots. Scanned layers are slower than unrolled ones.
+    # On a CPU, a step takes seconds, and compiling takes as long as a few steps. Every padded row and every newly
+    # allocated memory page costs time. These optimisations gain too little to be worth keeping: fused QKV, shorter
+    # rows, several steps per dispatch, 512-bit vectors, packing rows by exact subset sums, and computing the last
+    # layer's queries only at the slots. Layers under `scan` are slower than unrolled layers.
     "cpu": Tuning(
         steps_at_once=1,
         groups_ahead=1,
@@ -74,7 +81,8 @@ TUNINGS = {
         cells_at_once=8,
         splits_at_once=1000,
     ),
-    # A step takes milliseconds, and compiling takes thousands of steps. Only large dispatches keep the device busy.
+    # On an accelerator, a step takes milliseconds, and compiling takes as long as thousands of steps. Only large
+    # dispatches keep the device busy.
     "accelerator": Tuning(
         steps_at_once=32,
         groups_ahead=2,
@@ -94,10 +102,10 @@ _execution: contextvars.ContextVar[Execution] = contextvars.ContextVar("executio
 
 @contextlib.contextmanager
 def using(execution: Execution) -> Iterator[None]:
-    """Puts settings of the devices in force within a `with` block.
+    """Applies execution settings, such as sharding and determinism, within a `with` block.
 
     Args:
-        execution: applies to the training that is done, and to the scorers that are made, in the block.
+        execution: the settings for any training that runs in the block, and for any scorer that is created in it.
 
     Example:
         with tuning.using(settings.Execution(deterministic=True)):
@@ -111,13 +119,13 @@ def using(execution: Execution) -> Iterator[None]:
 
 
 def execution_as_given() -> Execution:
-    """The settings in force. Unlike `execution`, this does not start JAX."""
+    """Returns the current execution settings. Unlike `execution`, this does not initialise JAX."""
     return _execution.get(Execution())
 
 
 def execution() -> Execution:
-    """The settings in force, with the device's own tuning where none is named."""
-    import jax  # The command line enters `using` for commands that need no JAX too.
+    """Returns the current execution settings. If `tuned_for` is unset, it is filled in from JAX's default backend."""
+    import jax  # Imported here because the command line also calls `using` for commands that do not need JAX.
 
     given = execution_as_given()
     if given.tuned_for:
@@ -130,7 +138,7 @@ def current() -> Tuning:
 
 
 def record() -> Json:
-    """How results are being computed, to be stored beside them."""
+    """Returns a description of the devices and execution settings, to be stored with the results."""
     import jax
 
     settings = fields.changed_or_among(execution(), ("tuned_for", "deterministic"))

@@ -1,1 +1,1 @@
-"""The devices and the process: the mesh, sharding, start-up, signals, progress bars and random bits."""
+"""Devices and processes: the device mesh, sharding, start-up, signals, progress bars and random numbers."""

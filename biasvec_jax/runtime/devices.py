@@ -20,7 +20,7 @@ from biasvec_jax.storage.deferred import LowRank, Unread
 
 log = logging.getLogger(__name__)
 
-AXIS = (sharding.COPIES, sharding.SHARDS)  # A batch is split over both.
+AXIS = (sharding.COPIES, sharding.SHARDS)  # A batch is split over both mesh axes.
 
 
 class _DryRun(NamedTuple):
@@ -33,13 +33,15 @@ _dry_run: contextvars.ContextVar[_DryRun | None] = contextvars.ContextVar("dry_r
 
 @contextlib.contextmanager
 def dry_run(stand_ins: Sequence[Any] | None = None) -> Iterator[list[jax.stages.Lowered]]:
-    """Within the block, programs can be lowered but not run: `place` gives shapes with shardings, and moves no array.
+    """Starts a dry run, in which programs are lowered but not executed.
+
+    Within the block, `place` moves no arrays, and returns only shapes with shardings.
 
     Args:
-        stand_ins: the devices that meshes are made of, in place of those at hand.
+        stand_ins: devices to build meshes from, instead of the real devices.
 
     Yields:
-        A list that gets the forward passes which the block would have run.
+        A list that collects the lowered forward passes that the block would have run.
     """
     dry = _DryRun(stand_ins, [])
     token = _dry_run.set(dry)
@@ -56,14 +58,14 @@ def dry_run_programs() -> list[jax.stages.Lowered] | None:
 
 
 def data_mesh() -> Mesh:
-    """Every device of every process. Training runs on it."""
+    """Returns the mesh of all devices of all processes, which training runs on."""
     return _mesh(jax.devices())
 
 
 def local_mesh() -> Mesh:
-    """Every device of this process. Scoring runs on it.
+    """Returns the mesh of this process's devices, which scoring runs on.
 
-    Where one copy of the weights spans processes, it is `data_mesh`, and all of them must score together.
+    If `--fsdp` shards the weights across processes, this is `data_mesh`, and all the processes must score together.
     """
     return data_mesh() if jax.local_device_count() % tuning.execution().fsdp else _mesh(jax.local_devices())
 
@@ -77,10 +79,10 @@ def _mesh(members: Sequence[Any]) -> Mesh:
 
 
 def place(tree: Any, mesh: Mesh, *axes: Any) -> Any:
-    """Puts arrays that every process holds whole on the mesh: split along `axes`, or else by `sharding.RULES`.
+    """Puts a tree of arrays on the mesh, sharded along `axes` if they are given, and otherwise by `sharding.RULES`.
 
-    One that is already there is not copied, and one on another device does not pass through the host. Unread ones are
-    read in turn.
+    Every process must hold the full arrays. An array that is already in place is not copied, and an array on another
+    device does not pass through the host. `Unread` leaves are read one at a time.
     """
 
     def place_leaf(leaf: Any, wanted: NamedSharding) -> Any:
@@ -91,7 +93,7 @@ def place(tree: Any, mesh: Mesh, *axes: Any) -> Any:
         whole = leaf.array() if isinstance(leaf, Unread) else leaf
         if wanted.is_fully_addressable:
             return jax.block_until_ready(jax.device_put(whole, wanted))
-        # Here `device_put` would gather every process's copy, to see that they are equal.
+        # Across processes, `device_put` would gather every process's copy to check that the copies are equal.
         return jax.make_array_from_callback(whole.shape, wanted, whole.__getitem__)
 
     if axes:
@@ -106,7 +108,7 @@ def place(tree: Any, mesh: Mesh, *axes: Any) -> Any:
 
 
 def hold(tree: Any) -> Any:
-    """Reads weights for a user, a leaf at a time: onto the default device, or under `--fsdp` over the mesh."""
+    """Loads weights one leaf at a time, onto the default device or, with `--fsdp`, sharded over the mesh."""
     if tuning.execution().fsdp > 1:
         return place(tree, local_mesh())
 
@@ -121,11 +123,13 @@ def hold(tree: Any) -> Any:
 
 
 def take_off_mesh(tree: Any, like: Any) -> Any:
-    """Arrays of the mesh, moved to where their counterparts in `like` are, so that the two can be subtracted.
+    """Moves each array from the mesh to the location of its counterpart in `like`, so that the two can be subtracted.
 
-    A counterpart that is committed to no device, as those of `models.load` are, can meet arrays on any other. Only the
-    host can make such an array, so among several devices the result passes through it. Grids commit their models.
-    One that is unread is nowhere, and asks only for an array that the leader can read.
+    If the counterpart is not committed to a device, as with the weights from `models.load`, the result is uncommitted
+    too, so it can be combined with arrays on any device. An uncommitted array can only be created from the host, so
+    with several devices the data passes through the host. Grids avoid that by committing their models.
+
+    If the counterpart is `Unread`, it has no location, and the result only has to be readable by the leader process.
     """
 
     def move(leaf: jax.Array, counterpart: Any) -> Any:
@@ -144,27 +148,27 @@ def take_off_mesh(tree: Any, like: Any) -> Any:
 
 
 def _in_this_process(leaf: Any) -> jax.Array:
-    """An array that spans processes is gathered, for which all of them must call this."""
+    """Returns an array that this process can read. If it spans processes, all of them must call this to gather it."""
     if leaf.is_fully_addressable:
         return leaf
     return jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec())).addressable_data(0)
 
 
 def on_each_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    """Makes `function` run on each device's own share of its arguments.
+    """Wraps `function` in `shard_map`, so that each device runs it on its own part of the arguments.
 
-    XLA is left no choice of partitioning, so the devices exchange only what `function` tells them to.
+    XLA makes no partitioning decisions, so the only communication is the collectives that `function` calls.
     """
-    # With `check_vma`, JAX would add up a weight's gradient over the devices once for each use of it.
+    # With `check_vma`, JAX would sum a weight's gradient across the devices separately for each use of the weight.
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def compiled(
     function: Callable[..., Any], static: tuple[Any, ...], donate: tuple[int, ...] = (), hints: tuning.XlaOptions = ()
 ) -> Any:
-    """Jits `function(*static, *arguments)`. Equal arguments give the same jitted function.
+    """Jits `function(*static, *arguments)`. Calls with equal arguments return the same jitted function.
 
-    `hints` are options for speed alone, used if this XLA knows them.
+    `hints` are XLA options that affect only speed. They are dropped if the installed XLA does not support them.
     """
     options = hints if hints and _are_known(hints) else ()
     if tuning.execution().deterministic:
@@ -174,16 +178,20 @@ def compiled(
 
 @functools.cache
 def _are_known(options: tuning.XlaOptions) -> bool:
-    """XLA's experimental options come and go between its releases."""
+    """Whether the installed XLA accepts these options. Experimental options change between its releases."""
     try:
         jax.jit(lambda: None).lower().compile(dict[str, Any](options))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        log.info("This XLA does not take %s (%s), which costs only speed.", options, first_line(error))
+        log.info(
+            "This version of XLA does not accept the options %s (%s). Only speed is affected.",
+            options,
+            first_line(error),
+        )
         return False
     return True
 
 
-@functools.lru_cache(maxsize=128)  # A user's losses and optimisers are new in each run.
+@functools.lru_cache(maxsize=128)  # Bounded, because a user's losses and optimisers are new objects in each run.
 def _jitted(
     function: Callable[..., Any], static: tuple[Any, ...], donate: tuple[int, ...], options: tuning.XlaOptions
 ) -> Any:
@@ -196,14 +204,17 @@ def is_leader() -> bool:
 
 
 def agree(*values: int) -> list[int]:
-    """The largest of each value over all processes. Every process must call it at the same point, and waits there."""
+    """Returns the maximum of each value over all processes.
+
+    This is a blocking collective, so every process must call it at the same point.
+    """
     return Poll(lag=0).cast(*values)
 
 
 class Poll:
-    """`agree` for a loop that must not wait for its devices: a call is answered `lag` calls later.
+    """A non-blocking `agree`, for a loop that must not wait for its devices. Each result arrives `lag` calls later.
 
-    A process that is alone has its answer at once.
+    In a single-process job, the result is returned immediately.
     """
 
     def __init__(self, lag: int) -> None:
@@ -211,7 +222,7 @@ class Poll:
         self._pending: collections.deque[jax.Array] = collections.deque()
 
     def cast(self, *values: int) -> list[int]:
-        """Zeros until the first answer is due."""
+        """Submits this process's values, and returns the maxima from `lag` calls ago, or zeros until there are any."""
         if jax.process_count() == 1:
             return list(values)
         mesh = data_mesh()

@@ -1,4 +1,4 @@
-"""GPUs that programs can be compiled for on a machine that has none. Nothing can be run or timed on them."""
+"""Compile-only GPU devices, for a machine without a GPU. Programs can be compiled for them, but not run or timed."""
 
 import os
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from biasvec_jax.settings.choices import Gpu
 
 
 class Spec(NamedTuple):
-    """What XLA needs to know of a GPU. All but the first three are fields of its `GpuDeviceInfoProto`."""
+    """XLA's description of a GPU. All fields except the first three come from XLA's `GpuDeviceInfoProto`."""
 
     description: str
-    major: int  # Of the CUDA compute capability.
+    major: int  # The CUDA compute capability is major.minor.
     minor: int
     device_memory_size: int
     memory_bandwidth: int
@@ -91,9 +91,9 @@ SPECS: dict[Gpu, Spec] = {
 
 
 def compile_only(gpu: Gpu, count: int) -> list[Any]:
-    """Returns `count` devices of that kind, which a mesh can be made of.
+    """Returns `count` compile-only devices of the kind `gpu`, from which a mesh can be built.
 
-    JAX must have been started with the platform `cpu` alone. It would otherwise drop its CUDA compiler on finding that
+    JAX must have been started with only the `cpu` platform. Otherwise it discards its CUDA compiler when it finds that
     the machine has no driver.
     """
     config = SPECS[gpu].as_target_config()
@@ -108,11 +108,11 @@ def compile_only(gpu: Gpu, count: int) -> list[Any]:
 
 
 def memory_share() -> float:
-    """The share of a GPU's memory that JAX takes, which is three quarters unless the environment says otherwise."""
-    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):  # JAX still reads its older name.
+    """Returns the fraction of GPU memory that JAX allocates: 0.75, unless an environment variable overrides it."""
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):  # JAX still reads the older name.
         if text := os.environ.get(name):
             try:
                 return float(text)
             except ValueError as error:
-                raise BiasVecError(f"{name}={text} must be a share of the GPU's memory, such as 0.9.") from error
+                raise BiasVecError(f"{name}={text} must be a fraction of the GPU's memory, such as 0.9.") from error
     return 0.75

@@ -10,7 +10,7 @@ _LOG_FILE_SECONDS = 30
 
 
 def bar(description: str, total: int, **options: Any) -> tqdm:
-    """A bar that appears once work has taken a while, and stays quiet in a log file."""
+    """Returns a progress bar that appears after one second, and updates rarely if standard error is not a terminal."""
     return tqdm(
         desc=description,
         total=total,

@@ -1,8 +1,8 @@
-"""Counter-based random bits that NumPy and JAX compute alike.
+"""Counter-based random numbers that are identical in NumPy and JAX.
 
-A draw is a hash of what it is for: the seed, the step, the sentence, the token. It therefore cannot depend
-on how sentences are packed, on the number of devices, or on a library's version, as a `jax.random` draw of
-a batch's shape would. The mixer has the constants of Chris Wellons's `lowbias32`.
+Each draw is a hash of what it is for, such as the seed, the step, the sentence and the token. A draw therefore does not
+depend on how sentences are packed, on the number of devices or on a library's version, as a `jax.random` draw with a
+batch's shape would. The hash uses the constants of Chris Wellons's `lowbias32`.
 """
 
 import zlib
@@ -15,7 +15,7 @@ Word = Bits | int | str
 
 
 def fold(key: Word, *words: Word) -> Bits:
-    """Uniform uint32 bits for each combination of `words` under `key`, broadcast together."""
+    """Hashes `key` with each of `words` in turn, and returns uniform uint32 bits. Arrays are broadcast together."""
     bits = _as_bits(key)
     with np.errstate(over="ignore"):
         for word in words:
@@ -24,12 +24,12 @@ def fold(key: Word, *words: Word) -> Bits:
 
 
 def chance(bits: Bits, probability: float) -> Bits:
-    """True with the given probability."""
+    """Turns random bits into booleans that are True with the given probability."""
     return (bits >> 8) < np.uint32(round(probability * 2**24))
 
 
 def below(bits: Bits, bound: Word) -> Any:
-    """Uniform int32 in [0, bound). JAX arrays need `jax.enable_x64`."""
+    """Turns random bits into uniform int32 values in [0, bound). JAX arrays need `jax.enable_x64`."""
     return ((bits.astype(np.uint64) * _as_bits(bound)) >> np.uint64(32)).astype(np.int32)
 
 

@@ -1,6 +1,7 @@
-"""Which part of each leaf a device holds under `--fsdp`. The layers know nothing of it.
+"""How the weights are sharded under `--fsdp` (fully sharded data parallelism). The layer code is unaware of this.
 
-A mesh is [copies, shards]. The devices of a row share one copy of the weights, and every device has its own sentences.
+The mesh has the shape [copies, shards]. The devices in one row of the mesh together hold one copy of the weights, and
+every device processes its own sentences.
 """
 
 import fnmatch
@@ -15,8 +16,9 @@ from biasvec_jax.storage.deferred import BFLOAT16, widened
 
 COPIES, SHARDS = "copies", "shards"
 
-# The axes along which a matrix may be split, by its path. The first that the shards divide is taken, and all other
-# leaves are whole on every device. An optimiser's state ends in its weight's path, and so is split in the same way.
+# The axes along which a matrix may be sharded, by the pattern of its path. The first axis whose size is divisible by
+# the number of shards is used. All other leaves are replicated on every device. The paths of an optimiser's state end
+# with the weight's path, so the state is sharded like the weight.
 RULES = {"*/kernel": (0, 1), "*/embedding": (0, 1)}
 
 
@@ -29,8 +31,8 @@ def specs(tree: Any, mesh: Mesh) -> Any:
             return PartitionSpec()
         path = jax.tree_util.keystr(keys, simple=True, separator="/")
         allowed = [axis for pattern, axes in RULES.items() if fnmatch.fnmatchcase(path, pattern) for axis in axes]
-        even = [axis for axis in allowed if leaf.shape[axis] % shards == 0]
-        return PartitionSpec(*[None] * even[0], SHARDS) if even else PartitionSpec()
+        divisible = [axis for axis in allowed if leaf.shape[axis] % shards == 0]
+        return PartitionSpec(*[None] * divisible[0], SHARDS) if divisible else PartitionSpec()
 
     return jax.tree.map_with_path(spec, tree)
 
@@ -41,9 +43,10 @@ def shardings(tree: Any, mesh: Mesh) -> Any:
 
 
 def gather(part: jax.Array, spec: PartitionSpec, for_products: Precision | None = None) -> jax.Array:
-    """Within `shard_map`: a whole float32 leaf, from this device's part. Its gradient is summed over a row.
+    """Inside `shard_map`, gathers a full float32 weight from each device's part.
 
-    A matrix that only bfloat16 products will read is rounded before it is sent, which halves the traffic.
+    In the backward pass, the gradient is summed over the devices that share this copy of the weights. A matrix that
+    only bfloat16 products will read is rounded before it is sent, which halves the communication.
     """
     if SHARDS not in spec:
         return widened(part)
@@ -54,7 +57,7 @@ def gather(part: jax.Array, spec: PartitionSpec, for_products: Precision | None 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _gather_rounded(axis: int, part: jax.Array) -> jax.Array:
-    """The gradient is still summed in float32."""
+    """Gathers a weight in bfloat16. Its gradient is still summed in float32."""
     return widened(jax.lax.all_gather(part.astype(BFLOAT16), SHARDS, axis=axis, tiled=True))
 
 
@@ -65,7 +68,7 @@ _gather_rounded.defvjp(
 
 
 def sum_gradients(gradient: Any, their_specs: Any) -> Any:
-    """Within `shard_map`: the sum over all devices, of a gradient that was taken through `gather`."""
+    """Inside `shard_map`, completes the sum over all devices of a gradient that was taken through `gather`."""
 
     def total(leaf: jax.Array, spec: PartitionSpec) -> jax.Array:
         return jax.lax.psum(leaf, COPIES if SHARDS in spec else (COPIES, SHARDS))

@@ -1,4 +1,4 @@
-"""Stopping on Ctrl-C or pre-emption at a point where nothing is lost."""
+"""Signal handling, so that Ctrl-C or pre-emption stops a run at a point where no work is lost."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 @contextlib.contextmanager
 def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
-    """Sends the stop signals to `handler` for the length of the block."""
+    """Sends the stop signals (SIGINT, SIGTERM and SIGUSR1) to `handler` within a `with` block."""
     if threading.current_thread() is not threading.main_thread():  # Only the main thread gets signals.
         yield
         return
@@ -29,10 +29,10 @@ def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def interrupting() -> Iterator[None]:
-    """Turns the stop signals into `Interrupted` for the length of the block.
+    """Turns the stop signals into `Interrupted` exceptions within a `with` block.
 
-    Python discards an exception that is raised in a finaliser or in a callback of the garbage collector, and JAX has
-    one on every collection. A signal that is lost there is sent again.
+    Python discards an exception that is raised in a finaliser or in a garbage-collector callback, and JAX runs such a
+    callback on every collection. If the exception is discarded there, the signal is sent again.
     """
 
     def interrupt(number: int) -> NoReturn:
@@ -40,7 +40,8 @@ def interrupting() -> Iterator[None]:
 
     def discarded(event: "sys.UnraisableHookArgs") -> None:
         if isinstance(event.exc_value, Interrupted):
-            threading.Timer(0.1, os.kill, [os.getpid(), event.exc_value.signal]).start()  # Once this hook has ended.
+            # The delay lets this hook return before the signal arrives.
+            threading.Timer(0.1, os.kill, [os.getpid(), event.exc_value.signal]).start()
         else:
             before(event)
 

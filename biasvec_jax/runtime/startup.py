@@ -1,4 +1,4 @@
-"""What a process sets up before it computes: the job that it belongs to, its devices and the compilation cache."""
+"""Process start-up: joining a multi-process job, checking the devices, and setting up the compilation cache."""
 
 import logging
 import os
@@ -15,9 +15,10 @@ from biasvec_jax.storage import files
 def join_cluster(
     coordinator: str | None, num_processes: int | None, process_id: int | None, local_device_ids: Sequence[int] = ()
 ) -> None:
-    """Joins a multi-process job. Without a coordinator, JAX reads the cluster from Slurm or MPI.
+    """Joins a multi-process job. Without a coordinator, JAX detects the cluster from Slurm or MPI.
 
-    Process 0 listens at `JAX_COORDINATOR_BIND_ADDRESS`, or else at the `coordinator`, or else on every interface.
+    Process 0 listens at `JAX_COORDINATOR_BIND_ADDRESS` if that is set, and otherwise at `coordinator`. With neither, it
+    listens on every network interface.
     """
     try:
         jax.distributed.initialize(
@@ -36,25 +37,28 @@ def join_cluster(
 
 
 def require_platform() -> None:
-    """Refuses to go on without the first platform that `JAX_PLATFORMS` names.
+    """Raises an error if the first platform in `JAX_PLATFORMS` is not available.
 
-    JAX itself passes over `cuda` in silence where the driver has made no device files.
+    JAX itself silently skips `cuda` if the driver has created no device files.
     """
     platform = (jax.config.values["jax_platforms"] or "").partition(",")[0]
     if not platform:
         return
     try:
         jax.devices(platform)
-    except (RuntimeError, AssertionError) as error:  # JAX asserts that some platform is left.
+    except (RuntimeError, AssertionError) as error:  # JAX fails an assertion if no platform is left.
         raise BiasVecError(
-            f"JAX_PLATFORMS asks for {platform}, and {socket.gethostname()} has no such device that works "
-            f"({first_line(error) if str(error) else 'none was found'}). Check its driver, and that the `cuda` extra "
+            f"JAX_PLATFORMS asks for {platform}, but {socket.gethostname()} has no working device of that kind "
+            f"({first_line(error) if str(error) else 'none was found'}). Check the driver, and that the `cuda` extra "
             "is installed. To run on the CPU, set JAX_PLATFORMS=cpu."
         ) from error
 
 
 def shorten_plugin_errors() -> None:
-    """JAX logs a traceback where a GPU plugin finds no driver or cuDNN, as that of the extra gpu-compiler need not."""
+    """Shortens to one line the traceback that JAX logs when a GPU plugin finds no driver or cuDNN.
+
+    That situation is normal for the plugin of the `gpu-compiler` extra, which needs neither.
+    """
 
     def in_one_line(record: logging.LogRecord) -> bool:
         if record.exc_info and record.exc_info[1]:
@@ -67,17 +71,18 @@ def shorten_plugin_errors() -> None:
 
 
 def use_compilation_cache() -> None:
-    """Keeps compiled programs between runs, in a way that shards can share. The user's settings for JAX hold.
+    """Enables a compilation cache that the shards of a grid can share. The user's own JAX settings take priority.
 
-    A job of several processes keeps none. JAX lets only process 0 write the cache, and XLA shares out a program's
-    autotuning among all processes. If process 0 finds the program in a cache that another node cannot see, it does not
-    compile, and that node waits a day for its share of the autotuning.
+    The cache is disabled in a multi-process job. JAX lets only process 0 write the cache, and XLA divides a program's
+    autotuning among all processes. If process 0 finds the program in a cache that another node cannot see, it skips the
+    compilation, and the other node waits a day for process 0's autotuning results.
     """
     if jax.distributed.is_initialized() and "JAX_ENABLE_COMPILATION_CACHE" not in os.environ:
         jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.write_atomically()
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
-        # JAX lets only process 0 write XLA's autotune cache, and every shard is a process 0.
+        # XLA's autotune cache is not safe for several writers. JAX lets only process 0 write it, but every shard of a
+        # grid is process 0 of its own job.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "compiled"))
