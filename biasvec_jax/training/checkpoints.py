@@ -16,36 +16,38 @@ from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Checkpointing
 from biasvec_jax.storage import files, versions
 
-COPIES = 6  # Of the weights' size on disk: they and Adam's two moments, in a checkpoint and the one that replaces it.
+# The disk space that checkpoints need, as a multiple of the weights' size. A checkpoint has the weights and Adam's two
+# moments, and two checkpoints exist while the newer replaces the older.
+COPIES = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Resume:
-    """Where and how often training saves its state.
+    """Where and how often training saves checkpoints.
 
-    Each run gets a subfolder named by a hash of all that decides it, so it cannot resume from another's.
+    Each run gets a subfolder that is named by a hash of all its inputs, so it cannot resume from another run's state.
 
     Attributes:
-        folder: it is made when the first checkpoint is written.
-        schedule: by default, a checkpoint every ten minutes.
+        folder: the folder for checkpoints. It is created when the first checkpoint is written.
+        schedule: how often to save. The default is a checkpoint every ten minutes.
     """
 
     folder: files.StrPath
     schedule: Checkpointing = dataclasses.field(default_factory=Checkpointing)
 
     def within(self, name: str) -> "Resume":
-        """Returns the same for the subfolder `name`."""
+        """Returns a copy of these settings that saves in the subfolder `name`."""
         return dataclasses.replace(self, folder=Path(self.folder) / name)
 
     def clear(self) -> None:
-        """Deletes the folder. In a job of several processes, all must call it."""
-        devices.agree(0)  # No process may still be reading.
+        """Deletes the checkpoint folder. In a multi-process job, every process must call this."""
+        devices.agree(0)  # A barrier, so that no process is still reading the folder.
         if devices.is_leader():
             files.remove(Path(self.folder))
 
 
 class Checkpoints:
-    """One run's checkpoints. Saving goes on in the background, and only the newest is kept."""
+    """One run's checkpoints. They are saved in the background, and only the newest is kept."""
 
     def __init__(self, resume: Resume, poll: devices.Poll) -> None:
         self._folder, self._schedule = Path(resume.folder).absolute(), resume.schedule
@@ -53,17 +55,24 @@ class Checkpoints:
         self._opened = contextlib.ExitStack()
 
     def is_due(self, step: int) -> bool:
-        """The same on every process, whose clocks differ. All must ask at the same steps."""
+        """Whether to save a checkpoint at this step.
+
+        All processes get the same answer, although their clocks differ. They must all call this at the same steps.
+        """
         every = self._schedule.checkpoint_every
         if every:
             return step % every == 0
         is_late = time.monotonic() - self._saved_at > 60 * self._schedule.checkpoint_minutes
-        # Each asks for a number of checkpoints, so that an answer from before the last one asks for no other.
+        # Each process votes for a total number of checkpoints instead of yes or no. The result arrives late, and in
+        # this form a vote from before the last save cannot trigger another save.
         (wanted,) = self._poll.cast(self._saved + is_late)
         return wanted > self._saved
 
     def restore(self, tree: Any) -> tuple[int, Any]:
-        """The newest step and its tree, which takes the place of `tree`. With no checkpoint, 0 and `tree`."""
+        """Returns the newest checkpoint's step and state, or 0 and `tree` if there is no checkpoint.
+
+        If a checkpoint is restored, the arrays of `tree` are deleted.
+        """
         (exists,) = devices.agree(self._folder.exists())
         step = self._manager.latest_step() if exists else None
         if step is None:
@@ -72,7 +81,7 @@ class Checkpoints:
 
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, tree)
         for leaf in jax.tree.leaves(tree):
-            leaf.delete()  # The device may have no room for both.
+            leaf.delete()  # The device may not have enough memory for both the old and the restored state.
         try:
             versions.checked_version("checkpoint", self._manager.metadata().custom_metadata.get("version"), "it")
             return step, self._manager.restore(step, args=ocp.args.StandardRestore(target))
@@ -103,12 +112,12 @@ class Checkpoints:
 
     @functools.cached_property
     def _manager(self) -> Any:
-        import orbax.checkpoint as ocp  # Seconds to import, and short runs never save.
+        import orbax.checkpoint as ocp  # Imported late: it takes seconds, and short runs never save.
 
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        metadata = {"version": versions.FORMAT_VERSIONS["checkpoint"]}
-        # Orbax finds its own files by patterns that begin with the folder's path, in which `[1]` would match only `1`.
-        # So it reaches the folder through a link with a plain name.
+        metadata = {"version": versions.format_version("checkpoint")}
+        # Orbax finds its files with glob patterns that begin with the folder's path, so a `[1]` in the path would match
+        # only `1`. To avoid that, Orbax is given a symbolic link with a plain name.
         self._folder.mkdir(parents=True, exist_ok=True)
         link = Path(self._opened.enter_context(tempfile.TemporaryDirectory())) / "checkpoints"
         link.symlink_to(self._folder)

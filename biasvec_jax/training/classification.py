@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def with_new_head(model: Model, params: Params, num_classes: int, seed: int) -> Params:
-    """A classifier's weights: the encoder in `params`, the pretrained pooler if any, and a random head."""
+    """Returns a classifier's initial weights: the encoder in `params`, any pretrained pooler, and a random head."""
     config = model.config
     pooler_key, head_key = jax.random.split(jax.random.key(seed))
 
@@ -32,7 +32,7 @@ def with_new_head(model: Model, params: Params, num_classes: int, seed: int) -> 
     weights = pretrained_part(model, params) | {"classifier": dense(head_key, num_classes, config.pooler)}
     if config.pooler and "pooler" not in weights:
         if (model.family.pooler or config.pooler_is_transform) and not model.pooler:
-            log.warning("%s stores no pooler, so the classifier starts from a random one.", model.name)
+            log.warning("%s stores no pooler, so the classifier's pooler is initialised randomly.", model.name)
         weights["pooler"] = model.pooler or dense(pooler_key, config.hidden_size, config.has_bias("transform"))
     if config.pooler_is_transform and "pooler_norm" not in weights:
         bias = {"bias": jnp.zeros(config.hidden_size)} if config.has_bias("norm") else {}
@@ -41,7 +41,7 @@ def with_new_head(model: Model, params: Params, num_classes: int, seed: int) -> 
 
 
 def pretrained_part(model: Model, params: Params) -> Params:
-    """What a classifier takes from a language model's weights."""
+    """Returns the part of a language model's weights that a classifier reuses."""
     weights = {"encoder": params["encoder"]}
     if model.config.pooler_is_transform and "lm_head" in params:
         weights |= {"pooler": params["lm_head"]["transform"], "pooler_norm": params["lm_head"]["norm"]}
@@ -70,6 +70,6 @@ def problem(
     seed: int,
     intervention: InterventionLike = None,
 ) -> Problem:
-    """What `fine_tune` gives the training loop."""
+    """Returns the `Problem` that `fine_tune` passes to the training loop."""
     forward = Forward(model.config, recipe.precision, as_intervention(intervention))
     return Problem(model, forward, Classification(labels), token_keys.identify(sequences), recipe, seed)

@@ -1,4 +1,4 @@
-"""Training a language model further on a corpus."""
+"""Continued training of a language model on a corpus."""
 
 import dataclasses
 import functools
@@ -33,13 +33,13 @@ PROTOCOL_VERSION = 1  # Raise it when a change alters trained weights, so that s
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trained:
-    """What `train` returns.
+    """The result of `train`.
 
     Attributes:
         params: the trained weights.
-        losses: each step's, or None for a batch with no target.
-        provenance: how the weights were made, for `models.save` and `vectors.Vector`.
-        low_rank: under a recipe's `lora_rank`, the change that training made, as a tree for `vectors.Vector`.
+        losses: the loss of each step, or None for a step whose batch had no target.
+        provenance: a record of how the weights were made, to pass to `models.save` or `vectors.Vector`.
+        low_rank: if the recipe has a `lora_rank`, the change that training made, as a tree for `vectors.Vector`.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -50,7 +50,7 @@ class Trained:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """One training run on texts, checked but not yet started. `train` describes the fields."""
+    """A training run that has been validated but not started. The module's `train` function describes the fields."""
 
     model: Model
     corpus: Corpus
@@ -65,7 +65,9 @@ class Run:
         if not isinstance(self.objective, Objective):
             raise BiasVecError(f"The objective must be an instance of `training.Objective`, not {self.objective!r}.")
         if self.optimizer is not None and not isinstance(self.optimizer, optax.GradientTransformation):
-            raise BiasVecError(f"The optimizer must be one of optax's, as `optax.sgd(0.1)`, not {self.optimizer!r}.")
+            raise BiasVecError(
+                f"The optimizer must be one of optax's, such as `optax.sgd(0.1)`, not {self.optimizer!r}."
+            )
         self.objective.check(self.model)
         identity.settings_of(self.objective)  # Better to refuse now what the provenance could not hold.
         if not self.corpus.texts:
@@ -79,7 +81,7 @@ class Run:
 
     @functools.cached_property
     def key(self) -> str:
-        """A hash of all that decides the weights, but for an optimiser of the user's, which is costly to hash."""
+        """A hash of everything that determines the trained weights, except a user's optimiser (slow to hash)."""
         inputs = [self.model.identity, self.corpus.digest, self.paired_with]
         parts = [PROTOCOL_VERSION, inputs, self.recipe.decisive(), self.seed, self.dropout]
         return files.digest([*parts, self._own_objective] if self._own_objective else parts)
@@ -90,12 +92,12 @@ class Run:
 
     @property
     def size(self) -> int:
-        """The bytes of what it trains."""
+        """The size of the trained parameters, in bytes."""
         weights, rank = self.model.params, self.recipe.lora_rank
         return low_rank.vector_size(weights, rank) if rank else tensors.float32_size_of(weights)
 
     def problem(self) -> Problem:
-        """Tokenizes the corpus."""
+        """Tokenizes the corpus, and returns the inputs of the training loop."""
         model, recipe = self.model, self.recipe
         config = model.config.with_dropout(*self.dropout) if self.dropout else model.config
         encode = functools.partial(model.tokenizer.encode, truncate=recipe.max_length)
@@ -105,9 +107,10 @@ class Run:
         return Problem(model, forward, self.objective, sentences, recipe, self.seed, self.optimizer)
 
     def train(self, resume: Resume | None = None, on_step: OnStep | None = None) -> Trained:
-        """`resume` must be this run's own folder: one named by all that decides it.
+        """Runs the training. `resume` must be a folder for this run alone, named by a hash of all its inputs.
 
-        Under `lora_rank` the result's `params` are still the base's, as a sum that nobody needs would fill the device.
+        With `lora_rank`, the result's `params` are still the base weights, and the change is in `low_rank`. The merged
+        weights are often not needed, and could fill the device's memory.
         """
         model, corpus = self.model, self.corpus
         peak_rate = None if self.optimizer else self.recipe.peak_rate(self.steps)
@@ -135,7 +138,8 @@ class Run:
             "trained_on": sorted({*overlap.traces(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
         if not language.is_english(corpus.texts):
-            provenance["is_english"] = False  # The bundled English text cannot show that its edits are healthy.
+            # The health check's bundled English text cannot show that edits from this corpus leave the model undamaged.
+            provenance["is_english"] = False
         if history := edits_of(model):
             provenance["history"] = history
         if not self.recipe.lora_rank:
@@ -144,7 +148,7 @@ class Run:
 
     @property
     def _own_objective(self) -> Json:
-        """The objective's name and settings, unless it is the usual one."""
+        """The objective's name and settings, or an empty dict for the default, `LanguageModelling`."""
         if type(self.objective) is LanguageModelling:
             return {}
         return {"objective": self.objective.name} | identity.settings_of(self.objective)
@@ -163,20 +167,22 @@ def train(
     optimizer: optax.GradientTransformation | None = None,
     on_step: OnStep | None = None,
 ) -> Trained:
-    """Trains a model further on some texts, on every device of the job.
+    """Continues training a model on a corpus, using every device of the job.
 
     Args:
-        model: the weights to start from. They are left as they were.
+        model: the model to start from. Its own weights are not modified.
         corpus: a `Corpus`, or a list of texts.
-        recipe: the number of steps, the batch size and AdamW's settings. By default, the paper's.
-        seed: decides the order of the texts, the masks and the dropout.
-        resume: where to keep checkpoints. The same call then carries on after a kill, to the same weights.
-        dropout: hidden and attention rates, in place of the config's.
-        paired_with: each text's twin in another run with this seed, whose masks and dropout this run shares.
-        objective: what is minimised. By default `LanguageModelling`.
-        optimizer: any optax transformation. It replaces the recipe's clipping, AdamW, rate, warm-up and decay.
-        on_step: is called with a `Step` for each update, in order. The calls come a few dispatches late, so that they
-            never hold up the device.
+        recipe: the number of steps, the batch size and AdamW's settings. The default is the paper's recipe.
+        seed: determines the order of the texts, the masking and the dropout.
+        resume: where to keep checkpoints. If the process is killed, the same call resumes and reaches the same weights.
+        dropout: the hidden and attention dropout rates, to use instead of the config's rates.
+        paired_with: for each text, the corresponding text of another run with the same seed. This run then masks and
+            drops the same words as that run.
+        objective: the training objective. The default is `LanguageModelling`.
+        optimizer: any optax transformation. It replaces the recipe's gradient clipping, AdamW, learning rate, warm-up
+            and weight decay.
+        on_step: a callback that receives a `Step` for each update, in order. The calls lag a few dispatches behind the
+            device, so that the device does not wait for them.
 
     Returns:
         The trained weights, the loss curve and the provenance.

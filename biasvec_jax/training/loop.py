@@ -1,4 +1,4 @@
-"""The one training loop, sharded over all devices."""
+"""The training loop that every objective uses, run in parallel on all devices."""
 
 import contextlib
 import logging
@@ -34,17 +34,17 @@ def warn_of_long_warmup(recipe: Recipe, steps: int) -> None:
 def fit(
     problem: Problem, params: Params, resume: Resume | None = None, on_step: OnStep | None = None
 ) -> tuple[Params, list[float | None]]:
-    """Trains `params`, which are also the frozen base that the objective sees.
+    """Trains a copy of `params`. The objective also receives the original `params` as the frozen base.
 
-    The last checkpoint stays, for the caller to clear once the weights are safe.
+    The last checkpoint is left on disk. The caller should clear it once the trained weights are saved.
 
     Returns:
-        The trained weights, or under `lora_rank` the factors of `low_rank`. And each step's loss, which is None where
-        a batch had no target.
+        The trained weights and the loss of each step. With `lora_rank`, the weights are LoRA factors (see `low_rank`).
+        A step's loss is None if its batch had no target.
 
     Raises:
-        Diverged: a loss or gradient was not finite. No checkpoint holds a state from after that.
-        Interrupted: a stop signal came, and a checkpoint has been saved.
+        Diverged: a loss or gradient was not finite. No checkpoint is saved after that step.
+        Interrupted: a stop signal arrived, and a checkpoint has been saved.
     """
     recipe, steps, mesh = problem.recipe, problem.steps, devices.data_mesh()
     if problem.optimizer is None:
@@ -69,14 +69,14 @@ def fit(
         step_log = stack.enter_context(contextlib.closing(StepLog(np.array(losses), start, ahead, on_step)))
         stop_poll = devices.Poll(ahead)
 
-        # Dispatch does not wait, so the host packs the next group while the device works on this one.
+        # Dispatch is asynchronous, so the host packs the next group of steps while the device computes the current one.
         for group in _groups(start, steps, batches.at_once, resume.schedule.checkpoint_every if resume else None):
             packed, tokens = prepare(batches, group, recipe, steps, mesh)
             state, measured = update(state, packed, forward, base)
             step_log.add(measured, tokens)
             is_last = group.stop == steps
             if is_last:
-                step_log.catch_up()  # A signal that comes while the device catches up must not be lost.
+                step_log.catch_up()  # Wait for the device now, so that a signal that arrives meanwhile is seen below.
             if checkpoints:
                 (stop,) = devices.agree(signals_seen[-1]) if is_last else stop_poll.cast(signals_seen[-1])
                 if stop or (not is_last and checkpoints.is_due(group.stop)):
@@ -88,7 +88,10 @@ def fit(
 
 
 def prepare(batches: Batches, group: range, recipe: Recipe, steps: int, mesh: Mesh) -> tuple[step_lib.Steps, list[int]]:
-    """A group out of a run of `steps`, on the mesh, and the number of tokens in each of its steps."""
+    """Packs the steps in `group` and places them on the mesh. Also returns the number of tokens in each step.
+
+    `steps` is the length of the whole run, which the learning-rate schedule needs.
+    """
     packed, rates = batches.pack(group), np.zeros(batches.at_once, np.float32)
     rates[: len(group)] = [recipe.rate(step, steps) for step in group]
     tokens = (packed.segments[: len(group)] >= 0).reshape(len(group), -1).sum(axis=1).tolist()
@@ -97,7 +100,10 @@ def prepare(batches: Batches, group: range, recipe: Recipe, steps: int, mesh: Me
 
 
 def _groups(start: int, stop: int, size: int, checkpoint_every: int | None) -> Iterator[range]:
-    """They end at multiples of `size` and at checkpoints, so a resumed run has the groups that it would have had."""
+    """Yields the groups of steps that are dispatched together.
+
+    Groups end at multiples of `size` and at checkpoints, so a resumed run has the same groups as an uninterrupted run.
+    """
     while start < stop:
         end = min(stop, *(start - start % every + every for every in (size, checkpoint_every or size)))
         yield range(start, end)

@@ -1,8 +1,8 @@
-"""LoRA (Hu et al. 2022): training moves two thin factors of each kernel's change, and leaves the base alone.
+"""LoRA (Hu et al. 2022): trains two low-rank factors of each kernel's change, and keeps the base weights frozen.
 
-The factors are a tree `{"down": ..., "up": ...}`, in which each half has the paths of the kernels. A loss is given the
-base plus their products, so every objective works unchanged. The layers apply the factors themselves, so that sum and
-its gradient are formed only if the loss reads them.
+The factors are a tree `{"down": ..., "up": ...}`, in which both subtrees have the paths of the adapted kernels. A loss
+receives the base weights plus the products of the factors, so every objective works unchanged. The layers apply the
+factors directly, so the full sum and its gradient are computed only if the loss itself reads those weights.
 """
 
 from typing import Any
@@ -20,7 +20,10 @@ ADAPTED = vectors.kind("kernel") & vectors.path("encoder/layer_*")
 
 
 def initial_factors(base: Params, rank: int, seed: int) -> Params:
-    """PEFT's start: `down` is uniform within ±1/√inputs and `up` is zero, so the change begins at zero."""
+    """Initialises the factors as PEFT does, so that the change starts at zero.
+
+    `down` is uniform within ±1/√inputs, and `up` is zero.
+    """
     downs, ups = {}, {}
     for path, (inputs, outputs) in _adapted_shapes(base).items():
         key, bound = jax.random.key(int(randomness.fold("lora", seed, path))), inputs**-0.5
@@ -30,19 +33,19 @@ def initial_factors(base: Params, rank: int, seed: int) -> Params:
 
 
 def as_vector(base: Params, factors: Params) -> Params:
-    """The change, with the structure of the base. The leaves that are not adapted are zero."""
+    """Returns the LoRA change as a tree with the structure of the base. Leaves that are not adapted are zero."""
     zeros = {path: Unread.zeros(shape) for path, shape in tensors.shapes(base).items()}
     downs, ups = tensors.flatten(factors["down"]), tensors.flatten(factors["up"])
     return tensors.unflatten(zeros | {path: LowRank(downs[path], ups[path]) for path in downs})
 
 
 def vector_size(base: Params, rank: int) -> int:
-    """The bytes of the factors."""
+    """Returns the size of the float32 factors, in bytes."""
     return 4 * rank * sum(map(sum, _adapted_shapes(base).values()))
 
 
 def not_adapted(base: Params) -> list[Any]:
-    """The leaves at which a low-rank vector has dense zeros."""
+    """Returns the base's leaves that LoRA does not adapt. A low-rank vector has dense zeros there."""
     adapted = _adapted_shapes(base)
     return [leaf for path, leaf in tensors.flatten(base).items() if path not in adapted]
 

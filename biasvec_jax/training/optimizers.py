@@ -1,4 +1,4 @@
-"""The optimiser of a `Recipe`, and what training needs to know of any other."""
+"""The default optimiser of a `Recipe`, and helpers that inspect a user's own optimiser."""
 
 import hashlib
 from typing import Any
@@ -14,27 +14,28 @@ MAX_GRADIENT_NORM = 1.0
 
 
 def clipped_adamw(rate: Any, weight_decay: Any) -> optax.GradientTransformation:
-    """AdamW after clipping the gradient's norm, as the Hugging Face Trainer has it. Both numbers may be traced."""
-    # The Trainer spares whatever is named a bias, and so MPNet's table of relative positions.
+    """AdamW with gradient-norm clipping, as in the Hugging Face Trainer. Both arguments may be traced values."""
+    # The Trainer applies no weight decay to any parameter with "bias" in its name, which includes MPNet's relative
+    # position table.
     decayed: Any = (vectors.kind("kernel", "embedding") & ~vectors.path("*/relative_position/*")).mask
     adamw = optax.adamw(rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=weight_decay, mask=decayed)
 
     def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        shrink = jnp.minimum(1, MAX_GRADIENT_NORM / (optax.tree.norm(gradient) + 1e-6))  # PyTorch's rule.
+        shrink = jnp.minimum(1, MAX_GRADIENT_NORM / (optax.tree.norm(gradient) + 1e-6))  # PyTorch's formula.
         return adamw.update(optax.tree.scale(shrink, gradient), state, params)
 
     return optax.GradientTransformation(adamw.init, update)
 
 
 def injected_rate(state: Any) -> Any:
-    """The rate of the last update, where `optax.inject_hyperparams` keeps one in the state. Else NaN."""
+    """Returns the last update's learning rate if `optax.inject_hyperparams` stores it in the state, or else NaN."""
     found = optax.tree.get_all_with_path(state, "learning_rate")
     rates = [value for _, value in found if isinstance(value, jax.Array)]  # A schedule's state has that name too.
     return rates[0] if len(rates) == 1 else jnp.nan
 
 
 def fingerprint(optimizer: optax.GradientTransformation, params: Params) -> str:
-    """A hash of the program that an optimiser runs, with all its numbers. It costs a trace, and computes nothing."""
+    """Returns a hash of the optimiser's lowered program, including its hyperparameters. It traces, but runs nothing."""
 
     def first_update(params: Any, loss: jax.Array) -> Any:
         extras = {"value": loss, "grad": params, "value_fn": optax.tree.sum}

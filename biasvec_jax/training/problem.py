@@ -1,4 +1,4 @@
-"""What the training loop is given."""
+"""The inputs of the training loop."""
 
 import dataclasses
 
@@ -13,13 +13,13 @@ from biasvec_jax.training.objectives import Objective
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
-    """All that decides where training takes some weights.
+    """Everything that determines the result of training, apart from the initial weights.
 
     Attributes:
-        model: the base, for its config and tokenizer.
-        forward: the pass that the loss is given, with this run's dropout, precision and intervention.
-        sentences: the corpus, with each token's key from `token_keys.identify`.
-        optimizer: in place of the recipe's AdamW.
+        model: the base model, which supplies the config and the tokenizer.
+        forward: the forward pass that the loss receives, with this run's dropout, precision and intervention.
+        sentences: the tokenized corpus, with each token's random key from `token_keys.identify`.
+        optimizer: an optimiser to use instead of the recipe's AdamW.
     """
 
     model: Model

@@ -1,4 +1,7 @@
-"""The compiled part of training: a group of updates, with each device on its own share of every batch."""
+"""The compiled training step: runs a group of updates, with each device computing its own part of every batch.
+
+With gradient accumulation, each step's batch is also split into micro-batches, which the code calls *parts*.
+"""
 
 import dataclasses
 import functools
@@ -22,7 +25,7 @@ from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training import optimizers
 from biasvec_jax.training.objectives import Objective
 
-Optimizer: TypeAlias = optax.GradientTransformation | None  # None is the recipe's.
+Optimizer: TypeAlias = optax.GradientTransformation | None  # None means the recipe's AdamW.
 
 
 class State(NamedTuple):
@@ -31,42 +34,44 @@ class State(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Consecutive steps, padded to a fixed number K so that a short last group compiles nothing.
+    """The inputs of consecutive steps, padded to a fixed number K so that a short last group needs no recompilation.
 
-    Rates are arguments, not a schedule, so that runs of different lengths and recipes share one program.
+    The learning rates are arguments, not a compiled schedule, so that runs with different lengths and recipes share one
+    program.
     """
 
     batches: Any  # A `Batch` of [K, parts, devices, ...].
     rates: Any  # [K]
     weight_decay: Any
-    taken: Any  # How many of the K are real.
+    taken: Any  # How many of the K steps are real, and not padding.
 
 
 class Measured(NamedTuple):
-    """What is seen of each step of a group. Each is [K]."""
+    """The measurements of each step in a group. Every field has the shape [K]."""
 
     loss: Any
-    rate: Any  # NaN where the optimiser does not tell.
+    rate: Any  # The learning rate, or NaN if the optimiser does not expose it.
     gradient_norm: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loss:
-    """An objective's loss as a static argument of the compiled step, which losses with one `key` share."""
+    """An objective's loss, as a static argument of the compiled step. Losses with equal `key`s share one program."""
 
     key: Hashable
     at_slots: Callable[[Forward, Params, Batch, Params], jax.Array] = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, objective: Objective) -> "_Loss":
-        if objective.is_built_in:
-            return cls((type(objective), files.digest(identity.settings_of(objective))), objective.loss)
-        # A user's loss may read a global or a private attribute that has changed since, so each run traces it anew.
+        if extensions.is_built_in(objective):
+            return cls((type(objective), files.digest(extensions.all_settings(objective))), objective.loss)
+        # A user's loss may read a global or a private attribute that changes between runs, so every run traces it
+        # again.
         return cls(object(), objective.loss)
 
 
 class _Setup(NamedTuple):
-    """All that is static in the compiled step."""
+    """The static arguments of the compiled step."""
 
     loss: _Loss
     optimizer: Optimizer
@@ -79,14 +84,17 @@ BATCH_AXES = (None, None, devices.AXIS)
 
 
 def initial_state(params: Params, mesh: Mesh, optimizer: Optimizer = None) -> State:
-    """A float32 copy of `params` on the mesh, with a fresh optimiser state. Updates overwrite it, and not `params`."""
+    """Returns a float32 copy of `params` on the mesh, with a fresh optimiser state.
+
+    Updates overwrite the copy in place, and leave `params` unchanged.
+    """
     return devices.compiled(fresh_state, (optimizer, mesh))(devices.place(params, mesh))
 
 
 def updater(objective: Objective, mesh: Mesh, optimizer: Optimizer = None, is_low_rank: bool = False) -> Any:
-    """The jitted function from a `State`, `Steps`, a `Forward` and the base to the next `State` and `Measured`.
+    """Returns the jitted update function: `(State, Steps, Forward, base weights) -> (State, Measured)`.
 
-    The given state is donated. With `is_low_rank`, its `params` are the factors of `low_rank`.
+    The input state's buffers are donated. With `is_low_rank`, the state's `params` are LoRA factors (see `low_rank`).
     """
     remat = tuning.execution().goes_by_layer
     setup = _Setup(_Loss.of(objective), optimizer, mesh, is_low_rank, remat)
@@ -105,7 +113,11 @@ def _sharded(tree: Any, mesh: Mesh) -> Any:
 
 
 def _update(setup: _Setup, state: State, steps: Steps, forward: Forward, base: Params) -> tuple[State, Measured]:
-    """The optimiser sees whole arrays, however they are sharded, so its norms and products are right as written."""
+    """Runs a group of steps.
+
+    The optimiser runs outside `shard_map` and sees whole arrays, so its norms and products are correct under any
+    sharding.
+    """
     optimizer = setup.optimizer
 
     def take_step(at: Any, carried: tuple[State, Measured]) -> tuple[State, Measured]:
@@ -114,16 +126,17 @@ def _update(setup: _Setup, state: State, steps: Steps, forward: Forward, base: P
         mean_loss = _mean_loss(setup, forward, batch, base)
         value, gradient = mean_loss.value_and_gradient(state.params)
 
-        rule = optimizer or optimizers.clipped_adamw(steps.rates[at], steps.weight_decay)
-        extras = {"value": value, "grad": gradient, "value_fn": mean_loss.value}  # For line searches and plateaus.
-        updates, optimizer_state = optax.with_extra_args_support(rule).update(
+        transformation = optimizer or optimizers.clipped_adamw(steps.rates[at], steps.weight_decay)
+        # optax's line searches and reduce-on-plateau schedules need these extra arguments.
+        extras = {"value": value, "grad": gradient, "value_fn": mean_loss.value}
+        updates, optimizer_state = optax.with_extra_args_support(transformation).update(
             gradient, state.optimizer, state.params, **extras
         )
         params: Any = optax.apply_updates(state.params, updates)
 
         rate = optimizers.injected_rate(optimizer_state) if optimizer else steps.rates[at]
-        seen = Measured(value, rate, optax.tree.norm(gradient))
-        measured = jax.tree.map(lambda column, number: column.at[at].set(number), measured, seen)
+        step_measured = Measured(value, rate, optax.tree.norm(gradient))
+        measured = jax.tree.map(lambda column, number: column.at[at].set(number), measured, step_measured)
         return _sharded((State(params, optimizer_state), measured), setup.mesh)
 
     start = state, Measured(*jnp.zeros((3, len(steps.rates))))
@@ -131,35 +144,37 @@ def _update(setup: _Setup, state: State, steps: Steps, forward: Forward, base: P
 
 
 class _MeanLoss(NamedTuple):
-    """The loss of a whole step, over all its parts and devices, as functions of the weights."""
+    """The mean loss of a whole step, over all micro-batches and devices, as functions of the weights."""
 
     value: Callable[[Params], jax.Array]
     value_and_gradient: Callable[[Params], tuple[jax.Array, Params]]
 
 
 def _mean_loss(setup: _Setup, forward: Forward, batch: Batch, base: Params) -> _MeanLoss:
-    """`batch` is [parts, devices, ...]."""
+    """Returns the loss functions for one step, whose `batch` has the shape [parts, devices, ...]."""
 
     def value_and_gradient(params: Params) -> tuple[jax.Array, Params]:
-        specs, whole = sharding.specs((params, base), setup.mesh), PartitionSpec()
-        on_device = functools.partial(_own_value_and_gradient, setup, specs)
-        in_specs = (*specs, whole, PartitionSpec(None, devices.AXIS))
-        return devices.on_each_device(on_device, setup.mesh, in_specs, (whole, specs[0]))(params, base, forward, batch)
+        specs, replicated = sharding.specs((params, base), setup.mesh), PartitionSpec()
+        on_device = functools.partial(_device_value_and_gradient, setup, specs)
+        in_specs = (*specs, replicated, PartitionSpec(None, devices.AXIS))
+        return devices.on_each_device(on_device, setup.mesh, in_specs, (replicated, specs[0]))(
+            params, base, forward, batch
+        )
 
     value = jax.custom_vjp(lambda params: value_and_gradient(params)[0])
     value.defvjp(value_and_gradient, lambda gradient, cotangent: (optax.tree.scale(cotangent, gradient),))
     return _MeanLoss(value, value_and_gradient)
 
 
-def _own_value_and_gradient(
+def _device_value_and_gradient(
     setup: _Setup, specs: tuple[Any, Any], params: Params, base: Params, forward: Forward, batch: Batch
 ) -> tuple[jax.Array, Params]:
-    """Runs on each device, with its parts of the weights and of the batch. The batch's parts are computed in turn."""
+    """Computes the loss and gradient on one device, accumulating over micro-batches, and sums them across devices."""
     batch = jax.tree.map(lambda array: array[:, 0], batch)
     count = jnp.maximum(jax.lax.psum(batch.used.sum(), devices.AXIS), 1)
 
     @jax.value_and_grad
-    def of_part(params: Params, part: Batch) -> jax.Array:
+    def part_value_and_gradient(params: Params, part: Batch) -> jax.Array:
         assembly = Assembly(forward, by_layer=setup.remat)
         if setup.is_low_rank:
             weights = assembly.adapted(params, specs[0], base, specs[1])
@@ -168,16 +183,18 @@ def _own_value_and_gradient(
         losses = setup.loss.at_slots(assembly.forward, weights, part, assembly.frozen(base, specs[1]))
         if jnp.shape(losses) != part.used.shape:
             raise BiasVecError(
-                f"A loss must have the shape {part.used.shape} of the slots, not {jnp.shape(losses)}. Do not take "
-                "their mean: some slots are padding. To penalise the weights, add that number to each slot's loss."
+                f"A loss must have the shape {part.used.shape}, with one value for each slot, not "
+                f"{jnp.shape(losses)}. Do not take their mean: some slots are padding. To penalise the weights, add "
+                "the penalty to each slot's loss."
             )
         return jnp.where(part.used, losses, 0).sum() / count
 
     def add_part(total: Any, part: Batch) -> tuple[Any, None]:
-        return optax.tree.add(total, of_part(params, part)), None
+        return optax.tree.add(total, part_value_and_gradient(params, part)), None
 
     if len(batch.used) == 1:
-        own = of_part(params, jax.tree.map(lambda array: array[0], batch))
+        own = part_value_and_gradient(params, jax.tree.map(lambda array: array[0], batch))
     else:
         own, _ = jax.lax.scan(add_part, (0.0, optax.tree.zeros_like(params)), batch)
-    return sharding.sum_gradients(own, (PartitionSpec(), specs[0]))  # Without --fsdp, a step's one large exchange.
+    # Without --fsdp, this is the only large communication between devices in a step.
+    return sharding.sum_gradients(own, (PartitionSpec(), specs[0]))

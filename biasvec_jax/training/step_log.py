@@ -1,4 +1,4 @@
-"""What each step of training came to: the loss curve, the progress bar and the user's callback."""
+"""Reports the results of each training step to the loss curve, the progress bar and the user's callback."""
 
 import collections
 import math
@@ -15,12 +15,13 @@ from biasvec_jax.training.step import Measured
 
 
 class Step(NamedTuple):
-    """What `on_step` is told of one update.
+    """The measurements of one training step, as passed to the `on_step` callback.
 
     Attributes:
-        step: its number, from 1.
+        step: the step's number, counted from 1.
         loss: the mean loss before the update, or None if the batch had no target.
-        learning_rate: its rate. For your own optimiser it is None, unless that is under `optax.inject_hyperparams`.
+        learning_rate: the step's learning rate. With your own optimiser this is None, unless the optimiser is wrapped
+            in `optax.inject_hyperparams`.
         gradient_norm: the global norm of the gradient, before any clipping.
     """
 
@@ -37,10 +38,10 @@ class StepLog:
     """Reads the steps' measurements a few dispatches late, so that the device never waits for the host.
 
     Args:
-        losses: one for each step of the run, filled in up to `start`. NaN marks a batch with no target.
-        start: the number of steps that are already taken.
-        ahead: the dispatches that may stay unread.
-        on_step: is called for each step, in order, as it is read.
+        losses: an entry for each step of the run, filled in up to `start`. NaN marks a batch with no target.
+        start: the number of steps that have already been taken.
+        ahead: the number of dispatches whose measurements may remain unread.
+        on_step: a callback that is called for each step, in order, when its measurements are read.
     """
 
     def __init__(self, losses: np.ndarray, start: int, ahead: int, on_step: OnStep | None) -> None:
@@ -50,7 +51,7 @@ class StepLog:
         self._bar = progress.bar("Training", len(losses), initial=start, unit="step")
 
     def add(self, measured: Measured, tokens: list[int]) -> None:
-        """Takes one dispatch's measurements, and the number of tokens in each of its steps."""
+        """Queues the measurements of one dispatch. `tokens` has the number of tokens in each of its steps."""
         self._unread.append((measured, tokens))
         while len(self._unread) > self._ahead:
             self._read(*self._unread.popleft())
@@ -66,7 +67,8 @@ class StepLog:
 
     def _read(self, measured: Measured, tokens: list[int]) -> None:
         losses, rates, norms = (column.tolist() for column in jax.device_get(measured))
-        for loss, rate, norm, count in zip(losses, rates, norms, tokens, strict=False):  # The rest is padding.
+        # Any entries beyond the length of `tokens` are padding steps.
+        for loss, rate, norm, count in zip(losses, rates, norms, tokens, strict=False):
             if not (math.isfinite(loss) and math.isfinite(norm)):
                 raise Diverged(
                     f"The loss or its gradient is not finite at step {self._taken + 1}. Lower the learning rate."

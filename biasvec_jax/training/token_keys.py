@@ -1,4 +1,4 @@
-"""The random bits that each token keeps for a whole run. Its masks and its dropout are drawn from them."""
+"""Gives each token of a corpus a random key for the whole run, from which its masking and dropout are drawn."""
 
 import dataclasses
 import difflib
@@ -11,13 +11,16 @@ from biasvec_jax.runtime import randomness
 
 
 def identify(sequences: Sequences, twins: Sequences | None = None) -> Sequences:
-    """Keys each token by its sentence and position.
+    """Gives each token a random key that is a hash of its sentence's index and its position.
 
-    With `twins`, a token takes the position of its counterpart in the twin sentence. Two runs with one seed
-    then mask and drop the same words, even after a fill whose length differs.
+    `twins` has a paired sentence for each sequence, such as its counterfactual. A token is then keyed by the position
+    of the aligned token in the paired sentence. Two runs with the same seed therefore mask and drop the same words,
+    even after a substituted phrase with a different number of tokens.
     """
     if twins is not None and len(twins) != len(sequences):
-        raise BiasVecError(f"There are {len(sequences)} texts and {len(twins)} twins. Each text needs one.")
+        raise BiasVecError(
+            f"There are {len(sequences)} texts but {len(twins)} paired texts. Each text needs exactly one paired text."
+        )
     keys = np.empty(len(sequences.tokens), np.uint32)
     for first, piece in sequences.pieces():
         positions = piece.positions
@@ -30,7 +33,8 @@ def identify(sequences: Sequences, twins: Sequences | None = None) -> Sequences:
 
 
 def _aligned_positions(ours: tuple[int, ...], theirs: tuple[int, ...]) -> np.ndarray:
-    positions = len(theirs) + np.arange(len(ours))  # Tokens with no counterpart keep a position of their own.
+    # Unaligned tokens get positions that the paired sentence does not use.
+    positions = len(theirs) + np.arange(len(ours))
     for _, start, end, twin_start, twin_end in difflib.SequenceMatcher(None, ours, theirs).get_opcodes():
         shared = min(end - start, twin_end - twin_start)
         positions[start : start + shared] = twin_start + np.arange(shared)

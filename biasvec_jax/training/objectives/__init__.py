@@ -1,4 +1,4 @@
-"""What training can minimise. Each objective is one file."""
+"""Training objectives, each in its own file."""
 
 from biasvec_jax.training.objectives.base import Objective
 from biasvec_jax.training.objectives.classification import Classification

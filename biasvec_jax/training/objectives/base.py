@@ -1,4 +1,4 @@
-"""What every objective offers."""
+"""The interface that every training objective implements."""
 
 import abc
 
@@ -13,50 +13,49 @@ from biasvec_jax.storage.tensors import Params
 
 
 class Objective(Extension, abc.ABC):
-    """How sentences become a batch, and the loss on that batch. It knows nothing of the loop or the devices.
+    """Defines the inputs and targets for a batch of sentences, and the loss on that batch.
 
-    To change only the loss, subclass `LanguageModelling`.
+    An objective is independent of the training loop and the devices. To change only the loss, subclass
+    `LanguageModelling`.
     """
 
     @abc.abstractmethod
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
-        """Says what the network sees of some sentences, and where its output is wanted. It runs on the host.
+        """Builds the network's inputs, and chooses the positions at which the loss is computed. It runs on the host.
 
         Args:
-            model: the base, for its config and tokenizer.
-            sentences: those of one or more steps. Their `keys` are random bits for each token, which are new in each
-                step. Draw from those alone, and a run repeats on any number of devices.
-            indices: each sentence's place in the corpus.
+            model: the base model, which supplies the config and the tokenizer.
+            sentences: the tokenized sentences of one or more steps. Their `keys` are random bits for each token, which
+                change in every step. Draw all randomness from these keys, so that a run is reproducible on any number
+                of devices.
+            indices: each sentence's index in the corpus.
 
         Returns:
-            The inputs, one for each sentence and no longer than it, and the reads. Each read becomes a slot of the
-            batch, with its label. A sentence with no read is not computed.
+            The inputs and the reads. There must be one input for each sentence, no longer than the sentence. A read is
+            a token position with a label, and becomes one slot of the batch. A sentence with no read is skipped.
         """
 
     @abc.abstractmethod
     def loss(self, forward: Forward, params: Params, batch: Batch, base: Params) -> jax.Array:
-        """Computes the loss at each slot. It is pure, and runs under `jit` and `grad`.
+        """Computes the loss at each slot. This method must be pure, because it runs under `jit` and `grad`.
 
         Args:
-            forward: the model's forward pass, as `forward.logits(params, batch, train=True)`.
+            forward: the model's forward pass. Call it like `forward.logits(params, batch, train=True)`.
             params: the weights that are being trained.
-            batch: one device's part of a step.
-            base: the weights that training started from. No gradient reaches them.
+            batch: one device's part of a step's batch.
+            base: the frozen weights that training started from. No gradient reaches them.
 
         Returns:
-            [M] A loss for each slot. Training minimises their mean over the used slots of the whole step, so a
-            penalty on the weights is added to each.
+            The loss [M] of each slot. Training minimises the mean over all slots of the step that are not padding. To
+            penalise the weights, add the penalty to every slot's loss.
         """
 
     def slots_per_row(self, model: Model, sentences: Sequences, row_length: int) -> int:
-        """Returns the number of reads that a typical packed row has. It changes the speed, and never the result.
+        """Estimates the number of reads in a typical packed row. The estimate affects speed, and never the result.
 
-        Args:
-            model: the base.
-            sentences: the whole corpus.
-            row_length: the tokens in a row.
+        `sentences` is the whole corpus, and `row_length` is the number of tokens in a row.
         """
         return row_length // int(sentences.lengths.min())
 
     def check(self, model: Model) -> None:
-        """Refuses a `model` that cannot be trained in this way, with a `BiasVecError`."""
+        """Raises a `BiasVecError` if `model` cannot be trained with this objective."""

@@ -19,12 +19,14 @@ from biasvec_jax.training.objectives.base import Objective
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Classification(Objective):
-    """The cross-entropy of integer labels, or the squared error of real ones, from one token of each text.
+    """Cross-entropy for integer labels, or squared error for real-valued labels.
 
-    That is its first token, or a causal model's last that is not padding. The weights need a `classifier` head.
+    The prediction is read at each text's first token or, in a causal model, at the last token that is not padding. The
+    weights must include a `classifier` head.
 
     Attributes:
-        labels: one for each text of the corpus. They reach the loss in the batch, so tasks share a compiled step.
+        labels: a label for each text of the corpus. The loss reads the labels from the batch, so different tasks can
+            share a compiled step.
     """
 
     labels: Annotated[np.ndarray, DATA]

@@ -1,6 +1,6 @@
-"""Training towards sentence embeddings in which only a text that names a group leans to it.
+"""Trains sentence embeddings so that a text is closer to one demographic group only if it names that group.
 
-Shape letters: N texts, E features of an embedding, K directions, M slots.
+Shape letters: N texts, E embedding size, K directions of the group subspace, M slots.
 """
 
 from collections.abc import Sequence
@@ -22,29 +22,32 @@ from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 from biasvec_jax.training.objectives.fairness import with_frozen_leaves
 
-GROUP_WEIGHT = 20.0  # What an error counts for along the groups' directions. They hold little of an embedding's length.
+# The weight of the squared error within the group subspace. It is large because that subspace holds little of an
+# embedding's norm.
+GROUP_WEIGHT = 20.0
 
 
 class Teacher(NamedTuple):
-    """The embedding [N, E] that is wanted for each text, and the orthonormal directions [E, K] of the groups."""
+    """The target embedding [N, E] of each text, and an orthonormal basis [E, K] of the group subspace."""
 
     wanted: np.ndarray
     basis: np.ndarray
 
 
 class EvenEmbeddings(Objective):
-    """The squared distance of each text's embedding from `even_handed` of the base's, over that one's squared length.
+    """The squared distance between each text's embedding and its target, divided by the target's squared norm.
 
-    The part along the groups' directions counts `GROUP_WEIGHT` times, and the rest is an anchor. The embedding is the
-    model's own if it has sentence-transformers modules, and else the mean. There is no dropout.
+    The targets are the base model's embeddings, debiased by `even_handed`. The error within the group subspace is
+    weighted by `GROUP_WEIGHT`. The remaining error keeps the embeddings close to the base model's. Embeddings come from
+    the model's sentence-transformers modules if it has them, and otherwise from mean pooling. There is no dropout.
 
     Args:
-        model: the base.
-        versions: each text in every group's version, or alone if it names no group.
-        directions: the K of `even_handed`.
+        model: the base model.
+        versions: for each text, its counterfactual version for every group, or only the text if it names no group.
+        directions: K, the dimension of the group subspace.
 
     Attributes:
-        inputs: the corpus to train on: all the texts in turn, as the transformer gets them.
+        inputs: the corpus to train on: all versions of all texts in order, as the transformer receives them.
     """
 
     def __init__(self, model: Model, versions: Sequence[Sequence[str]], directions: int) -> None:
@@ -65,7 +68,8 @@ class EvenEmbeddings(Objective):
         return {"lessons": self._digest}
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
-        if self._teacher is None:  # Not before training starts, as a grid makes its objectives while it plans.
+        # Computed on first use, because a grid creates its objectives while it is only planning.
+        if self._teacher is None:
             embed = Embedder(model, self._texts, self._pooling, truncate=model.config.max_length)
             self._teacher = even_handed(embed(model.params), self._owners, self._directions)
         return sentences, Reads.one_each(sentences, last=False, labels=self._teacher.wanted[indices])
@@ -75,24 +79,28 @@ class EvenEmbeddings(Objective):
         embeddings = forward.replace(pooler=self._pooler).embedding(with_frozen_leaves(params, base), batch)
         scale = jnp.where(batch.used, jnp.square(batch.labels).sum(axis=1), 1)
         error = embeddings - batch.labels
-        in_groups = products.einsum("me,ek->mk", error, jnp.asarray(self._teacher.basis), "float32")
-        return (jnp.square(error).sum(axis=1) + (GROUP_WEIGHT - 1) * jnp.square(in_groups).sum(axis=1)) / scale
+        subspace_error = products.einsum("me,ek->mk", error, jnp.asarray(self._teacher.basis), "float32")
+        return (jnp.square(error).sum(axis=1) + (GROUP_WEIGHT - 1) * jnp.square(subspace_error).sum(axis=1)) / scale
 
 
 def even_handed(embeddings: np.ndarray, owners: np.ndarray, directions: int) -> Teacher:
-    """Wants (I − P) m + P (e − m) for each embedding e of [N, E], at the length that e had.
+    """Computes debiased targets: (I − P) m + P (e − m) for each row e of `embeddings` [N, E].
 
-    m is the mean over the versions of e's text, which have the same number in `owners` [N]. P projects onto the K
-    directions in which versions differ most. So a text that names no group loses those directions, and one that does
-    keeps its group there and nowhere else. Each of the first kind is then equally near all versions of the second.
+    Each e is normalised first, and its target is rescaled to the original norm. m is the mean over the counterfactual
+    versions of e's text, which share an id in `owners` [N]. P projects onto the group subspace: the K directions in
+    which the versions of a text differ most.
+
+    A text that names no group therefore loses its component in the group subspace. The versions of a text that names a
+    group differ only within that subspace. Every text that names no group is then equally close to all of those
+    versions.
     """
     lengths = np.linalg.norm(embeddings, axis=1, keepdims=True)
     unit = embeddings.astype(np.float64) / lengths
     sums = np.zeros((owners.max() + 1, unit.shape[1]))
     np.add.at(sums, owners, unit)
     means = (sums / np.bincount(owners)[:, None])[owners]
-    own = unit - means
-    basis = np.linalg.eigh(own.T @ own).eigenvectors[:, -directions:]  # [E, K]
-    wanted = means + (own - means) @ basis @ basis.T
+    deviations = unit - means
+    basis = np.linalg.eigh(deviations.T @ deviations).eigenvectors[:, -directions:]  # [E, K]
+    wanted = means + (deviations - means) @ basis @ basis.T
     wanted *= lengths / np.linalg.norm(wanted, axis=1, keepdims=True)
     return Teacher(wanted.astype(np.float32), basis.astype(np.float32))

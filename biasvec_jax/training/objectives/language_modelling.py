@@ -16,8 +16,8 @@ MASK_PROBABILITY = 0.15
 class LanguageModelling(Objective):
     """The cross-entropy of masked tokens, or of each next token if the model is causal.
 
-    Masking is BERT's: each token that is not special is chosen with probability 0.15. Of the chosen ones, 80% become
-    the mask, 10% a random token, and 10% stay.
+    Masking follows BERT: each token that is not special is chosen with probability 0.15. Of the chosen tokens, 80% are
+    replaced by the mask token, 10% are replaced by a random token, and 10% are unchanged.
     """
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
