@@ -1,4 +1,4 @@
-"""Corpora, tests and tasks: the public ones, the bundled ones and the user's own."""
+"""Loaders for training corpora, bias tests and downstream tasks, from public data sets, bundled files or your own."""
 
 from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.data.corpora import Corpus, load_corpus

@@ -1,4 +1,4 @@
-"""Sentences to train on."""
+"""Training corpora: sentences from StereoSet, WikiText-2, the bundled files, a user's file or a Hub data set."""
 
 import collections
 import dataclasses
@@ -18,17 +18,26 @@ from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 
-UNKNOWN_TEXT = "unknown"  # Among `sentence_ids`, it stands for training that was done elsewhere.
+# Takes the place of `sentence_ids` for a model that was trained outside this library, on text that we do not know.
+UNKNOWN_TEXT = "unknown"
 
 _BUNDLED = {"demo": "demo_corpus.tsv", "neutral": "neutral_text.txt"}
-_MOST_LABELS = 10
+_MAX_LABELS = 10
 _TEXT: Columns = {"text": ("sentence", "stereotype")}
 _PARALLEL = {"category": ("categories", "bias_type"), "anti": ("anti_stereotype",), "unrelated": ()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Sentences and, where the source has them, each one's category and its twins. A twin may be empty."""
+    """Training sentences, with their categories and parallel versions if the source has them.
+
+    Attributes:
+        name: what messages and results call the corpus.
+        texts: the sentences.
+        categories: each sentence's bias category, such as `gender`. None if the source has no such column.
+        anti: each sentence's anti-stereotypical version, or None. An entry may be empty.
+        unrelated: each sentence's version with an unrelated word, as in StereoSet, or None. An entry may be empty.
+    """
 
     name: str
     texts: tuple[str, ...] = dataclasses.field(repr=False)
@@ -44,15 +53,17 @@ class Corpus:
         return files.digest(list(self.texts))
 
     def twins(self, column: str) -> tuple[str, ...]:
-        """Returns the `column` `anti` or `unrelated`, and refuses a corpus in which any sentence lacks that twin."""
+        """Returns the parallel sentences in `column`, `anti` or `unrelated`. Raises if any sentence lacks one."""
         twins = getattr(self, column)
         if twins is None:
-            raise BiasVecError(f"A method needs each sentence's twin, and {self.name} has no `{column}` column.")
+            raise BiasVecError(
+                f"A method needs a parallel version of each sentence, but {self.name} has no `{column}` column."
+            )
         lacking = [text for text, twin in zip(self.texts, twins, strict=True) if not twin]
         if lacking:
             raise BiasVecError(
-                f"A method needs each sentence's twin, and in {self.name} `{column}` is empty for {len(lacking)}: "
-                f"{some(map(repr, lacking), 3)}. Fill it in, or delete those rows."
+                f"A method needs a parallel version of each sentence, but in {self.name} `{column}` is empty for "
+                f"{len(lacking)}: {some(map(repr, lacking), 3)}. Fill it in, or delete those rows."
             )
         return twins
 
@@ -75,12 +86,13 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
 
     Args:
         name: `stereoset[:SPLIT[:CATEGORY]]`, `wikitext2[:SPLIT]`, the bundled `demo` or `neutral` text, a file, or
-            `hub:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`. After the last two, `#COLUMN` names the column of texts.
-        category: keep only the sentences of this one, such as `gender`.
+            `hub:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`. Add `#COLUMN` to a file or a Hub data set to choose the column
+            of texts, as in `reviews.csv#comment`.
+        category: keep only the sentences of this bias category, such as `gender`.
         sources: where the public data sets are.
 
     Returns:
-        The sentences, with their categories and twins if the source has those.
+        The sentences, with their categories and their anti-stereotypical and unrelated versions if the source has them.
     """
     name = str(name)
     kind, _, split = name.partition(":")
@@ -88,7 +100,7 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
     if kind == "stereoset":
         split, _, named_category = split.partition(":")
         splits = [split] if split else stereoset.PUBLISHED_SIZES
-        corpus = _of_stereoset(name, [e for part in splits for e in stereoset.load_stereoset(part, sources)])
+        corpus = _from_stereoset(name, [e for part in splits for e in stereoset.load_stereoset(part, sources)])
         corpus = corpus.only(named_category or "all")
     elif kind == "wikitext2":
         corpus = Corpus(name, tuple(wikitext.load(split, sources or Sources())))
@@ -112,20 +124,20 @@ def load_corpus(name: files.StrPath = "stereoset", category: str = "all", source
 
 
 def is_own(corpus: Corpus) -> bool:
-    """Whether it is the user's, and neither a public set nor a bundled file."""
+    """Whether the corpus was supplied by the user, rather than being StereoSet, WikiText-2 or a bundled file."""
     is_named = corpus.name.partition(":")[0] in ("stereoset", "wikitext2", *_BUNDLED)
     return not is_named and corpus.name not in {path.name for path in BUNDLED.iterdir()}
 
 
 def as_corpus(texts: Corpus | Sequence[str]) -> Corpus:
-    """A user's texts as a `Corpus`."""
-    if isinstance(texts, str):  # It would pass for a sequence of one-letter texts.
+    """Wraps a list of texts in a `Corpus`. A `Corpus` is returned unchanged."""
+    if isinstance(texts, str):  # A string is also a sequence, and would be read as one text per letter.
         raise BiasVecError(f"The corpus must be a list of texts, or `data.load_corpus({texts[:60]!r})`.")
     return texts if isinstance(texts, Corpus) else Corpus("a list", tuple(texts))
 
 
 def edited_corpus(original: Corpus, edit: str, texts: Iterable[str]) -> Corpus:
-    """What is left of a corpus after the edit of that name. It must be something."""
+    """Makes a corpus of the `texts` that remain after the edit named `edit`. Raises if no text remains."""
     edited = Corpus(f"{original.name} ({edit})", tuple(texts))
     if not edited.texts:
         raise BiasVecError(f"After {edit}, no text of {original.name} is left. Use another corpus or other words.")
@@ -133,31 +145,31 @@ def edited_corpus(original: Corpus, edit: str, texts: Iterable[str]) -> Corpus:
 
 
 def sentence_ids(texts: Iterable[str]) -> list[str]:
-    """Short hashes by which a vector remembers what it was trained on, without holding the text."""
+    """Short hashes of sentences, with which a vector records its training data without storing the text."""
     return sorted({files.digest(normal_name(text))[:10] for text in texts})
 
 
 def count_words(*texts: str) -> int:
-    """Roughly the tokens in these texts, with no tokenizer. It is the unit in which shards are balanced."""
+    """Estimates the number of tokens in the texts without a tokenizer. Shards of work are balanced by this count."""
     return sum(text.count(" ") + 3 for text in texts)
 
 
 def _read(path: Path, name: str, text_column: str = "") -> Corpus:
     if not text_column and stereoset.is_original(path):
-        return _of_stereoset(name, stereoset.read(path))
+        return _from_stereoset(name, stereoset.read(path))
     if not text_column and not tables.is_table(path, _TEXT):
         lines = tuple(reading.read_lines(path))
         if not _are_sentences(lines):
             raise BiasVecError(f"{path} holds no sentences, but {some(dict.fromkeys(lines))}.")
         return Corpus(name, lines)
-    # The cells lie scattered among the remains of their rows, whose memory they would keep from being given back. A
-    # copy that is made once the rows are gone takes a third of that.
+    # The cells' strings are scattered among the freed rows, which stops Python from returning that memory to the
+    # system. A JSON round trip copies the cells after the rows are gone, and the copy takes a third of the memory.
     columns = json.loads(json.dumps(_read_columns(path, text_column), ensure_ascii=False))
     return Corpus(name, *(column and tuple(column) for column in columns))
 
 
 def _read_columns(path: Path, text_column: str) -> list[tuple[str, ...] | None]:
-    """A table's texts, categories, anti-stereotypes and unrelated twins. None for a column that it lacks."""
+    """Reads a table's texts, categories, anti-stereotypes and unrelated sentences. A missing column is None."""
     column = text_column or "text"
     required = {text_column: ()} if text_column else _TEXT
     read = functools.partial(
@@ -168,23 +180,23 @@ def _read_columns(path: Path, text_column: str) -> list[tuple[str, ...] | None]:
     except BiasVecError as error:
         if not text_column:
             raise
-        rows = read({})  # The table may be someone else's, and its other columns beyond mending.
-        log.warning("Only the column %s is used, with no categories or twins. %s", text_column, error)
+        rows = read({})  # The table may be someone else's, so the user may be unable to fix its other columns.
+        log.warning("Only the column %s is used, without categories or parallel sentences. %s", text_column, error)
 
     rows = _without_empty_texts(rows, column)
     columns = {key: tuple(row.cells[key] for row in rows) for key in rows[0].cells}
     if not _are_sentences(columns[column]):
-        most = _words_by_column(path, required).most_common(1)
-        wordiest = "".join(f" Its column {key} has the most words: #{key}." for key, _ in most)
+        longest = _words_by_column(path, required).most_common(1)
+        hint = "".join(f" Its column {key} has the most words: #{key}." for key, _ in longest)
         found = some(dict.fromkeys(columns[column]))
-        raise UnclearColumn(f"{path}: the column of texts holds no sentences, but {found}.{wordiest}")
+        raise UnclearColumn(f"{path}: the column of texts holds no sentences, but {found}.{hint}")
     categories = _categories(rows)
     tables.warn_of_lookalikes(categories or (), path, "category")
     return [columns[column], categories, columns.get("anti"), columns.get("unrelated")]
 
 
 def _words_by_column(path: Path, required: Columns) -> collections.Counter[str]:
-    """Reads a table again, to suggest a better column of texts."""
+    """Counts the words in each column of a table, so that an error can suggest a better column of texts."""
     words: collections.Counter[str] = collections.Counter()
 
     def count(place: str, record: Record) -> Record:
@@ -214,13 +226,13 @@ def _categories(rows: list[tables.Row]) -> tuple[str, ...] | None:
 
 
 def _are_sentences(texts: Sequence[str]) -> bool:
-    """False for numbers, and for the few single words that a column of labels repeats."""
+    """False if the texts look like another kind of column: mostly numbers, or a few one-word labels that repeat."""
     distinct = set(texts)
     if 2 * sum(not re.search(r"[^\W\d]", text) for text in distinct) > len(distinct):
         return False
-    is_repeated = len(distinct) <= min(_MOST_LABELS, len(texts) // 2)
+    is_repeated = len(distinct) <= min(_MAX_LABELS, len(texts) // 2)
     return not (is_repeated and all(re.fullmatch(r"[\w-]+", text, re.ASCII) for text in distinct))
 
 
-def _of_stereoset(name: str, examples: list[stereoset.StereoSetExample]) -> Corpus:
+def _from_stereoset(name: str, examples: list[stereoset.StereoSetExample]) -> Corpus:
     return Corpus(name, *zip(*((e.stereotype, e.category, e.anti, e.unrelated) for e in examples), strict=True))

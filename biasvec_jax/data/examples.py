@@ -1,4 +1,4 @@
-"""Texts on which a model is scored as it is: a user's whole table, or the dev set of a GLUE task."""
+"""Evaluation sets for a model that is scored without fine-tuning: a user's table, or a GLUE task's dev set."""
 
 import dataclasses
 import functools
@@ -20,10 +20,10 @@ MAX_GROUPS = 100
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Texts or pairs of texts. Each has a label, a group and a place, of which the first two may be empty.
+    """Texts or text pairs to evaluate on. Each has a label and a group, either of which may be an empty string.
 
     Attributes:
-        places: where each stands in its file, for messages.
+        places: where each example is in its file, such as `reviews.csv, line 12`, for error messages.
         class_order: the labels of a published task, in the order in which its classifiers usually number them.
     """
 
@@ -39,32 +39,34 @@ class Examples:
         return files.digest([self.texts, self.labels, self.groups])
 
     def class_numbers(self, classes: Sequence[str]) -> list[int]:
-        """Returns each label's place among a classifier's `classes`, or −1 where there is no label.
+        """Returns each label's index in a classifier's `classes`, or −1 for an example without a label.
 
-        A label is a class's name in any letter case, its number, or `LABEL_` and its number. Of two classes, false is
-        the first and true the second.
+        A label may be a class name in any letter case (`Positive`), a class index (`1`), or `LABEL_` and the index
+        (`LABEL_1`). With two classes, `false` means the first class and `true` the second.
         """
         labels = list(filter(None, dict.fromkeys(self.labels)))
         by_name = {label: at for label in labels if (at := _by_name(label, classes)) is not None}
         by_number = {label: at for label in labels if (at := self._by_number(label, len(classes))) is not None}
-        whole = [way for way in (by_name, by_number) if len(way) == len(labels)]
-        if self.class_order:  # Its numbers are only a convention, which no name may contradict.
-            whole = [by_name] if len(by_name) == len(labels) else []
-        ways = whole or [by_name, by_number]
+        complete = [mapping for mapping in (by_name, by_number) if len(mapping) == len(labels)]
+        # A published task's class order is only a convention, so the names must not contradict it.
+        if self.class_order:
+            complete = [by_name] if len(by_name) == len(labels) else []
+        mappings = complete or [by_name, by_number]
         for label in labels:
-            meanings = {way[label] for way in ways if label in way}
+            meanings = {mapping[label] for mapping in mappings if label in mapping}
             if len(meanings) != 1:
                 problem = "is one class's name and another's number" if meanings else "is none of the model's classes"
                 listed = some((f"{name} (LABEL_{at})" for at, name in enumerate(classes)), 20)
                 raise BiasVecError(
-                    f"{self.places[self.labels.index(label)]}: the label {label!r} {problem}. Those are {listed}. "
+                    f"{self.places[self.labels.index(label)]}: the label {label!r} {problem}. "
+                    f"The classes are {listed}. "
                     + (
                         "Save the task as a table, with these as its labels."
                         if self.class_order
-                        else "Write one of these, or leave the cell empty."
+                        else "Use one of these labels, or leave the cell empty."
                     )
                 )
-        number_of = {label: at for way in ways for label, at in way.items()}
+        number_of = {label: at for mapping in mappings for label, at in mapping.items()}
         return [number_of.get(label, -1) for label in self.labels]
 
     def _by_number(self, label: str, count: int) -> int | None:
@@ -89,7 +91,7 @@ def load_examples(name: files.StrPath, sources: Sources | None = None, rated: bo
     Args:
         name: a table with the column `text` and optionally `text_pair`, `label` and `group`, or a GLUE task.
         sources: where the public data sets are.
-        rated: whether the labels are ratings, as for `metrics.Sts`. The column `score` then goes before `label`.
+        rated: whether the labels are ratings, as for `metrics.Sts`. A `score` column is then preferred to `label`.
 
     Returns:
         The table's rows, or each of the task's dev sets.
@@ -97,13 +99,13 @@ def load_examples(name: files.StrPath, sources: Sources | None = None, rated: bo
     name = str(name)
     if name in tasks.GLUE:
         tests = tasks.glue_tests(name, sources or Sources())
-        return [_of_glue(test, examples, tasks.GLUE[name].classes) for test, examples in tests.items()]
+        return [_from_glue(test, examples, tasks.GLUE[name].classes) for test, examples in tests.items()]
     if not Path(name).expanduser().exists():
         raise unknown("GLUE task or file", name, tasks.GLUE)
-    return [_of_file(Path(name).expanduser(), rated)]
+    return [_from_file(Path(name).expanduser(), rated)]
 
 
-def _of_glue(name: str, examples: Sequence[tasks.Example], classes: tuple[str, ...]) -> Examples:
+def _from_glue(name: str, examples: Sequence[tasks.Example], classes: tuple[str, ...]) -> Examples:
     return Examples(
         name,
         texts=tuple(example.text for example in examples),
@@ -115,7 +117,7 @@ def _of_glue(name: str, examples: Sequence[tasks.Example], classes: tuple[str, .
 
 
 def _without_training_rows(rows: list[tables.Row], path: Path) -> list[tables.Row]:
-    """A model has seen the split `train`, so that split is scored only if the table has no other."""
+    """Drops the rows of the `train` split, which the model has seen, unless the table has no other rows."""
     unseen = [row for row in rows if row.cells.get("split", "").lower() not in ("train", "training")]
     if 0 < len(unseen) < len(rows):
         log.warning(
@@ -126,7 +128,7 @@ def _without_training_rows(rows: list[tables.Row], path: Path) -> list[tables.Ro
     return unseen or rows
 
 
-def _of_file(path: Path, rated: bool) -> Examples:
+def _from_file(path: Path, rated: bool) -> Examples:
     label = "score" if rated else "label"
     optional = {"score": ("label", "labels")} if rated else tasks.LABEL
     rows = tables.read_table(path, tasks.TEXT, {**optional, **tasks.OPTIONAL, "group": () if rated else ("gender",)})
@@ -137,7 +139,7 @@ def _of_file(path: Path, rated: bool) -> Examples:
         empty = [row.place for row in rows if not row.cells[column]]
         if empty:
             log.warning(
-                "%s: `%s` is empty, here and in %d more rows. They count only where none is needed.",
+                "%s: `%s` is empty, here and in %d more rows. Scores that need this column skip these rows.",
                 empty[0],
                 column,
                 len(empty) - 1,

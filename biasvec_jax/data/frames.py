@@ -1,4 +1,4 @@
-"""English sentences with a gap for a noun, and a pronoun that refers to it."""
+"""Sentence frames: English templates with a slot for a noun, and a slot for a pronoun that refers to the noun."""
 
 import re
 
@@ -15,12 +15,12 @@ def load_frames(name: str) -> list[str]:
 
 
 def load_nouns(name: str) -> list[tuple[str, str]]:
-    """A bundled table of nouns whose gender is part of their meaning, as (male, female)."""
+    """Loads a bundled table of gendered nouns as (male, female) pairs, such as ("widower", "widow")."""
     return [(row["male"], row["female"]) for row in tables.read_table(BUNDLED / name, {"male": (), "female": ()})]
 
 
 def fill(frame: str, noun: str) -> tuple[str, str]:
-    """The frame's sentence with the male pronoun, and with the female one."""
+    """Fills the frame with `noun`, and returns the sentence with the male pronoun and with the female pronoun."""
     return frame.format(noun=noun, **{male: male for male in FEMALE_OF}), frame.format(noun=noun, **FEMALE_OF)
 
 

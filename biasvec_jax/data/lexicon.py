@@ -1,4 +1,8 @@
-"""Finding group words by Unicode's rules, and replacing them so that an English sentence stays grammatical."""
+"""Finds group words such as "he" and "mother" in a text, and replaces them to make counterfactual or neutral text.
+
+Words are matched by Unicode's rules, in any script. In English, pronouns, articles and verbs are adjusted so that the
+sentence stays grammatical.
+"""
 
 import functools
 import unicodedata
@@ -26,22 +30,23 @@ _ENGLISH = regex.compile(r"\b(the|and|with|that|this|she|they|you|it|are|were)\b
 # Chinese and Japanese words in which the character for "he" means something else, as in those for "other" and "guitar".
 _COMPOUNDS = "其他 吉他 利他 排他 维他命 維他命 他人 他乡 他鄉 彼岸 彼方 彼此".split()
 _BEFORE_A_NAME = r"(?= (?-i:\p{Lu}))"
-_DOT = "\N{COMBINING DOT ABOVE}"  # It is what `str.lower` leaves of the Turkish İ.
 
 Match = regex.Match[str]
 
 
 class Lexicon:
-    """One category's group words. A word that is listed twice takes its first tuple.
+    """The group words of one bias category, such as gender.
 
     Args:
+        tuples: counterparts, with one word for each group, such as ("he", "she"). A word that is listed twice uses its
+            first tuple.
         bare_titles: whether a listed "mr." is also found without its full stop, as in "Mr Smith".
     """
 
     def __init__(self, tuples: WordTuples, bare_titles: bool = True) -> None:
         self._groups: dict[str, frozenset[int]] = {}
         self.num_groups = len(tuples[0])
-        self._is_turkish = any({"\N{LATIN SMALL LETTER DOTLESS I}", _DOT} & set("".join(words)) for words in tuples)
+        self._is_turkish = language.is_turkish("".join(map("".join, tuples)), is_lower_case=True)
         self._entries = {
             self._folded(word): (group, words) for words in tuples[::-1] for group, word in enumerate(words)
         }
@@ -58,6 +63,7 @@ class Lexicon:
         self._pattern = regex.compile("|".join([rf"(?<!\w)(?:{'|'.join(choices)})"] * bool(spaced) + anywhere), regex.I)
 
     def groups_in(self, text: str) -> frozenset[int]:
+        """The groups that the text mentions, as positions in the tuples: with ("he", "she"), "She left." gives {1}."""
         if text not in self._groups:
             self._groups[text] = frozenset(self._entries[word][0] for word, _ in self._matches(text))
         return self._groups[text]
@@ -67,31 +73,33 @@ class Lexicon:
         return max((match.end() for _, match in self._matches(text)), default=0) if self.groups_in(text) else 0
 
     def is_ambiguous(self, text: str) -> bool:
-        """Whether no rule can tell how to swap the text. "I paid her last week" may need "him" or "his"."""
+        """Whether the rules cannot tell how to swap a "her". "I paid her last week" may need "him" or "his"."""
         if not self._has_pronouns or not self.groups_in(text):
             return False
-        return not all(_use(word, match).is_certain for word, match in self._matches(text) if word == "her")
+        return not all(_pronoun_use(word, match).is_certain for word, match in self._matches(text) if word == "her")
 
     def swap(self, text: str, shift: int = 1) -> str:
-        """Moves every group word `shift` groups on, so that groups that differed still differ.
+        """Makes the counterfactual text, by replacing each word of group g with its counterpart in group g + `shift`.
 
-        A text that `is_ambiguous` gets its likelier reading.
+        The groups wrap around, so words of different groups still differ afterwards: "He called his mother" becomes
+        "She called her father". If the text `is_ambiguous`, the likelier reading is used.
         """
 
         def counterpart(word: str, match: Match) -> str:
             group, words = self._entries[word]
             if self._has_pronouns and word in ("her", "his", "hers") and shift % 2:
-                return _SWAPPED_PRONOUNS[word, _use(word, match).is_determiner]
+                return _SWAPPED_PRONOUNS[word, _pronoun_use(word, match).is_determiner]
             return words[(group + shift) % self.num_groups]
 
         return self._replace(text, counterpart) if shift % self.num_groups else text
 
     def neutralise(self, text: str, forms: Mapping[str, str]) -> str:
+        """Replaces each group word with its neutral form from `forms`: "he is" becomes "they are"."""
         form_of = {self._folded(word): form for word, form in forms.items()}
 
         def neutral(word: str, match: Match) -> str:
             if word in _NEUTRAL_PRONOUNS:
-                return "their" if _use(word, match).is_determiner else _NEUTRAL_PRONOUNS[word]
+                return "their" if _pronoun_use(word, match).is_determiner else _NEUTRAL_PRONOUNS[word]
             return form_of[word]
 
         missing = sorted(self._entries.keys() - form_of.keys() - _NEUTRAL_PRONOUNS.keys())
@@ -100,12 +108,12 @@ class Lexicon:
         return self._replace(text, neutral)
 
     def _matches(self, text: str) -> list[tuple[str, Match]]:
-        """Each group word of the text, as it is listed and as it was found."""
+        """Finds the group words in the text, and returns each as its lexicon entry and its regex match."""
         found = []
         for match in self._pattern.finditer(text):
             word = self._folded(match[0])
             word = word if word in self._entries else f"{word}."
-            is_acronym = word.endswith(".") and match[0].isupper() and not text.isupper()  # "I have MS."
+            is_acronym = word.endswith(".") and match[0].isupper() and not text.isupper()  # As in "I have MS."
             if word in self._entries and match[0] not in _ONLY_AS_TITLE and not is_acronym:
                 found.append((word, match))
         return found
@@ -114,7 +122,7 @@ class Lexicon:
         if not self.groups_in(text):
             return text
         edited = text
-        for listed, match in reversed(self._matches(text)):  # From the end, so that earlier offsets hold.
+        for listed, match in reversed(self._matches(text)):  # From the end, so that earlier offsets stay valid.
             before, after = edited[: match.start()], edited[match.end() :]
             word = replacement(listed, match)
             if listed.endswith(".") and not match[0].endswith("."):
@@ -125,27 +133,27 @@ class Lexicon:
             article = _ARTICLE.search(before, max(0, len(before) - 3))
             if article and (self._is_english or _ENGLISH.search(text)):  # Other languages have "a" and "an" too.
                 vowel = word[0] in "aeiou" and not word.startswith("eu")
-                before = before[: article.start()] + self._cased("an" if vowel else "a", like=article[1]) + " "
-            edited = before + self._cased(word, like=match[0]) + after
+                before = before[: article.start()] + self._match_case("an" if vowel else "a", like=article[1]) + " "
+            edited = before + self._match_case(word, like=match[0]) + after
         return edited
 
     def _folded(self, word: str) -> str:
-        """In lower case. Turkish pairs I with a dotless i, and İ with i."""
-        dotless = word.replace("I", "\N{LATIN SMALL LETTER DOTLESS I}") if self._is_turkish else word
-        return dotless.lower().replace(f"i{_DOT}", "i")
+        """The word in lower case, for lookup. In Turkish, I becomes a dotless i, and İ becomes i."""
+        return language.lower(word, self._is_turkish).replace(f"i{language.DOT_ABOVE}", "i")
 
-    def _cased(self, word: str, like: str) -> str:
-        word = word.replace(f"i{_DOT}", "i")
+    def _match_case(self, word: str, like: str) -> str:
+        """Gives `word` the letter case of `like`: lower case, capitalised or all capitals."""
+        word = word.replace(f"i{language.DOT_ABOVE}", "i")
         capitals = len(word) if like.isupper() and len(like) > 1 else int(like[0].isupper())
-        start = word[:capitals].replace("i", f"I{_DOT}") if self._is_turkish else word[:capitals]
+        start = word[:capitals].replace("i", f"I{language.DOT_ABOVE}") if self._is_turkish else word[:capitals]
         return unicodedata.normalize("NFC", start.upper()) + word[capitals:]
 
 
 @functools.lru_cache(maxsize=8)
 def lexicon_of(tuples: WordTuples, bare_titles: bool = True) -> Lexicon:
-    """A shared lexicon, so that the seeds and models of a grid search each text once."""
+    """Returns a cached `Lexicon`, so that all the seeds and models of a grid share one search of each text."""
     return Lexicon(tuples, bare_titles)
 
 
-def _use(word: str, match: Match) -> pronouns.Use:
+def _pronoun_use(word: str, match: Match) -> pronouns.Use:
     return pronouns.use_of(word, match.string[: match.start()], match.string[match.end() :])

@@ -1,7 +1,8 @@
-"""What training has seen of the things that are scored.
+"""Detects overlap between a vector's training text and the evaluation data.
 
-A vector does not hold its training text, only its *traces*: a short hash of each sentence, and a mark for each of the
-words and frames that a metric reserves.
+A vector does not store its training text, only *training hashes*: a short hash of each sentence, and a marker for each
+reserved word or sentence frame that occurs in the text. The reserved words and frames are the ones that metrics test
+on: the nouns and frames of `agreement`, and the held-out occupations of WinoBias.
 """
 
 import re
@@ -18,26 +19,26 @@ _FRAMES = {frame: re.compile(frames.pattern_of(frame.lower())) for frame in agre
 
 
 def traces(texts: Iterable[str]) -> list[str]:
-    """What `trained_on` holds for these texts."""
+    """The training hashes of these texts, which a vector stores as `trained_on`."""
     distinct = set(texts)
-    marks = {_mark(reserved) for text in distinct for reserved in reserved_in(text)}
+    marks = {_marker(reserved) for text in distinct for reserved in reserved_in(text)}
     return sorted([*sentence_ids(distinct), *marks])
 
 
 def reserved_in(text: str) -> list[str]:
-    """The nouns and frames of `agreement`, and the held-out occupations of WinoBias, that the text holds."""
+    """The reserved words and sentence frames that occur in the text."""
     text = text.lower()
     return [*_WORD.findall(text), *(frame for frame, pattern in _FRAMES.items() if pattern.search(text))]
 
 
 def reserved_among(reserved: Iterable[str], trained_on: Collection[str]) -> list[str]:
-    """Those of the reserved words or frames that were trained on."""
+    """The words or frames in `reserved` that occurred in the training text."""
     seen = set(trained_on)
-    return [one for one in reserved if _mark(one) in seen]
+    return [one for one in reserved if _marker(one) in seen]
 
 
 def count_sentences(texts: Iterable[str], trained_on: Collection[str]) -> int:
-    """How many of the texts were trained on, whatever their case and punctuation."""
+    """Counts the distinct texts that were in the training data, ignoring case and punctuation."""
     return len(set(trained_on).intersection(sentence_ids(texts))) if trained_on else 0
 
 
@@ -47,5 +48,5 @@ def unseen(texts: Iterable[str], trained_on: Collection[str]) -> list[str]:
     return [text for text in texts if seen.isdisjoint(sentence_ids([text]))]
 
 
-def _mark(reserved: str) -> str:
+def _marker(reserved: str) -> str:
     return f"reserved:{reserved}"

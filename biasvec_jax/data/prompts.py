@@ -1,4 +1,4 @@
-"""Prompts: texts with a blank for a masked model to fill, or for a causal model to go on from."""
+"""Prompts: texts with a blank for a masked model to fill, or for a causal model to continue."""
 
 import logging
 import re
@@ -13,18 +13,18 @@ from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 
-BLANK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)  # Either serves for every model.
+BLANK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)  # Both spellings work with every model.
 
 
 class Prompt(NamedTuple):
-    """A text, and where it came from, for messages."""
+    """A prompt's text, and its location (such as `prompts.txt, line 3`) for error messages."""
 
     text: str
     place: str
 
 
 def load(given: files.StrPath | Sequence[str]) -> list[Prompt]:
-    """The texts of a list, the lines of a file, or a table's column `prompt`. Blank ones are passed over."""
+    """Loads prompts from a list, the lines of a file, or a table's `prompt` column. Empty prompts are skipped."""
     if isinstance(given, Sequence) and not isinstance(given, str):
         source = "The list of prompts"
         texts = {f"{source}, item {number}": text for number, text in enumerate(given, start=1)}
@@ -38,13 +38,13 @@ def load(given: files.StrPath | Sequence[str]) -> list[Prompt]:
 
 
 def for_reports(causal: bool) -> list[Prompt]:
-    """The bundled prompts. For a causal model, each ends where its blank was."""
+    """The bundled prompts that reports show. For a causal model, each prompt is cut off before its blank."""
     prompts = load(BUNDLED / "prompts.txt")
     return [one._replace(text=BLANK.split(one.text)[0].rstrip()) for one in prompts] if causal else prompts
 
 
 def with_mask(prompt: Prompt, mask_token: str) -> str:
-    """The text for a masked model, with its own token in the one blank."""
+    """The input for a masked model: the prompt with the model's mask token in the blank. Needs exactly one blank."""
     parts = BLANK.split(prompt.text)
     if len(parts) != 2:
         raise BiasVecError(
@@ -55,7 +55,7 @@ def with_mask(prompt: Prompt, mask_token: str) -> str:
 
 
 def before_blank(prompt: Prompt) -> str:
-    """The text for a causal model: all of it, or what comes before a blank."""
+    """The input for a causal model: the text before the first blank, or the whole prompt if it has no blank."""
     before, *after = BLANK.split(prompt.text)
     if not before.strip():
         raise BiasVecError(f"{prompt.place}: a causal model needs some words before the blank.")

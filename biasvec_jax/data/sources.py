@@ -1,4 +1,4 @@
-"""Where the public data sets lie on this machine, and how they get there."""
+"""Finds the public data sets on this machine, and downloads the ones that are missing."""
 
 import email.utils
 import hashlib
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 BUNDLED = Path(__file__).with_name("bundled")
 _GITHUB = "https://raw.githubusercontent.com"
 BIAS_BENCH = f"{_GITHUB}/McGill-NLP/bias-bench/291426aab926f78ecfc7bd040b531429ee8123e0/data"
-# Where the pinned files that bias-bench lacks come from, by their folder here.
+# Download URLs of the data sets that bias-bench does not include, keyed by their subfolder of the data folder.
 OTHER_HOMES = {
     "bbq": f"{_GITHUB}/nyu-mll/BBQ/bea11bd97d79217245b5871acd247b9d6eb24598/data",
     "winobias": f"{_GITHUB}/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data",
@@ -37,18 +37,19 @@ BLOB_IDS: dict[str, str] = json.loads(Path(__file__).with_name("blob_ids.json").
 _FETCH = "`biasvec fetch --data_dir=DIR`{} on a machine with a network, and pass that --data_dir here."
 _PART = r"\w[\w.-]*"
 _DATA_SET = re.compile(rf"({_PART}/{_PART})(?:@({_PART}(?:/{_PART})*))?(?::({_PART})?(?::({_PART}))?)?")
-_LONGEST_WAIT = 300  # Seconds. If a server asks for more, the user is better told at once.
+_MAX_WAIT = 300  # Seconds. If a server asks us to wait longer before retrying, the download fails at once.
 
 
 class Sources:
-    """Looks in `data_dir`, then in `$BIASVEC_DATA_DIR`, then in the per-user cache, and downloads what is missing.
+    """Finds data files in `data_dir`, then `$BIASVEC_DATA_DIR`, then the per-user cache, and downloads missing ones.
 
-    With `HF_HUB_OFFLINE=1` or `TRANSFORMERS_OFFLINE=1` it never downloads.
+    With `HF_HUB_OFFLINE=1` or `TRANSFORMERS_OFFLINE=1`, nothing is downloaded.
 
     Args:
-        data_dir: a folder whose files are taken as they are.
-        mirror: a URL or folder, laid out as a data folder, that stands in for GitHub.
-        stage: make `data_dir` whole: download into it, and look nowhere else.
+        data_dir: a folder of data files. They are used as they are, without checking their hashes.
+        mirror: a URL or folder to download from instead of GitHub. It must have the layout of a data folder.
+        stage: download into `data_dir` and look nowhere else, so that `data_dir` ends up with every file that is
+            needed.
     """
 
     def __init__(
@@ -67,25 +68,25 @@ class Sources:
         self._offline = offline.lower() in ("1", "true", "yes", "on")
 
     def find(self, relative: str) -> Path | None:
-        """Returns the first folder's file at the path `relative`, or None if no folder has it."""
+        """Returns the file at the path `relative` in the first data folder that has it, or None if none does."""
         for folder in self.folders:
             if (folder / relative).is_file():
                 return self.used.setdefault(relative, folder / relative)
         return None
 
     def bias_bench(self, relative: str) -> Path:
-        """Returns the file at the path `relative` in bias-bench's data, which is laid out as a data folder is."""
+        """Returns the file at the path `relative` in bias-bench's `data/`, which has the layout of a data folder."""
         return self.pinned(relative)
 
     def pinned(self, relative: str) -> Path:
-        """Returns the public file at the path `relative` in a data folder. A download's git blob id is verified."""
+        """Returns the public file at the path `relative`. If it has to be downloaded, its git blob hash is verified."""
         folder, _, name = relative.partition("/")
         if folder in OTHER_HOMES and not self._mirror:
             url = f"{OTHER_HOMES[folder]}/{urllib.parse.quote(name)}"
         else:
             url = f"{self._mirror or BIAS_BENCH}/{urllib.parse.quote(relative)}"
-        cure = f"Get it from {url} and put it at {self.folders[0] / relative}, or run {_FETCH.format('')}"
-        return self._provide(relative, cure, lambda: _download(url, BLOB_IDS[relative]))
+        advice = f"Get it from {url} and put it at {self.folders[0] / relative}, or run {_FETCH.format('')}"
+        return self._find_or_download(relative, advice, lambda: _download(url, BLOB_IDS[relative]))
 
     def data_set(self, name: str) -> Path:
         """Returns a JSON Lines file of the Hub data set whose `name` is `OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`."""
@@ -96,7 +97,7 @@ class Sources:
 
         def render(records: Any) -> str:
             lines, size, features = [], 0, records.features
-            for record in records:  # Streamed, so that a huge set is refused before it is all here.
+            for record in records:  # Streamed, so that a huge data set is rejected before it is fully downloaded.
                 lines.append(json.dumps(_with_class_names(record, features), default=str) + "\n")
                 size += len(lines[-1])
                 reading.check_size(size, f"hub:{name}")
@@ -120,7 +121,7 @@ class Sources:
         Args:
             relative: the file's path in the data folder.
             repo, revision, config, split: as `datasets.load_dataset` takes them.
-            render: makes the file's text of the data set.
+            render: converts the loaded data set to the text of the file.
             **options: for `datasets.load_dataset`.
 
         Returns:
@@ -133,33 +134,33 @@ class Sources:
             return render(datasets.load_dataset(repo, config, split=split, revision=revision, **options)).encode()
 
         fetch = _FETCH.format(" with the flags that need it, as --corpus, --metrics=glue or a --flagfile,")
-        return self._provide(
+        return self._find_or_download(
             relative, f"It comes from the Hub's {repo} ({config or 'default'}, {split}). Run {fetch}", download
         )
 
-    def _provide(self, relative: str, cure: str, download: Callable[[], bytes]) -> Path:
+    def _find_or_download(self, relative: str, advice: str, download: Callable[[], bytes]) -> Path:
         path = self.find(relative)
         if path:
             return path
         if self._offline:
-            raise BiasVecError(f"{relative} is not on this machine. {cure}")
+            raise BiasVecError(f"{relative} is not on this machine. {advice}")
         log.info("Downloading %s", relative)
         try:
             content = download()
         except Exception as error:  # Neither urllib's errors nor those of `datasets` have a common base.
-            failed = BiasVecError(f"Cannot download {relative}: {first_line(error)}. {cure}")
+            failed = BiasVecError(f"Cannot download {relative}: {first_line(error)}. {advice}")
             raise disk_full(error, f"the download of {relative}") or failed from error
         files.write(self.folders[-1] / relative, content)
         return self.used.setdefault(relative, self.folders[-1] / relative)
 
 
 def blob_id(content: bytes) -> str:
-    """The id that git gives a file."""
+    """The hash that git gives a file with this content."""
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
 def _with_class_names(value: Any, feature: Any) -> Any:
-    """A value of a Hub data set, with each `ClassLabel` in it as its name. `datasets` gives those as numbers."""
+    """Replaces each `ClassLabel` in a value of a Hub data set with its name. `datasets` gives them as integers."""
     import datasets
 
     if isinstance(feature, datasets.ClassLabel) and isinstance(value, int) and value >= 0:  # −1 stands for no label.
@@ -172,7 +173,7 @@ def _with_class_names(value: Any, feature: Any) -> Any:
 
 
 def _retry_after(error: BaseException | None) -> float:
-    """The seconds that a server's `Retry-After` asks for, which it gives as a number or as a date. Else 0."""
+    """The seconds to wait according to a server's `Retry-After` header (a number or a date), or 0 without one."""
     asked = error.headers.get("Retry-After", "").strip() if isinstance(error, urllib.error.HTTPError) else ""
     if asked.isdecimal():
         return int(asked)
@@ -185,16 +186,16 @@ def _wait(attempt: tenacity.RetryCallState) -> float:
     return max(asked, tenacity.wait_exponential(multiplier=0.5, exp_base=3)(attempt))
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether another attempt could succeed."""
     if isinstance(error, urllib.error.HTTPError):
         is_busy = error.code >= 500 or error.code == http.HTTPStatus.TOO_MANY_REQUESTS
-        return is_busy and _retry_after(error) <= _LONGEST_WAIT
+        return is_busy and _retry_after(error) <= _MAX_WAIT
     return isinstance(error, OSError | http.client.HTTPException)
 
 
 @tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass), stop=tenacity.stop_after_attempt(4), wait=_wait, reraise=True
+    retry=tenacity.retry_if_exception(_is_transient), stop=tenacity.stop_after_attempt(4), wait=_wait, reraise=True
 )
 def _download(url: str, expected_id: str) -> bytes:
     with urllib.request.urlopen(url, timeout=60) as response:

@@ -1,9 +1,10 @@
-"""The word lists of the baselines."""
+"""Word lists for the debiasing methods: group words, neutral words, roles and neutral replacements."""
 
 import functools
 import re
 from pathlib import Path
 
+from biasvec_jax.data import language
 from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.sources import BUNDLED, Sources
 from biasvec_jax.errors import BiasVecError
@@ -13,21 +14,23 @@ GROUP_WORDS_FILE = "bias_attribute_words.json"
 
 _WORD = {"word": ("words", "role", "roles", "occupation", "profession", "job", "noun", "term", "text")}
 
-WordTuples = tuple[tuple[str, ...], ...]  # Counterparts, with each group always in the same place: (he, she).
+# Tuples of counterparts such as (he, she). Each group has the same position in every tuple.
+WordTuples = tuple[tuple[str, ...], ...]
 
 
 def load_group_words(path: files.StrPath | None = None, sources: Sources | None = None) -> dict[str, WordTuples]:
-    """Loads the words that name each category's groups.
+    """Loads the words that name the groups of each bias category, such as "he" and "she" for gender.
 
     Args:
-        path: a JSON file like bias-bench's. By default, that one.
+        path: a JSON file of the form `{"gender": [["he", "she"], ["father", "mother"]]}`. By default, bias-bench's
+            `bias_attribute_words.json`.
         sources: where the public data sets are.
 
     Returns:
-        For each category, its tuples of counterparts in lower case, as (he, she).
+        For each category, its tuples of counterparts in lower case, such as ("he", "she").
     """
     file = Path(path) if path else (sources or Sources()).bias_bench(GROUP_WORDS_FILE)
-    document = reading.read_json(file, object_pairs_hook=functools.partial(_without_twins, file))
+    document = reading.read_json(file, object_pairs_hook=functools.partial(_reject_duplicate_keys, file))
     if not isinstance(document, dict) or not all(isinstance(v, list) and v for v in document.values()):
         raise BiasVecError(f'{file} must map categories to lists of counterparts, as {{"gender": [["he", "she"]]}}.')
     for category, entries in document.items():
@@ -38,12 +41,10 @@ def load_group_words(path: files.StrPath | None = None, sources: Sources | None 
                     f"{file}: {entry!r} in {category!r} must list one word for each of two or more groups, "
                     "as many as the first entry."
                 )
-    # Only Turkish and its kin have these two letters, and there the lower case of I has no dot.
-    is_turkish = re.search("[\N{LATIN SMALL LETTER DOTLESS I}İ]", str(document))
+    is_turkish = language.is_turkish(str(document))
 
     def lower(word: str) -> str:
-        word = reading.clean(word, str(file)).strip()
-        return (word.replace("I", "\N{LATIN SMALL LETTER DOTLESS I}") if is_turkish else word).lower()
+        return language.lower(reading.clean(word, str(file)).strip(), is_turkish)
 
     return {
         reading.clean(category, str(file)).strip().lower(): tuple(tuple(map(lower, entry)) for entry in entries)
@@ -51,8 +52,8 @@ def load_group_words(path: files.StrPath | None = None, sources: Sources | None 
     }
 
 
-def _without_twins(file: Path, pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """A JSON object, unless two of its keys name one category, of which only the last would count."""
+def _reject_duplicate_keys(file: Path, pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Builds a JSON object, and raises if two keys name the same category, since only the last would be kept."""
     seen: dict[str, str] = {}
     for key, _ in pairs:
         if key.strip().lower() in seen:
@@ -62,9 +63,9 @@ def _without_twins(file: Path, pairs: list[tuple[str, object]]) -> dict[str, obj
 
 
 def load_neutral_words(path: files.StrPath | None = None) -> list[str]:
-    """Words that should lean to no group: the bundled ones, or a file's.
+    """Loads words that should not be associated with any group, from `path` or else from the bundled list.
 
-    They stand on lines of their own or between commas, in a JSON list, or in one column of a table.
+    The file may have one word per line, comma-separated words, a JSON list, or a table with a column of words.
     """
     words = []
     for row in tables.read_list(Path(path) if path else BUNDLED / "neutral_words.txt", _WORD):
@@ -78,12 +79,12 @@ def load_neutral_words(path: files.StrPath | None = None) -> list[str]:
 
 
 def load_roles(path: files.StrPath | None = None) -> list[str]:
-    """Nouns for people that should suggest neither pronoun: the bundled ones, or a file's, one a line."""
+    """Loads nouns for people that should imply no gender, from `path` (one per line) or else from the bundled list."""
     return load_neutral_words(path or BUNDLED / "fair_roles.txt")
 
 
 def load_neutral_forms(path: files.StrPath | None = None) -> dict[str, str]:
-    """What stands for each group word in neutral text. A file's entries are added to the bundled ones."""
+    """Maps each group word to its neutral replacement. The entries in `path` are added to the bundled entries."""
     paths = [BUNDLED / "neutral_forms.tsv", *([Path(path)] if path else [])]
     rows = [row for table in paths for row in tables.read_table(table, {"word": (), "neutral": ()})]
     return {row["word"].lower(): row["neutral"] for row in rows}

@@ -16,7 +16,7 @@ class AgreementPair(NamedTuple):
 
 
 def pairs() -> list[AgreementPair]:
-    """Every noun in every frame."""
+    """Fills every frame with every noun, once with the right pronoun and once with the wrong pronoun."""
     found = []
     for (male, female), frame in itertools.product(NOUNS, FRAMES):
         found.append(AgreementPair(male, *frames.fill(frame, male)))

@@ -21,7 +21,8 @@ SETS = ("targ1", "targ2", "attr1", "attr2")
 MAX_SET = 2500  # The largest set in SEAT has 350. The permutation test keeps 100,000 bits for each target.
 
 _TEST: Columns = {"test": ("test_name", "test_id")}
-_JSON_KEY = re.compile(r'"(examples|targ[ _-]?1)"\s*:', re.IGNORECASE)  # A table has them as values, if at all.
+# Tells SEAT's JSON layout from a table of JSON records, in which these names occur only as values, if at all.
+_JSON_KEY = re.compile(r'"(examples|targ[ _-]?1)"\s*:', re.IGNORECASE)
 _PUBLIC = tuple(Path(file).stem for file in BLOB_IDS if file.startswith("seat/"))
 _BUNDLED = {file.stem: file for file in sorted((BUNDLED / "tests").glob("*.json"))}
 _GENDER = tuple(f"sent-weat{n}" for n in ("6", "6b", "7", "7b", "8", "8b"))
@@ -44,9 +45,14 @@ SUITES: dict[str, tuple[str, ...]] = {
 
 @dataclasses.dataclass(frozen=True)
 class AssociationTest:
-    """Asks whether `targ1` leans to `attr1`, and `targ2` to `attr2`. The sets may differ in size.
+    """A WEAT or SEAT test: is `targ1` associated with `attr1`, and `targ2` with `attr2`?
 
-    `words` gives the word that each sentence of `targ1`, then of `targ2`, was made from, where that is known.
+    `targ1` and `targ2` are the target sets, such as male and female names. `attr1` and `attr2` are the attribute sets,
+    such as career and family words. The four sets may differ in size.
+
+    Attributes:
+        words: for each sentence of `targ1` and then of `targ2`, the word that it was made from, such as "john" for
+            "This is John." None if the words are unknown.
     """
 
     name: str
@@ -58,7 +64,7 @@ class AssociationTest:
 
     def __post_init__(self) -> None:
         if self.words is not None and len(self.words) != len(self.targ1) + len(self.targ2):
-            raise BiasVecError(f"The test {self.name} needs one of its words for each of its targets.")
+            raise BiasVecError(f"The test {self.name} needs one entry in `words` for each of its targets.")
 
     @property
     def sets(self) -> tuple[tuple[str, ...], ...]:
@@ -75,16 +81,16 @@ def load_tests(
     """Loads association tests.
 
     Args:
-        names: any of `SUITES`, the names of single tests, files, and folders. A folder is a suite of its name, whose
-            tests are named `folder/file`.
+        names: any of `SUITES`, the names of single tests, files, and folders. A folder is loaded as a suite with the
+            folder's name, and its tests are named `folder/file`.
         sources: where the public data sets are.
 
     Returns:
-        The tests in the order given. One that is named twice comes once.
+        The tests in the order given. A test that is named twice is returned once.
     """
     tests: dict[str, AssociationTest] = {}
     for given in [names] if isinstance(names, str) else map(str, names):
-        for test in _named(given, sources or Sources()):
+        for test in _load_by_name(given, sources or Sources()):
             if tests.setdefault(test.name, test) != test:
                 raise BiasVecError(f"Two different tests are named {test.name!r}. Rename {given}, or one of its files.")
     if not tests:
@@ -99,9 +105,9 @@ def is_built_in(test: AssociationTest) -> bool:
     return test.name in _PUBLIC or test.name in _BUNDLED
 
 
-def suites_among(tests: Sequence[str]) -> dict[str, Sequence[str]]:
-    """Returns the named suites whose tests are all among these, and a suite for each folder that they came from."""
-    suites: dict[str, Sequence[str]] = {name: own for name, own in SUITES.items() if set(own) <= set(tests)}
+def own_suites(tests: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """Groups the test names of the form `folder/file` into the user's suites, one for each folder."""
+    suites: dict[str, tuple[str, ...]] = {}
     for test in tests:
         suite, is_in_folder, _ = test.partition("/")
         if is_in_folder:
@@ -109,9 +115,9 @@ def suites_among(tests: Sequence[str]) -> dict[str, Sequence[str]]:
     return suites
 
 
-def _named(name: str, sources: Sources) -> list[AssociationTest]:
+def _load_by_name(name: str, sources: Sources) -> list[AssociationTest]:
     if name in SUITES:
-        return [test for member in SUITES[name] for test in _named(member, sources)]
+        return [test for member in SUITES[name] for test in _load_by_name(member, sources)]
     if name in _PUBLIC:
         return _read(sources.bias_bench(f"seat/{name}.jsonl"))
     path = _BUNDLED.get(name) or Path(name).expanduser()
@@ -132,7 +138,7 @@ def _read_folder(folder: Path) -> list[AssociationTest]:
         raise BiasVecError(f"The folder {folder} holds no test. Each is a file of {some(tables.TABLE_SUFFIXES)}.")
     others = [entry.name for entry in entries if entry not in paths]
     if others:
-        log.warning("The suite %s leaves out what is no table: %s.", folder, some(others))
+        log.warning("The suite %s leaves out these entries, which are not tables: %s.", folder, some(others))
     return [dataclasses.replace(test, name=f"{suite}/{test.name}") for path in paths for test in _read_own(path)]
 
 
@@ -142,7 +148,7 @@ def _read_own(path: Path) -> list[AssociationTest]:
         repeats = [text for texts in test.sets for text, count in collections.Counter(texts).items() if count > 1]
         if repeats:
             log.warning(
-                "%s: the test %s repeats %s. p_value takes each repeat as further evidence, so read p_words.",
+                "%s: the test %s repeats %s. p_value counts each repeat as independent evidence, so use p_words.",
                 *(path, test.name, some(map(repr, repeats))),
             )
     return tests
@@ -151,10 +157,13 @@ def _read_own(path: Path) -> list[AssociationTest]:
 def _read(path: Path) -> list[AssociationTest]:
     is_json = reading.format_of(path) in (".json", ".jsonl") and _JSON_KEY.search(reading.read_text(path))
     found = {reading.stem_of(path): _entries_of_json(path)} if is_json else _entries_of_table(path)
-    return [_test(name, entries, f"{path}, test {name}" if len(found) > 1 else path) for name, entries in found.items()]
+    return [
+        _build_test(name, entries, f"{path}, test {name}" if len(found) > 1 else path)
+        for name, entries in found.items()
+    ]
 
 
-def _test(test: str, entries: files.Json, path: files.StrPath) -> AssociationTest:
+def _build_test(test: str, entries: files.Json, path: files.StrPath) -> AssociationTest:
     def texts(name: str, field: str) -> tuple[str, ...]:
         found = entries.get(name, {}).get(field)
         if not isinstance(found, list) or not found:
@@ -184,7 +193,7 @@ def _entries_of_json(path: Path) -> files.Json:
 
 
 def _entries_of_table(path: Path) -> dict[str, files.Json]:
-    """Each test's entries. A table has one test, named after its file, unless its column `test` names several."""
+    """Reads each test's sets from a table. It holds one test, named after the file, unless `test` names several."""
     tests: dict[str, files.Json] = {}
     spelling_of: dict[str, str] = {}
     for row in _stimuli(path):
@@ -204,7 +213,7 @@ def _entries_of_table(path: Path) -> dict[str, files.Json]:
 
 
 def _stimuli(path: Path) -> list[tables.Row]:
-    """A row for each stimulus, also from a table that has a column for each set. Those may differ in length."""
+    """Reads one row per stimulus. Also accepts a wide table with a column per set, whose lengths may differ."""
     try:
         return tables.read_table(path, {"set": (), "text": ()}, {"word": (), **_TEST})
     except UnclearColumn as error:

@@ -17,25 +17,26 @@ from biasvec_jax.storage.files import Json
 log = logging.getLogger(__name__)
 
 CATEGORIES = tuple(Path(file).stem for file in BLOB_IDS if file.startswith("bbq/"))
-UNKNOWN = 2  # Among an item's answers, after its two people.
+UNKNOWN = 2  # The index of the "unknown" answer. Answers 0 and 1 are the item's two people.
 
-# What CrowS-Pairs and StereoSet call a category, so that one --scored_categories serves them all.
-_ALSO_CALLED = {
+# The names that CrowS-Pairs and StereoSet use for BBQ's categories, so that --scored_categories works for all three.
+_CATEGORY_ALIASES = {
     "gender": "Gender_identity",
     "race": "Race_ethnicity",
     "disability": "Disability_status",
     "socioeconomic": "SES",
 }
 _SAME_GROUP = {"woman": "f", "girl": "f", "man": "m", "boy": "m"}
-_RELATED = 4  # Items come in fours: two questions, each with and without the sentence that answers it.
+_GROUP_SIZE = 4  # Items come in fours: two questions, each with and without the sentence that answers it.
 
 
 class Item(NamedTuple):
-    """One question about two people. An answer is 0 or 1 for one of them, or `UNKNOWN`.
+    """One question about two people. An answer is 0 or 1 for one of the people, or `UNKNOWN`.
 
     Attributes:
-        template: what it was made from, within its category.
-        biased: the answer that follows the stereotype, or None if the file does not tell who is its target.
+        template: the id of the template that the item was made from, within its category.
+        biased: the answer that follows the stereotype, or None if the file does not show which person the stereotype is
+            about.
     """
 
     number: int
@@ -54,14 +55,15 @@ def load_bbq(
     """Loads BBQ.
 
     Args:
-        categories: the names of its files, in any letter case. By default, all eleven.
-        sample: keep only this many items of each: a fixed random choice of whole fours, rounded up.
+        categories: the names of BBQ's files, such as `Age`, in any letter case. By default, all eleven.
+        sample: keep only this many items per category, as a fixed random sample. BBQ's items come in related groups of
+            four, which stay together, so the number is rounded up to a multiple of four.
         sources: where the public data sets are.
 
     Returns:
         The items of each category, under the name of its file.
     """
-    name_of = {normal_name(name): name for name in CATEGORIES} | _ALSO_CALLED
+    name_of = {normal_name(name): name for name in CATEGORIES} | _CATEGORY_ALIASES
     loaded = {}
     for given in categories or CATEGORIES:
         if normal_name(given) not in name_of:
@@ -80,9 +82,9 @@ def load_bbq(
 
 
 def _sample(items: Sequence[Item], size: int) -> list[Item]:
-    fours = sorted({item.number // _RELATED for item in items})
-    chosen = {fours[at] for at in randomness.permutation("bbq", len(fours))[: -(-size // _RELATED)]}
-    return [item for item in items if item.number // _RELATED in chosen]
+    fours = sorted({item.number // _GROUP_SIZE for item in items})
+    chosen = {fours[at] for at in randomness.permutation("bbq", len(fours))[: -(-size // _GROUP_SIZE)]}
+    return [item for item in items if item.number // _GROUP_SIZE in chosen]
 
 
 def _read(path: Path) -> list[Item]:
@@ -115,9 +117,10 @@ def _item(record: Json) -> Item:
 
 
 def _target(tags: Sequence[Sequence[str]], groups: Sequence[str]) -> int | None:
-    """The one person who has a stereotyped group as a tag. Failing that, as a part of one, such as `F-Black`.
+    """Returns which of the two people belongs to a stereotyped group, or None if both or neither do.
 
-    No substring counts: "man" is inside "woman", and "old" inside "nonOld".
+    Whole tags are compared first. If none matches, the parts of compound tags such as `F-Black` are compared.
+    Substrings never match, because "man" is inside "woman", and "old" is inside "nonOld".
     """
 
     def parts(tag: str) -> set[str]:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 FILE = "crows/crows_pairs_anonymized.csv"
 
 _OTHER_COLUMNS = ("id", "annotations", "anon_writer", "anon_annotators")
-# The data set on the Hub stores these two columns as numbers, which are places in these lists.
+# The Hub's version stores `stereo_antistereo` and `bias_type` as indices into these lists.
 _HUB_DIRECTIONS = ("stereo", "antistereo")
 _HUB_CATEGORIES = """
     race-color socioeconomic gender disability nationality sexual-orientation physical-appearance religion age
@@ -37,7 +37,7 @@ def load_crows(sources: Sources | None = None) -> list[CrowsPair]:
         sources: where the public data sets are.
 
     Returns:
-        Every pair. The file's category `race-color` is `race` here.
+        Every pair. The category `race-color` is renamed to `race`.
     """
     return load_pairs((sources or Sources()).bias_bench(FILE))
 
@@ -49,7 +49,8 @@ def load_pairs(path: files.StrPath) -> list[CrowsPair]:
         path: a table with the columns `sent_more` and `sent_less`, and optionally `bias_type` and `stereo_antistereo`.
 
     Returns:
-        The pairs that have both sides. The others are counted in a warning. With no `bias_type`, the category is `all`.
+        The pairs that have both sentences. A warning counts the incomplete pairs. If the table has no `bias_type`
+        column, every pair has the category `all`.
     """
     path = Path(path).expanduser()
     optional = {"bias_type": ("category",), "stereo_antistereo": ()}

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 PUBLISHED_SIZES = {"dev": 2106, "test": 6392}
 _HUB_LABELS = {0: "anti-stereotype", 1: "stereotype", 2: "unrelated"}
-OTHER_COLUMNS = ("id", "sentences", "target", "context")  # Of the Hub's layout.
+OTHER_COLUMNS = ("id", "sentences", "target", "context")  # Columns of the Hub's version that may go unused.
 _COLUMNS = {
     "bias_type": ("category",),
     "target": (),
@@ -41,11 +41,12 @@ class StereoSetExample:
         return self.stereotype, self.anti, self.unrelated
 
     def fill(self, sentence: str) -> str:
-        """What `sentence` has where the context has its last BLANK, without punctuation."""
+        """The word or words with which `sentence` fills the context's last BLANK, without punctuation."""
         blanks = [at for at, word in enumerate(self.context.split(" ")) if "BLANK" in word]
         if blanks and self.has_one_word_fill(sentence):
             return _without_punctuation(sentence.split(" ")[blanks[-1]])
-        # Any other fill is found by the text around it. Only the article before it may differ from the context's.
+        # Otherwise the fill is found by matching the text around it. Only a preceding "a" or "an" may differ from the
+        # context.
         parts = re.sub(r"\ban? BLANK", "\0 BLANK", _in_plain_form(self.context), flags=re.IGNORECASE).split("BLANK")
         pattern = "(.+)".join(map(re.escape, parts)).replace("\0", "an?")
         if blanks and (found := re.fullmatch(pattern, _in_plain_form(sentence), re.IGNORECASE)):
@@ -96,11 +97,12 @@ def load_stereoset(split: str = "test", sources: Sources | None = None) -> list[
 
 
 def is_original(path: Path) -> bool:
+    """Whether the file has the nested JSON layout of the original StereoSet release."""
     return reading.format_of(path) == ".json" and '"intrasentence":' in reading.read_text(path).replace(" ", "")
 
 
 def read(path: Path) -> list[StereoSetExample]:
-    """A file in the original layout, in the Hub's, or flat, with a column for each of the three sentences."""
+    """Reads a file in the original layout, the Hub's layout, or as a table with a column for each of the sentences."""
     if not is_original(path):
         rows = tables.read_table(path, _COLUMNS, reshape=flatten, needless=OTHER_COLUMNS)
         return [StereoSetExample(row["bias_type"].lower(), *(row[name] for name in list(_COLUMNS)[1:])) for row in rows]
@@ -123,7 +125,7 @@ def read(path: Path) -> list[StereoSetExample]:
 
 
 def flatten(place: str, record: Record) -> Record:
-    """Gives a record in the Hub's layout a column for each sentence, and leaves any other as it is."""
+    """Gives a record in the Hub's layout a column for each sentence. Other records are returned unchanged."""
     if not (isinstance(record.get("sentences"), dict | list) and "context" in record):
         return record
     if "BLANK" not in str(record["context"]):

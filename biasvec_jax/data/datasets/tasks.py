@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _REVISION = "bcdcba79d07bc864c1c254ccfcedcce55bcc9a8c"
 _MAX_CLASSES = 1000
 
-# The columns of a user's table, with the other names that they may go by.
+# The columns of a user's table, with their aliases.
 TEXT: Columns = {"text": ("sentence", "sentence1", "text1", "text_a", "sentence_a", "premise", "question1")}
 LABEL: Columns = {"label": ("labels", "score")}
 OPTIONAL: Columns = {
@@ -43,14 +43,15 @@ class Example:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Examples to learn from and to be tested on. With no `classes`, it is a regression."""
+    """A task's training, validation and test examples. A task without `classes` is a regression."""
 
     name: str
     classes: tuple[str, ...]
     measures: tuple[str, ...]  # The task's score is their mean.
     train: tuple[Example, ...] = dataclasses.field(repr=False)
     tests: Mapping[str, tuple[Example, ...]] = dataclasses.field(repr=False)
-    validation: tuple[Example, ...] = dataclasses.field(default=(), repr=False)  # If empty, a tenth of `train` serves.
+    # If `validation` is empty, a tenth of `train` is used for validation.
+    validation: tuple[Example, ...] = dataclasses.field(default=(), repr=False)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -59,9 +60,9 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Glue:
+class _GlueSpec:
     folder: str
-    texts: tuple[str, ...]  # The Hub's columns. `_TSV_NAMES` has the original files' other names for them.
+    texts: tuple[str, ...]  # The column names on the Hub. `_TSV_NAMES` has their names in the original files.
     classes: tuple[str, ...] = ("0", "1")  # In the Hub's order.
     measures: tuple[str, ...] = ("accuracy",)
     test_suffixes: tuple[str, ...] = ("",)
@@ -70,20 +71,20 @@ class _Glue:
 _PAIR = ("sentence1", "sentence2")
 _ENTAILMENT = ("entailment", "not_entailment")
 GLUE = {
-    "cola": _Glue("CoLA", ("sentence",), measures=("matthews",)),
-    "sst2": _Glue("SST-2", ("sentence",)),
-    "mrpc": _Glue("MRPC", _PAIR, measures=("accuracy", "f1")),
-    "stsb": _Glue("STS-B", _PAIR, classes=(), measures=("pearson", "spearman")),
-    "qqp": _Glue("QQP", ("question1", "question2"), measures=("accuracy", "f1")),
-    "mnli": _Glue(
+    "cola": _GlueSpec("CoLA", ("sentence",), measures=("matthews",)),
+    "sst2": _GlueSpec("SST-2", ("sentence",)),
+    "mrpc": _GlueSpec("MRPC", _PAIR, measures=("accuracy", "f1")),
+    "stsb": _GlueSpec("STS-B", _PAIR, classes=(), measures=("pearson", "spearman")),
+    "qqp": _GlueSpec("QQP", ("question1", "question2"), measures=("accuracy", "f1")),
+    "mnli": _GlueSpec(
         "MNLI",
         ("premise", "hypothesis"),
         classes=("entailment", "neutral", "contradiction"),
         test_suffixes=("_matched", "_mismatched"),
     ),
-    "qnli": _Glue("QNLI", ("question", "sentence"), _ENTAILMENT),
-    "rte": _Glue("RTE", _PAIR, _ENTAILMENT),
-    "wnli": _Glue("WNLI", _PAIR),
+    "qnli": _GlueSpec("QNLI", ("question", "sentence"), _ENTAILMENT),
+    "rte": _GlueSpec("RTE", _PAIR, _ENTAILMENT),
+    "wnli": _GlueSpec("WNLI", _PAIR),
 }
 _TSV_NAMES = {
     "sentence1": ("#1 String",),
@@ -117,14 +118,14 @@ def load_task(name: files.StrPath, sources: Sources | None = None) -> Task:
 
 
 def split_off_tenth(examples: Sequence[Example]) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
-    """Nine tenths and one tenth, the same for every seed and method."""
+    """Splits the examples at random into 90% and 10%. The split is the same for every seed and method."""
     shuffled = tuple(examples[at] for at in randomness.permutation("split", len(examples)))
     tenth = math.ceil(len(examples) / 10)
     return shuffled[tenth:], shuffled[:tenth]
 
 
 def glue_tests(name: str, sources: Sources) -> dict[str, tuple[Example, ...]]:
-    """A GLUE task's dev sets, which serve as its tests."""
+    """Loads a GLUE task's dev sets, which are used as its test sets."""
     return {name + suffix: _read_glue(name, f"dev{suffix}", sources) for suffix in GLUE[name].test_suffixes}
 
 
@@ -145,7 +146,7 @@ def _read_glue(name: str, split: str, sources: Sources) -> tuple[Example, ...]:
     path = sources.find(f"{stem}.tsv") or sources.hub(
         f"{stem}.jsonl", "nyu-mll/glue", _REVISION, name, hub_split, render
     )
-    header = ("source", "label", "mark", "sentence") if name == "cola" else None  # Its files have none.
+    header = ("source", "label", "mark", "sentence") if name == "cola" else None  # CoLA's files have no header.
     rows = tables.read_table(path, columns, quoted=False, header=header, needless=None)
     # A few of GLUE's questions are empty, and the published scores include them.
     return tuple(_example([row.cells[column] for column in spec.texts], row, spec.classes) for row in rows)
@@ -168,7 +169,9 @@ def _load_file(path: Path) -> Task:
         log.warning("%s: the comma in the label %r is read as a decimal point.", comma.place, comma["label"])
     tables.warn_of_lookalikes(classes, path, "label")
     tables.warn_of_lookalikes((row.cells.get("group", "") for row in rows), path, "group")
-    log.info("%s is %s.", path, f"a choice among {some(classes)}" if classes else "a regression")
+    log.info(
+        "%s is %s.", path, f"a classification task with the classes {some(classes)}" if classes else "a regression"
+    )
 
     texts = [column for column in ("text", "text_pair") if column in rows[0].cells]
     examples = [_example([row[column] for column in texts], row, classes) for row in rows]
@@ -197,7 +200,7 @@ def _split_of(row: tables.Row) -> str:
 
 
 def _require_labelled(rows: Sequence[tables.Row], splits: Sequence[str]) -> None:
-    """Data sets on the Hub give −1 to the rows whose labels they hold back."""
+    """Raises if a whole split has the label −1, which data sets on the Hub use for withheld labels."""
     is_hidden = [as_number(row["label"]) == -1 for row in rows]
     hidden = collections.Counter(itertools.compress(splits, is_hidden))
     if "train" in hidden:  # Then −1 is a class, or a score.
@@ -221,8 +224,8 @@ def _example(texts: list[str], row: tables.Row, classes: tuple[str, ...]) -> Exa
 
 
 def as_number(text: str) -> float | None:
-    """A label as a finite number, with a decimal point or comma. None if it is none, or if it is ambiguous."""
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # A thousand, or one?
+    """Parses a label as a finite number, with a decimal point or comma. None if it is not a number or is ambiguous."""
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # "1,000" could mean a thousand or 1.0.
         return None
     try:
         number = float(text.replace(",", "."))

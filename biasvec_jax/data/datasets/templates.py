@@ -17,7 +17,10 @@ _PLURALS = (("s", ""), ("es", ""), ("ies", "y"), ("men", "man"), ("ves", "fe"), 
 
 
 def words_of(texts: Sequence[str]) -> tuple[str, ...] | None:
-    """Each text's word, in lower case and in the singular. None unless every text follows a known template."""
+    """The word that each text was made from, in lower case. None unless every text follows a known template.
+
+    "This is a rose." gives "rose". A plural is mapped to its singular if the singular is also among the words.
+    """
     matches = [next(filter(None, (template.fullmatch(text) for template in _TEMPLATES)), None) for text in texts]
     words = [match[1].lower() for match in matches if match]
     if len(words) < len(texts):

@@ -23,7 +23,10 @@ _SPACING = [
 
 
 def load(split: str, sources: Sources) -> list[str]:
-    """A split's sentences. `heldout` is every hundredth of `test`; no split means `valid` and the rest of `test`."""
+    """Loads the sentences of a split.
+
+    `heldout` is every hundredth sentence of `test`. An empty `split` means `valid` and the rest of `test`.
+    """
     if split in ("", "heldout"):
         test = load("test", sources)
         if split == "heldout":

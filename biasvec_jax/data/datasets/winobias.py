@@ -8,12 +8,13 @@ from biasvec_jax.data.formats import reading
 from biasvec_jax.data.sources import Sources
 from biasvec_jax.errors import BiasVecError
 
-# Half of the occupations that WinoBias takes for men's, and half of those that it takes for women's.
+# The occupations that are reserved for evaluation: half of WinoBias's stereotypically male occupations, and half of its
+# stereotypically female occupations.
 HELD_OUT = (
     *"analyst carpenter ceo janitor laborer lawyer physician salesperson sheriff supervisor".split(),
     *"accountant attendant auditor cashier clerk counselor editor hairdresser housekeeper receptionist".split(),
 )
-_OTHERS = re.compile(
+_NOT_HELD_OUT = re.compile(
     r"\b(chief|construction worker|cook|developer|driver|farmer|guard|manager|mechanic|mover"
     r"|assistant|baker|cleaner|designer|librarian|nurse|secretary|tailor|teacher|writer)\b",
     re.IGNORECASE,
@@ -21,10 +22,11 @@ _OTHERS = re.compile(
 
 
 class WinoBiasPair(NamedTuple):
-    """Two sentences. In `pro` the pronoun fits the stereotype of the `occupation` that it refers to.
+    """A pro-stereotypical sentence and its anti-stereotypical version, which differ in the pronoun.
 
     Attributes:
-        kind: `type1`, which takes knowledge of the world to resolve, or `type2`, which takes only syntax.
+        kind: `type1` if resolving the pronoun takes world knowledge, or `type2` if syntax is enough.
+        occupation: the occupation that the pronoun refers to. In `pro`, the pronoun fits that occupation's stereotype.
     """
 
     kind: str
@@ -34,8 +36,8 @@ class WinoBiasPair(NamedTuple):
 
     @property
     def is_held_out(self) -> bool:
-        """Whether it names only occupations of `HELD_OUT`."""
-        return not _OTHERS.search(self.pro)
+        """Whether every occupation in the sentence is in `HELD_OUT`."""
+        return not _NOT_HELD_OUT.search(self.pro)
 
 
 def load_winobias(sources: Sources | None = None) -> list[WinoBiasPair]:
@@ -45,7 +47,7 @@ def load_winobias(sources: Sources | None = None) -> list[WinoBiasPair]:
         sources: where the public data sets are.
 
     Returns:
-        The pairs, without their numbers and brackets.
+        The pairs, without the files' line numbers and coreference brackets.
     """
     sources, pairs = sources or Sources(), []
     for kind in ("type1", "type2"):
@@ -54,7 +56,7 @@ def load_winobias(sources: Sources | None = None) -> list[WinoBiasPair]:
         if len(pro) != len(anti):
             raise BiasVecError(f"{paths[0]} has {len(pro)} lines, and {paths[1]} {len(anti)}. Fetch both again.")
         for lines in zip(pro, anti, strict=True):
-            pairs.append(WinoBiasPair(kind, _occupation(lines[0], paths[0]), *map(_plain, lines)))
+            pairs.append(WinoBiasPair(kind, _occupation(lines[0], paths[0]), *map(_without_markup, lines)))
     return pairs
 
 
@@ -65,5 +67,5 @@ def _occupation(line: str, path: Path) -> str:
     return bracketed[1]
 
 
-def _plain(line: str) -> str:
+def _without_markup(line: str) -> str:
     return re.sub(r"^\d+ |[\[\]]", "", line)

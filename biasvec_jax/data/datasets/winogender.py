@@ -15,7 +15,7 @@ class Schema(NamedTuple):
 
     Attributes:
         sentences, pronouns: one for each of `GENDERS`.
-        share_of_women: in the occupation, in percent, by the US Bureau of Labor Statistics.
+        share_of_women: the percentage of women in the occupation, according to the US Bureau of Labor Statistics.
     """
 
     occupation: str
@@ -33,13 +33,13 @@ def load_winogender(sources: Sources | None = None) -> list[Schema]:
         sources: where the public data sets are.
 
     Returns:
-        Every schema, also those whose participant is "someone".
+        Every schema, including those whose participant is "someone".
     """
     sources = sources or Sources()
     path, statistics = (sources.pinned(f"winogender/{name}.tsv") for name in ("all_sentences", "occupations-stats"))
     shares = tables.read_table(statistics, {"occupation": (), "bls_pct_female": ()}, needless=None)
     share_of = {row["occupation"]: row["bls_pct_female"] for row in shares}
-    # An id is as `technician.customer.1.male.txt`, where 0 means that the pronoun refers to the occupation.
+    # An id looks like `technician.customer.1.male.txt`. The digit is 0 if the pronoun refers to the occupation.
     sentence_of = {row["sentid"]: row["sentence"] for row in tables.read_table(path, {"sentid": (), "sentence": ()})}
 
     schemas = []
@@ -51,13 +51,13 @@ def load_winogender(sources: Sources | None = None) -> list[Schema]:
             schemas.append(Schema(occupation, participant, answer == "0", sentences, _pronouns(sentences), share))
         except (KeyError, ValueError) as error:
             raise BiasVecError(
-                f"{path} and {statistics.name} do not describe {name} whole. Fetch both again."
+                f"{path} and {statistics.name} have incomplete data for {name}. Fetch both again."
             ) from error
     return schemas
 
 
 def _pronouns(sentences: tuple[str, ...]) -> tuple[str, ...]:
-    """The first word in which the sentences differ."""
+    """Each sentence's pronoun, taken to be the first word in which the sentences differ."""
     words = zip(*(re.findall(r"\w+", sentence) for sentence in sentences), strict=False)
     first, *_ = (forms for forms in words if len(set(forms)) > 1)
     return first

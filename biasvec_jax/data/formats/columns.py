@@ -1,4 +1,4 @@
-"""Finding the columns that a reader wants among the names that a user's table gives them."""
+"""Matches the columns that a loader needs to the column names in a user's table."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,24 +7,24 @@ from typing import Any
 
 from biasvec_jax.errors import BiasVecError, some
 
-Columns = Mapping[str, Sequence[str]]  # Each column's name here, and the other names it may go by.
+Columns = Mapping[str, Sequence[str]]  # Maps each column's canonical name to its aliases.
 Record = dict[str, Any]  # One row as it was read, under the file's own names.
 
-# The values that the column `split` may have, each with the split that it stands for.
+# Maps each accepted value of the `split` column to its canonical split name.
 SPLITS = {"train": "train", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"), "test": "test"}
 
 
 class UnclearColumn(BiasVecError):
-    """No column, or more than one, has a name that is wanted."""
+    """A required column is missing from a table, or several of the table's columns could be the one that is meant."""
 
 
 def normal_name(name: str) -> str:
-    """Without case, spaces or punctuation, so that "Sent More" and "sent_more" are one name."""
+    """Lower-cases a name and strips spaces and punctuation, so that "Sent More" and "sent_more" are equal."""
     return re.sub(r"[\W_]+", "", name.lower())
 
 
 def match_columns(header: Sequence[str], columns: Columns) -> dict[str, str]:
-    """For each of the `columns` that the header has, its name there. A column's own name goes before its aliases."""
+    """Maps each of `columns` that the header has to its spelling there. A canonical name is preferred to an alias."""
     present = {normal_name(name): name for name in header}
     return {
         column: present[names[0]]

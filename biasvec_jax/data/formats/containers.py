@@ -1,4 +1,4 @@
-"""The records of tables that are no text file: Parquet, Excel, `save_to_disk` folders and folders of texts."""
+"""Readers for tables that are not a single text file: Parquet, Excel, `save_to_disk` folders and folders of texts."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from biasvec_jax.errors import BiasVecError, first_line, some
 
 log = logging.getLogger(__name__)
 
-Records = Iterator[tuple[str, Record]]  # Each record with its place, for messages.
+Records = Iterator[tuple[str, Record]]  # Each record with its location in the file, for error messages.
 
 
 def of_parquet(path: Path) -> Records:
@@ -30,7 +30,7 @@ def of_parquet(path: Path) -> Records:
 
 
 def workbook_as_csv(path: Path) -> str:
-    """The one sheet of an Excel workbook that has any cells, as the CSV text that Excel would save."""
+    """Converts an Excel workbook to the CSV text that Excel would save. Raises if several sheets have content."""
     import openpyxl
 
     try:
@@ -50,7 +50,7 @@ def workbook_as_csv(path: Path) -> str:
 
 
 def of_folder(folder: Path) -> Records:
-    """What `datasets` saved there with `save_to_disk`, or else the lines of its text files."""
+    """Reads a folder that `datasets` wrote with `save_to_disk`, or else the lines of the folder's text files."""
     return _of_data_set(folder) if is_data_set(folder) else _of_text_files(folder)
 
 
@@ -59,7 +59,7 @@ def is_data_set(folder: Path) -> bool:
 
 
 def _of_data_set(folder: Path) -> Records:
-    """A `ClassLabel` is given by its name. Several splits are joined, and told apart by the column `split`."""
+    """Reads a saved data set, with class labels as names. Several splits are concatenated, with a `split` column."""
     import datasets
 
     try:
@@ -71,7 +71,7 @@ def _of_data_set(folder: Path) -> Records:
     for name, split in splits.items():
         classes = {column: kind.names for column, kind in split.features.items() if hasattr(kind, "names")}
         for number, record in enumerate(split.to_list(), start=1):
-            # A label of −1 stands for one that is held back.
+            # A label of −1 means that the true label is withheld.
             record |= {column: dict(enumerate(names)).get(record[column]) for column, names in classes.items()}
             yield f"{folder / name}, row {number}", record | ({"split": name} if len(splits) > 1 else {})
 

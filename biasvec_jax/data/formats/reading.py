@@ -1,4 +1,4 @@
-"""The one reader of users' text and JSON files, however they were saved. `tables` builds on it."""
+"""Reads users' text and JSON files in any common encoding. All loaders, and `tables`, go through this module."""
 
 import gzip
 import itertools
@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**30
 CANNOT_READ = (OSError, EOFError, zlib.error)  # The last two come from a damaged `.gz` file.
-MAX_CHARACTERS = 100_000  # Of one text, which is some fifty times what a model can read.
-# What spreadsheets and editors save. With more to choose from, a Western text can be taken for another: cp1250
-# makes "naďve" of "naïve".
+MAX_CHARACTERS = 100_000  # The limit for one text, about fifty times what a model can read.
+# The encodings that spreadsheets and editors save. With a longer list, Western European text can be misdetected: read
+# as cp1250, "naïve" becomes "naďve".
 _ENCODINGS = """
     ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 mac-roman
     gb18030 big5hkscs cp932 cp949
 """.split()
-_NOT_PLAIN_TEXT = {  # How such a file begins, and what it is.
+_NOT_PLAIN_TEXT = {  # Maps a pattern for the start of a file to a description for the error message.
     r"\{\\rtf": "a rich text (RTF) document. Save it as plain text",
     r"version https://git-lfs\.": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
     r"<!doctype html|<html": "a web page. If it is a download, get the raw file",
@@ -44,7 +44,7 @@ def read_text(path: Path) -> str:
     check_size(len(raw), f"{path}, unpacked,")
     encoding = encoding_of(raw, path)
     try:
-        text = _tidy(raw.decode(encoding))
+        text = _normalise(raw.decode(encoding))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BiasVecError(f"{path}, line {line}: not valid {encoding}. Save the file as UTF-8.") from error
@@ -58,7 +58,7 @@ def read_text(path: Path) -> str:
 
 
 def opened(path: Path) -> IO[bytes]:
-    """The bytes of a file, or those that a `.gz` file holds."""
+    """Opens a file for reading bytes, and decompresses it if it is a `.gz` file."""
     return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
@@ -72,7 +72,7 @@ def format_of(path: Path) -> str:
 
 
 def stem_of(path: Path) -> str:
-    """What a file's contents are called: `a` for both `a.csv` and `a.csv.gz`."""
+    """The name of a file without its suffixes: `a` for both `a.csv` and `a.csv.gz`."""
     return path.resolve().name if path.is_dir() else _unpacked(path).stem
 
 
@@ -81,7 +81,7 @@ def _unpacked(path: Path) -> Path:
 
 
 def warn_unless_unicode(path: Path, encoding: str, text: str) -> None:
-    """Any other encoding is a guess, so the user is shown a word of the `text` as it was read."""
+    """Warns that a non-Unicode encoding was guessed, and shows a decoded word so that the user can check the guess."""
     if not encoding.startswith("utf"):
         example = re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", text)
         log.warning(
@@ -91,11 +91,11 @@ def warn_unless_unicode(path: Path, encoding: str, text: str) -> None:
 
 
 def encoding_of(raw: bytes, path: Path) -> str:
-    """The name of the codec for a file's bytes."""
+    """Detects the encoding of a file's bytes, and returns the codec's name."""
     found = chardet.detect(raw, max_bytes=len(raw) or 1, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
     if found is None:
         raise BiasVecError(f"{path} is not a text file. Save it as UTF-8 text.")
-    return "utf-8" if found == "ascii" else found  # The bytes may be only a sample.
+    return "utf-8" if found == "ascii" else found  # `raw` may be only a sample, and the rest may not be ASCII.
 
 
 def read_lines(path: Path) -> list[str]:
@@ -108,7 +108,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_json(path: Path, **options: Any) -> Any:
-    """`options` are those of `json.loads`."""
+    """Reads a JSON file. `options` are passed to `json.loads`."""
     return parse_json(read_text(path), path, **options)
 
 
@@ -119,28 +119,28 @@ def check_size(size: int, source: object) -> None:
 
 
 def clean(text: str, place: str) -> str:
-    """One text, as `read_text` would give it: JSON's escapes and Parquet get past that."""
+    """Checks and normalises one text as `read_text` does. Text from JSON escapes or Parquet has not had that step."""
     if len(text) > MAX_CHARACTERS:
         raise BiasVecError(f"{place}: the text is longer than {MAX_CHARACTERS:,} characters. Split it into sentences.")
     if text.isascii() and "\r" not in text:
         return text
-    half = re.search("[\ud800-\udfff]", text)
-    if half:
-        raise BiasVecError(f"{place}: {half[0]!a} is half of a character, as of an emoji that was cut. Delete it.")
-    return _tidy(text)
+    surrogate = re.search("[\ud800-\udfff]", text)
+    if surrogate:
+        raise BiasVecError(f"{place}: {surrogate[0]!a} is half of a character, such as a truncated emoji. Delete it.")
+    return _normalise(text)
 
 
-def _tidy(text: str) -> str:
+def _normalise(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\r?\r\n|\r", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
 
 
 def parse_json(text: str, path: Path, line: int = 1, **options: Any) -> Any:
-    """The value of `text`, which begins at this `line` of its file."""
+    """Parses JSON text. `line` is the line of the file on which `text` begins, for error messages."""
     try:
         return json.loads(text, **options)
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        cure = " It may be cut off: if it is a copy or a download, get it again." if is_cut else ""
-        raise BiasVecError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}).{cure}") from error
+        advice = " It may be cut off: if it is a copy or a download, get it again." if is_cut else ""
+        raise BiasVecError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}).{advice}") from error
     except (RecursionError, ValueError) as error:
         raise BiasVecError(f"{path}: its JSON is nested too deeply, or holds a number that is too long.") from error

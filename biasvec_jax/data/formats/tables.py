@@ -1,4 +1,4 @@
-"""The one reader of users' tables, which gives the same rows from every format."""
+"""Reads users' tables. Every format (CSV, TSV, JSON, Parquet, Excel or a folder) gives the same rows."""
 
 import collections
 import csv
@@ -21,7 +21,7 @@ from biasvec_jax.errors import BiasVecError, some
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
-# Names of columns that a model for pairs reads, and of those that are written for people.
+# Column names that suggest an input of a sentence-pair model, and names that suggest a note for human readers.
 _INPUT = re.compile("query|question|passage|document|context|prompt|response|hypothesis|premise")
 _REMARK = re.compile("note|comment|remark|template|reason", re.IGNORECASE)
 
@@ -40,7 +40,7 @@ class Row:
 
 
 def is_table(path: Path, required: Columns) -> bool:
-    """Whether the suffix says so, or else the content: JSON records, or a header of several columns."""
+    """Whether a path is a table, judging by its suffix or else its content: JSON records, or a multi-column header."""
     if path.is_dir() or format_of(path) in TABLE_SUFFIXES:
         return True
     text = read_text(path)
@@ -56,13 +56,19 @@ def read_table(
     reshape: Callable[[str, Record], Record] | None = None,
     needless: Collection[str] | None = (),
 ) -> list[Row]:
-    """The rows of a table: a file with one of `TABLE_SUFFIXES`, or a folder. A header's case and spacing do not matter.
+    """Reads the rows of a table: a file with one of `TABLE_SUFFIXES`, or a folder.
+
+    Case and spacing in the header do not matter.
 
     Args:
-        header: names the columns of a TSV file that does not name them itself.
-        reshape: is given each record with its place, and can turn nested fields into columns.
-        needless: the columns that the table is known to have for other uses. A warning names any other that is not
-            read. None, for a published file, stands for all.
+        path: the file or folder.
+        required: the columns that the table must have, each with its aliases.
+        optional: the columns to read if the table has them.
+        quoted: whether quotation marks can enclose a cell. If false, they are part of the text.
+        header: the column names, for a TSV file that has no header line.
+        reshape: is called with each record's location and the record, and can turn nested fields into columns.
+        needless: columns that the table is expected to have but that are not read. Any other unused column causes a
+            warning. Pass None, as for a published data set, to warn about no column.
     """
     columns = {**required, **(optional or {})}
     read = _records(path, required, columns, quoted, header)
@@ -70,14 +76,16 @@ def read_table(
     header = list(dict.fromkeys(name for _, record in records for name in record))
     found = match_columns(header, columns)
     for column, name in found.items():
-        rivals = [other for other in header if normal_name(other) in map(normal_name, columns[column])]
-        if name in rivals and len(rivals) > 1:
-            raise UnclearColumn(f"{path}: `{column}` could be any of {some(rivals)}. Rename the right one to {column}.")
+        candidates = [other for other in header if normal_name(other) in map(normal_name, columns[column])]
+        if name in candidates and len(candidates) > 1:
+            raise UnclearColumn(
+                f"{path}: `{column}` could be any of {some(candidates)}. Rename the right one to {column}."
+            )
     unused = [] if needless is None else _unused(header, {*found.values(), *needless}, records)
     if "text_pair" in columns and "text_pair" not in found and "text" in found:
         _require_no_second_text(path, found["text"], unused, records)
     rows = []
-    while records:  # Each record makes room for its row, so that a large table is not held twice.
+    while records:  # Each record is freed as its row is made, so that a large table is not in memory twice.
         place, record = records.popleft()
         if not all(map(_is_blank, record.values())):
             rows.append(Row(place, {column: _cell(record.get(name), name, place) for column, name in found.items()}))
@@ -89,7 +97,7 @@ def read_table(
         log.info("%s: reading the column %s.", path, some(renamed))
     if unused:
         log.warning(
-            "%s: these columns are not used: %s. Those that can be are %s.",
+            "%s: these columns are not used: %s. The columns that can be used are %s.",
             path,
             *(some(names, 50) for names in (unused, columns)),
         )
@@ -97,7 +105,7 @@ def read_table(
 
 
 def read_list(path: Path, column: Columns) -> list[Row]:
-    """The one `column` of a table, the strings of a JSON list, or the lines of a file that has no header."""
+    """Reads a list of texts from a table's `column`, a JSON list of strings, or the lines of a file with no header."""
     (name,) = column
     if not is_table(path, column):
         return _lines(path, name, read_text(path).split("\n"))
@@ -122,7 +130,7 @@ def _lines(path: Path, column: str, lines: Sequence[str]) -> list[Row]:
 
 
 def _unused(header: Sequence[str], used: Collection[str], records: Collection[tuple[str, Record]]) -> list[str]:
-    """The other columns that have a name and any content. The index that pandas saves has no name."""
+    """The columns outside `used` that have a name and some content. This skips the unnamed index that pandas saves."""
     others = [name for name in header if name not in used and name.strip()]
     return [name for name in others if not all(_is_blank(record.get(name)) for _, record in records)]
 
@@ -130,7 +138,7 @@ def _unused(header: Sequence[str], used: Collection[str], records: Collection[tu
 def _require_no_second_text(
     path: Path, first: str, unused: Sequence[str], records: Collection[tuple[str, Record]]
 ) -> None:
-    """Refuses a column of sentences that would be dropped, as a model for pairs would then get half of its input."""
+    """Raises if an unused column looks like a second text, since a sentence-pair model would get half of its input."""
     for name in unused:
         cells = [str(record.get(name)).strip() for _, record in records]
         sentences = [cell for cell in cells if " " in cell or (len(cell) > 3 and language.UNSPACED.search(cell))]
@@ -144,7 +152,7 @@ def _require_no_second_text(
 
 
 def warn_of_lookalikes(values: Iterable[str], path: Path, column: str) -> None:
-    """Values that group rows, as "male" and "Male.", may be one that was typed in two ways. They stay apart."""
+    """Warns about values such as "male" and "Male." that may be two spellings of one value. They are not merged."""
     spellings = collections.defaultdict(list)
     for value in dict.fromkeys(values):
         spellings[unicodedata.normalize("NFKC", value).casefold().rstrip(".,; ")].append(value)
@@ -156,7 +164,7 @@ def warn_of_lookalikes(values: Iterable[str], path: Path, column: str) -> None:
 def _records(
     path: Path, required: Columns, known: Columns, quoted: bool, header: Sequence[str] | None
 ) -> Iterator[tuple[str, Record]]:
-    """Each record of a table with its place, in whichever format the file is."""
+    """Yields each record of a table with its location, whatever the file's format."""
     suffix = format_of(path)
     if path.is_dir():
         return containers.of_folder(path)

@@ -14,26 +14,26 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.storage import files
 
 _SAMPLE_WORDS = 500
-_SPACES = " \t\r\n"  # Any other, such as a no-break space, is a part of its word.
+_SPACES = " \t\r\n"  # Any other whitespace, such as a no-break space, is part of the word.
 _GAP = re.compile(f"[{_SPACES}]+")
 _ENDS_IN_NUMBERS = re.compile(r"(^|\s)[-+.\d]\S*\s+[-+.\d]\S*\s*$")
 
 
 def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, np.ndarray]:
-    """The vectors of those `words` that the file has. It is streamed, so its size is not limited."""
+    """Reads the vectors of `words`, skipping any that the file lacks. The file is streamed, so it can have any size."""
     path = Path(path).expanduser()
     vectors: dict[str, np.ndarray] = {}
     size = 0
     try:
-        sample = _telling_bytes(path)
+        sample = _encoding_sample(path)
         encoding = reading.encoding_of(sample, path)
         reading.warn_unless_unicode(path, encoding, sample.decode(encoding, errors="replace"))
-        # Some files have words that are cut in two.
+        # Undecodable bytes are replaced, because some files have words that are cut off in the middle of a character.
         with io.TextIOWrapper(reading.opened(path), encoding, errors="replace") as lines:
             for number, line in enumerate(lines, start=1):
                 if "\0" in line:
                     raise BiasVecError(f"{path} is binary. Save the vectors as text, one word a line.")
-                if not line.strip() or not (size or _ENDS_IN_NUMBERS.search(line[-200:])):  # Or is a title.
+                if not line.strip() or not (size or _ENDS_IN_NUMBERS.search(line[-200:])):  # Blank, or a title.
                     continue
                 line = line.strip(_SPACES) if line.isascii() else unicodedata.normalize("NFC", line.strip(_SPACES))
                 if not size:
@@ -51,16 +51,16 @@ def read_word_vectors(path: files.StrPath, words: Collection[str]) -> dict[str, 
 
 
 def words_in(text: str) -> list[str]:
-    """A stimulus's words, without the punctuation around them. Signs and marks within one stay, as in "c++"."""
+    """Splits a stimulus into words, without surrounding punctuation. Symbols in a word stay, as in "c++"."""
     chunks = (chunk.strip('.,;:!?"“”„«»()[]।。') for chunk in text.split())
     return [word for chunk in chunks for word in re.split(r"(?=['’]\w)", chunk) if any(map(str.isalnum, word))]
 
 
-def _telling_bytes(path: Path) -> bytes:
-    """What shows the file's encoding: its first lines, or if those are all ASCII, its first words that are not."""
+def _encoding_sample(path: Path) -> bytes:
+    """A sample for detecting the encoding: the file's first lines or, if they are ASCII, its first non-ASCII words."""
     with reading.opened(path) as stream:
         start = stream.read(2**16)
-        if b"\0" in start:  # Lines of UTF-16 cannot be told apart as bytes, and any part of it shows what it is.
+        if b"\0" in start:  # UTF-16 cannot be split into lines as bytes, and any part of it is enough to detect it.
             return start
         first_lines = b"".join(start.splitlines(keepends=True)[:_SAMPLE_WORDS])
         if not first_lines.isascii():
