@@ -14,7 +14,7 @@ __all__ = ["BiasVecError", "Diverged", "Interrupted"]
 
 
 class BiasVecError(Exception):
-    """Bad input or bad luck. The message names the cause and the cure."""
+    """An error caused by bad input or by the environment. The message says what went wrong and how to fix it."""
 
 
 class Damaged(BiasVecError):
@@ -26,11 +26,11 @@ class DiskFull(BiasVecError):
 
 
 class Diverged(BiasVecError):
-    """Training met a loss or a gradient that is not finite."""
+    """Training produced a loss or a gradient that is NaN or infinite."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal asked the process to stop, and whatever could be saved has been."""
+    """A signal asked the process to stop. Everything that could be saved has been saved."""
 
     def __init__(self, signal: int) -> None:
         super().__init__()
@@ -38,19 +38,19 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Failure(NamedTuple):
-    """An error as text, to be kept for later. The exception itself would keep its frames, and their device memory."""
+    """An error stored as text. Keeping the exception would keep its stack frames alive, and their device memory."""
 
     cause: str
     traceback: str
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        cause = explain(error) or f"{type(error).__name__}{_users_line(error)}: {first_line(error)}"
+        cause = explain(error) or f"{type(error).__name__}{_location_in_user_code(error)}: {first_line(error)}"
         return cls(cause, "".join(traceback.format_exception(error)))
 
 
-def _users_line(error: Exception) -> str:
-    """The last line that the error passed through which is neither ours nor a library's, as ` in mine.py, line 7`."""
+def _location_in_user_code(error: Exception) -> str:
+    """Locates the innermost traceback frame in the user's own code, as ` in mine.py, line 7`. Empty if none is."""
     libraries = [str(Path(__file__).parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
@@ -60,14 +60,14 @@ def _users_line(error: Exception) -> str:
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> BiasVecError:
-    """The error for a name that is not one of `known`, with the nearest spelling."""
+    """Makes the error for a name that is not in `known`, and suggests the closest known name."""
     known = list(known)
     hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, n=1))
     return BiasVecError(f"Unknown {what} {name!r}.{hint} Choose from: {some(known, 12)}.")
 
 
 def some(names: Iterable[object], limit: int = 6) -> str:
-    """A list for a message: the first few names and a count of the rest."""
+    """Formats a list for a message, as the first `limit` names and a count of the rest: "a, b, c and 4 more"."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
@@ -75,7 +75,7 @@ def some(names: Iterable[object], limit: int = 6) -> str:
 
 @contextlib.contextmanager
 def parsing(path: object) -> Iterator[None]:
-    """For a block that makes objects of a stored file: a missing key or a wrong type in it raises `Damaged`."""
+    """Wraps code that parses the stored file `path`, and turns a missing key or a wrong type into `Damaged`."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -84,9 +84,9 @@ def parsing(path: object) -> Iterator[None]:
 
 
 def disk_full(error: BaseException | None, place: object = None) -> DiskFull | None:
-    """The one error for a full disk or quota, if that is what led to `error`. `place` is what was being written.
+    """Returns a `DiskFull` if a full disk or quota caused `error`, or else None. `place` is what was being written.
 
-    Libraries in Rust and C++ give no error number, so the system's words for it are looked for.
+    Libraries written in Rust and C++ do not set `errno`, so the message is searched for the system's error text.
     """
     if error is None or isinstance(error, DiskFull):
         return error
@@ -95,13 +95,13 @@ def disk_full(error: BaseException | None, place: object = None) -> DiskFull | N
             place = place or getattr(error, "filename", None) or "the output"
             return DiskFull(
                 f"Cannot write {place}: {cause}. Make room on that disk, or within your quota of bytes and files, and "
-                "run the same command again. What was finished is kept."
+                "run the same command again. Finished work is kept."
             )
     return disk_full(error.__cause__, place)
 
 
 def cannot_write(place: object, error: Exception) -> BiasVecError:
-    """The error for a write to `place` that has failed with `error`."""
+    """Makes the error to raise when writing to `place` has failed with `error`."""
     cause = getattr(error, "strerror", None) or first_line(error)[:200]
     return disk_full(error, place) or BiasVecError(f"Cannot write {place}: {cause}.")
 
@@ -112,15 +112,16 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, BiasVecError | OSError):
         return str(error)
     if isinstance(error, MemoryError):
-        return f"The machine is out of memory ({first_line(error)}). Ask for more, or use less data."
+        return f"The machine is out of memory ({first_line(error)}). Request more memory, or use less data."
     if "RESOURCE_EXHAUSTED" in str(error):
         return (
-            f"The device is out of memory ({first_line(error)}). See that no other process holds it. Training needs "
-            "less with --accumulate=4 (or --glue_accumulate, --fit_accumulate), and gives the same result."
+            f"The device is out of memory ({first_line(error)}). Check that no other process is using it. "
+            "Training needs less memory with --accumulate=4 (or --glue_accumulate, --fit_accumulate), "
+            "and gives the same result."
         )
     return None
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
+    """The first line of another library's error message, for quoting in one of our messages."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

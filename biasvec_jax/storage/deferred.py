@@ -1,4 +1,4 @@
-"""Leaves of a weight tree that stand for an array, and take its room only while it is used."""
+"""Lazy leaves of a weight tree, which represent an array but take its memory only while the array is in use."""
 
 import abc
 import dataclasses
@@ -16,14 +16,14 @@ HALF_PRECISION = (BFLOAT16, np.dtype(np.float16))
 
 
 class Deferred(abc.ABC):
-    """An array that is made anew each time it is asked for. `np.asarray` makes it too."""
+    """A lazy array, which is read or computed again on every call of `array` or `np.asarray`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
 
     @abc.abstractmethod
     def array(self) -> Any:
-        """Returns the array, of NumPy or of JAX."""
+        """Returns the values, as a NumPy or JAX array."""
 
     @property
     def size(self) -> int:
@@ -39,7 +39,10 @@ class Deferred(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unread(Deferred):
-    """A tensor that is still in its file, or a result of such tensors. A tree of them can be larger than the memory."""
+    """A tensor that has not been read from its file yet, or a pending computation on such tensors.
+
+    A tree of `Unread` leaves can be larger than the machine's memory.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -61,10 +64,11 @@ class Unread(Deferred):
 
 
 class LowRank(Deferred):
-    """A change to a kernel, kept as the two factors of `down @ up`.
+    """A low-rank update to a kernel, as in LoRA, stored as the two factors of `down @ up`.
 
-    Its multiples, and its sums with others of its kind, keep that form. It is a leaf, and no pytree: a map over both
-    factors would square a scale, and cancel a sign.
+    Scaling it, or adding another `LowRank`, gives a `LowRank` again. It is deliberately a leaf and not a pytree:
+    `jax.tree.map` would act on both factors, so scaling by c would scale the product by c², and negating would do
+    nothing.
 
     Attributes:
         down: [inputs, rank]
@@ -114,17 +118,18 @@ class LowRank(Deferred):
 
 
 def widened(leaf: Any) -> Any:
-    """A leaf as an array to compute with: a deferred one is made, and one of half precision becomes float32."""
+    """Returns a leaf as an array to compute with: a lazy leaf is materialised, and half precision becomes float32."""
     array = leaf.array() if isinstance(leaf, Deferred) else leaf
     return array.astype(np.float32) if getattr(array, "dtype", None) in HALF_PRECISION else array
 
 
 def on_host(leaf: Any, dtype: Any = None) -> np.ndarray:
-    """`np.asarray`, but of a passing copy: an array of JAX would keep what it once gave the host."""
+    """Like `np.asarray`, but through a temporary copy, because a JAX array would keep its host copy cached."""
     if isinstance(leaf, jax.Array):
         leaf = jax.device_put(leaf, leaf.sharding, may_alias=False)
     return np.asarray(leaf, dtype)
 
 
 def any_in(tree: Any) -> bool:
+    """Whether any leaf of the tree is lazy."""
     return any(isinstance(leaf, Deferred) for leaf in jax.tree.leaves(tree))

@@ -24,17 +24,17 @@ def cache_dir() -> Path:
 
 
 def digest(value: object) -> str:
-    """A 64-bit name for anything that JSON can hold."""
+    """A 64-bit hash, as 16 hex digits, of any value that can be written as JSON."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def real(path: StrPath) -> Path:
-    """Where a path leads, through `~` and links. Output goes there, so a link to a larger disk stays a link."""
+    """Resolves `~` and symlinks. Output is written to the resolved path, so a symlink to a larger disk is preserved."""
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def check_output(path: StrPath, overwrite: bool = False) -> None:
-    """Refuses, before any work is done, a path that is taken or cannot be written."""
+    """Raises if an output path is already in use or cannot be written. Call this before doing any work."""
     path = real(path)
     if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise BiasVecError(f"{path} already exists. Choose another path, or pass --overwrite.")
@@ -44,7 +44,7 @@ def check_output(path: StrPath, overwrite: bool = False) -> None:
 
 
 def free_bytes(path: StrPath) -> int:
-    """The room on the disk where `path` is, or would be."""
+    """The free space on the disk that holds `path`, which need not exist yet."""
     path = real(path)
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
@@ -57,9 +57,10 @@ def check_room(path: StrPath, needed: int, cure: str = "Make room, or choose ano
 
 @contextlib.contextmanager
 def atomic(path: StrPath, overwrite: bool = True) -> Iterator[Path]:
-    """Yields a scratch path. The file or folder made there appears at `path` whole, or not at all.
+    """Yields a temporary path. The file or folder written there is moved to `path` completely, or not at all.
 
-    Without `overwrite`, what another process has put there in the meantime stays, and this write fails.
+    Without `overwrite`, the write fails if another process has created `path` in the meantime, and the other process's
+    output is kept.
     """
     path = real(path)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -70,7 +71,7 @@ def atomic(path: StrPath, overwrite: bool = True) -> Iterator[Path]:
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
         if scratch.is_dir() and path.is_dir() and overwrite:
-            # A rename cannot replace a folder that holds files, so the old one steps aside first.
+            # A rename cannot replace a non-empty folder, so the old folder is moved aside first.
             old = path.rename(scratch.with_suffix(".replaced"))
             scratch.rename(path)
             remove(old)

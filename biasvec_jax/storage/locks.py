@@ -1,4 +1,4 @@
-"""Locks between processes, which the system frees when a process dies."""
+"""File locks between processes. The operating system releases a lock when its process dies."""
 
 import contextlib
 import errno
@@ -17,17 +17,17 @@ class Held(BiasVecError):
 
 @contextlib.contextmanager
 def holding(path: files.StrPath, wait: bool = True) -> Iterator[None]:
-    """Holds the lock that the file `path` stands for. Without `wait`, raises `Held` if another process has it."""
+    """Holds a lock on the file `path`. If another process has the lock, waits, or without `wait` raises `Held`."""
     try:
-        # A soft lock is a file that exists. It would outlive a killed process, and other nodes would wait for ever.
+        # A soft lock is only a marker file, which would outlive a killed process and block other nodes for ever.
         lock = filelock.FileLock(path, fallback_to_soft=False).acquire(blocking=wait)
     except filelock.Timeout as error:
         raise Held(f"Another process holds {path}.") from error
     except OSError as error:
         if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise BiasVecError(
-                f"Cannot lock {path}: its file system has no `flock`. Choose a folder on another, or ask for it to be "
-                "mounted with locks: on Lustre, that is the option `flock`."
+                f"Cannot lock {path}: its file system has no `flock`. Choose a folder on another file system, or "
+                "ask for this one to be mounted with locks (on Lustre, the mount option `flock`)."
             ) from error
         raise errors.cannot_write(path, error) from error
     with lock:

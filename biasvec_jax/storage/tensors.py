@@ -1,4 +1,4 @@
-"""Nested dicts of arrays: their `a/b/c` paths, their hash, and safetensors files."""
+"""Helpers for nested dicts of arrays: flattening to `a/b/c` paths, hashing, and reading and writing safetensors."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ _DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
 
 
 class HoldsParams(Protocol):
-    """A tree with more to say about itself, as a `vectors.Vector`."""
+    """An object that wraps a weight tree together with metadata, such as a `vectors.Vector`."""
 
     @property
     def tree(self) -> Params: ...
@@ -38,17 +38,17 @@ Tree = Params | HoldsParams
 
 
 def plain(tree: Tree) -> Params:
-    """The nested dicts themselves."""
+    """Unwraps a `Vector` or similar object to its nested dicts. Nested dicts are returned unchanged."""
     return cast(Params, getattr(tree, "tree", tree))
 
 
 def own_copy(tree: Tree) -> Params:
-    """The same arrays in new dicts, for code that may assign to those. No array is copied."""
+    """Copies the dicts of a tree but not its arrays, so that the caller can safely assign to the dicts."""
     return jax.tree.map(lambda leaf: leaf, plain(tree))
 
 
 def flatten(tree: Tree) -> dict[str, Any]:
-    """The leaves by their paths."""
+    """Flattens a tree to a dict from `a/b/c` paths to leaves."""
     return traverse_util.flatten_dict(plain(tree), sep="/")
 
 
@@ -62,44 +62,46 @@ def shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
 
 
 def dense(tree: Tree) -> Params:
-    """Makes every leaf a float32 array, for code that knows no other kind.
+    """Converts every leaf to an ordinary float32 array, for code that cannot handle other kinds of leaf.
 
     Args:
-        tree: weights of half precision, or a vector of low rank.
+        tree: weights or a vector, whose leaves may be half-precision, low-rank or not yet read from their file.
 
     Returns:
-        The same numbers, as nested dicts.
+        The same values as nested dicts, with low-rank leaves multiplied out.
     """
     return jax.tree.map(widened, plain(tree))
 
 
 def size_of(tree: Params) -> int:
-    """The bytes of its leaves as they are held."""
+    """The size of a tree in bytes, with each leaf in its current dtype and low-rank leaves as their two factors."""
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
 def float32_size_of(tree: Params) -> int:
-    """The bytes that it would take as `dense`."""
+    """The size in bytes that the tree would have after `dense`."""
     return 4 * sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
 def fingerprint(tree: Params) -> str:
-    """A hash of every leaf's path, shape and values. Half precision counts as the float32 that it equals."""
+    """Hashes every leaf's path, shape and values. A half-precision leaf hashes like the equal float32 leaf."""
     sha = hashlib.sha256()
     for path, leaf in sorted(flatten(tree).items()):
         sha.update(f"{path}{leaf.shape}".encode())
-        for part in (leaf.down, leaf.up) if isinstance(leaf, LowRank) else (leaf,):  # Devices round a product apart.
+        # A low-rank leaf is hashed by its factors, because their product is rounded differently on different devices.
+        for part in (leaf.down, leaf.up) if isinstance(leaf, LowRank) else (leaf,):
             sha.update(_bytes_of(widened(on_host(part))))
     return sha.hexdigest()[:16]
 
 
 def open_file(path: files.StrPath) -> tuple[dict[str, Unread], dict[str, str]]:
-    """The tensors of a safetensors file, still unread, and its metadata. The file stays open while they are in use."""
+    """Opens a safetensors file, and returns lazy tensors and the metadata. The file stays open while they exist."""
     found = files.real(path)
     if not found.is_file():
         raise BiasVecError(f"{path} is a folder, not a file." if found.is_dir() else f"{path}: no such file.")
     try:
-        file = safetensors.safe_open(found, "numpy", backend="pread")  # The pages of a mapped file count as memory.
+        # Not memory-mapped, because mapped pages count towards the process's memory use.
+        file = safetensors.safe_open(found, "numpy", backend="pread")
     except safetensors.SafetensorError as error:
         raise Damaged(
             f"{path} is cut off, or is not a safetensors file ({error}). Delete it, and make or download it again."
@@ -108,7 +110,8 @@ def open_file(path: files.StrPath) -> tuple[dict[str, Unread], dict[str, str]]:
     opened = found.stat()
 
     def read_tensor(name: str) -> np.ndarray:
-        now = found.stat() if found.exists() else opened  # One that was deleted or replaced is still open, and whole.
+        # A file that was deleted or replaced is still open and intact. Only a write in place is a problem.
+        now = found.stat() if found.exists() else opened
         if now.st_ino == opened.st_ino and now.st_mtime_ns != opened.st_mtime_ns:
             raise BiasVecError(f"{path} was written to while it was in use. Run the command again.")
         return file.get_tensor(name)
@@ -129,16 +132,17 @@ def read(path: files.StrPath) -> tuple[dict[str, np.ndarray], dict[str, str]]:
 
 
 def peek(path: files.StrPath) -> dict[str, str] | None:
-    """The metadata alone, at no cost. None if the file is missing, cut off or of another kind."""
+    """Reads only the metadata, which is cheap. None if the file is missing, truncated or not a safetensors file."""
     with contextlib.suppress(BiasVecError):
         return open_file(path)[1]
     return None
 
 
 def write(path: files.StrPath, tensors: Mapping[str, Any], metadata: dict[str, str], overwrite: bool = True) -> None:
-    """Writes a safetensors file, a tensor at a time. The library's own writer needs them all in memory."""
+    """Writes a safetensors file one tensor at a time. The `safetensors` writer would need all tensors in memory."""
     dtype_names = {dtype: name for name, dtype in _DTYPES.items()}
-    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # This keeps each one aligned.
+    # The widest dtypes come first, which keeps every tensor aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     entries: dict[str, object] = {"__metadata__": metadata}
     start = 0
     for name in names:
