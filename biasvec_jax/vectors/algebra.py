@@ -1,7 +1,7 @@
 """Arithmetic on weight trees.
 
-Every function is pure, and works under `jit`, `grad` and `vmap`. Each takes nested dicts or a `Vector`, and returns
-nested dicts. It computes in float32, and what is linear leaves a low-rank vector in that form.
+Every function is pure, and works under `jit`, `grad` and `vmap`. Inputs may be nested dicts or a `Vector`, and trees
+are returned as nested dicts. Computation is in float32. Linear operations keep a low-rank vector in its factored form.
 """
 
 from typing import Any
@@ -19,17 +19,17 @@ from biasvec_jax.vectors.leafwise import map_leaves
 
 
 def diff(tuned: Tree, base: Tree, where: Filter = NOT_NORM) -> Params:
-    """Returns the change that training made: the bias vector of Shirafuji et al. (2025).
+    """Computes the bias vector of Shirafuji et al. (2025): the change in the weights during fine-tuning.
 
     V = θ_tuned − θ
 
     Args:
-        tuned: the weights after training.
-        base: the weights before it.
-        where: the leaves to keep. By default, all but LayerNorm's.
+        tuned: the weights after fine-tuning, θ_tuned.
+        base: the weights before fine-tuning, θ.
+        where: a filter for the leaves to keep. By default, all except the LayerNorm parameters.
 
     Returns:
-        V, with zeros at the leaves that are left out.
+        A tree with the structure of `base`, in which the leaves that `where` rejects are zero.
     """
     return select(map_leaves(_subtract, tuned, base, is_linear=True), where)
 
@@ -62,14 +62,14 @@ def apply(params: Tree, vector: Tree, lam: ArrayLike | Params) -> Params:
 
 
 def select(vector: Tree, where: Filter) -> Params:
-    """Keeps some leaves of a vector, and sets the others to zero.
+    """Keeps the leaves of a vector that a filter accepts, and sets the other leaves to zero.
 
     Args:
-        vector: a tree of weights.
-        where: the leaves to keep. It must accept at least one.
+        vector: a vector, or any other weight tree.
+        where: a filter such as `kind("kernel") & layer(-1)`. It must accept at least one leaf.
 
     Returns:
-        A tree of the same structure, so that nothing compiles again.
+        A tree with the same structure as `vector`, so jitted functions are not compiled again.
     """
     mask = where.mask(vector)
     if not any(jax.tree.leaves(mask)):
@@ -78,85 +78,51 @@ def select(vector: Tree, where: Filter) -> Params:
 
 
 def scale(vector: Tree, factor: ArrayLike) -> Params:
-    """Multiplies a vector by a number.
-
-    Args:
-        vector: V.
-        factor: a scalar c.
-
-    Returns:
-        cV.
-    """
+    """Multiplies every leaf of a vector by the scalar `factor`."""
     return map_leaves(lambda leaf: leaf * factor, vector, is_linear=True)
 
 
 def add(first: Tree, *others: Tree) -> Params:
-    """Adds trees leaf by leaf.
-
-    Args:
-        first: weights or a vector.
-        *others: trees of the same structure.
-
-    Returns:
-        Their sum.
-    """
+    """Adds weight trees or vectors leaf by leaf. All the trees must have the same structure."""
     return map_leaves(lambda leaf, *rest: sum(rest, leaf), first, *others, is_linear=True)
 
 
 def dot(a: Tree, b: Tree) -> jax.Array:
-    """Returns the inner product of two trees, over all their leaves together.
+    """Computes the inner product of two trees with the same structure, as if each were flattened to one vector.
 
     a · b = Σᵢ aᵢ bᵢ
-
-    Args:
-        a: a tree of weights.
-        b: another of the same structure.
-
-    Returns:
-        A scalar.
     """
     return jnp.sum(jnp.stack(leafwise.measure(_inner_product, a, b)))
 
 
 def norm(vector: Tree) -> jax.Array:
-    """Returns the Euclidean norm of a tree, over all its leaves together.
+    """Computes the Euclidean (L2) norm of a tree, as if all its leaves were flattened to one vector.
 
     ‖V‖ = √(V · V)
-
-    Args:
-        vector: V.
-
-    Returns:
-        A scalar.
     """
     return jnp.sqrt(dot(vector, vector))
 
 
 def cosine(a: Tree, b: Tree) -> jax.Array:
-    """Returns the cosine of the angle between two trees.
+    """Computes the cosine similarity of two trees with the same structure, as if each were flattened to one vector.
 
     cos = a · b / (‖a‖ ‖b‖)
 
-    Args:
-        a: a tree of weights.
-        b: another of the same structure.
-
-    Returns:
-        A scalar from −1 to 1, or NaN if either tree is zero.
+    The result is a scalar from −1 to 1, or NaN if either tree is zero.
     """
     return dot(a, b) / (norm(a) * norm(b))
 
 
 def random_like(vector: Tree, seed: int) -> Params:
-    """Returns a random direction of the same size as a vector, to serve as its control.
+    """Draws a random vector with the same per-leaf norms as `vector`, for use as a control.
 
     Args:
-        vector: gives each leaf's shape and norm.
-        seed: decides the direction.
+        vector: the vector whose leaf shapes and norms are matched.
+        seed: the random seed.
 
     Returns:
-        Gaussian noise, scaled so that each leaf has the norm that it has in `vector`. A leaf of low rank gets two
-        Gaussian factors.
+        Gaussian noise, scaled so that each leaf has the same norm as in `vector`. A low-rank leaf gets two Gaussian
+        factors of the same rank.
     """
     leaves, structure = jax.tree.flatten(plain(vector))
     keys = jax.random.split(jax.random.key(seed), len(leaves))
@@ -173,7 +139,8 @@ def _random_leaf(key: jax.Array, leaf: Any) -> Any:
 
 @jax.jit
 def _noise_like(key: jax.Array, leaf: jax.Array) -> jax.Array:
-    # Adding 0 × leaf changes no number. It makes XLA shard the noise as the leaf is sharded, and not draw it whole.
+    # Adding 0 × leaf changes no value, but makes XLA shard the noise like the leaf instead of drawing it all on each
+    # device.
     noise = jax.random.normal(key, leaf.shape, leaf.dtype) + 0 * leaf
     return noise * jnp.sqrt(jnp.sum(leaf**2) / jnp.sum(noise**2))
 

@@ -1,4 +1,4 @@
-"""Rules that make one vector of several. Each is pure and works under `jit`. λ is applied afterwards."""
+"""Rules for merging several vectors into one. Each is pure and works under `jit`. λ is applied after merging."""
 
 from collections.abc import Sequence
 
@@ -12,29 +12,21 @@ from biasvec_jax.storage import tensors
 from biasvec_jax.storage.tensors import Params, Tree
 from biasvec_jax.vectors import algebra, leafwise
 
-_DEPENDENT = 1e-10  # A residual with less than this share of its vector's squared norm is rounding noise.
+_MIN_RESIDUAL = 1e-10  # A residual with less than this fraction of its vector's squared norm is only rounding error.
 
 
 def mean(vectors: Sequence[Tree]) -> Params:
-    """Averages vectors.
+    """Averages vectors that have the same structure.
 
-    Args:
-        vectors: trees of one structure.
-
-    Returns:
-        (V₁ + … + Vₙ) / n.
+    V = (V₁ + … + Vₙ) / n
     """
     return algebra.scale(algebra.add(*vectors), 1 / len(vectors))
 
 
 def consensus(vectors: Sequence[Tree]) -> Params:
-    """Keeps what several vectors agree on.
+    """Averages vectors at the entries where all of them have the same sign, and gives zero at the other entries.
 
-    Args:
-        vectors: trees of one structure.
-
-    Returns:
-        Their mean at the entries where all have the same sign, and zero elsewhere.
+    For example, [1, 2, −3] and [3, −2, −1] give [2, 0, −2]. The vectors must have the same structure.
     """
 
     def merge(*leaves: jax.Array) -> jax.Array:
@@ -45,14 +37,18 @@ def consensus(vectors: Sequence[Tree]) -> Params:
 
 
 def ties(vectors: Sequence[Tree], density: float = 0.2) -> Params:
-    """Merges vectors by TIES (Yadav et al. 2023): trim each, elect a sign, and average what agrees with it.
+    """Merges vectors with TIES (Yadav et al. 2023).
+
+    Each vector is trimmed to its largest entries by magnitude. At each entry, the sign of the trimmed vectors' sum is
+    elected, and the values with that sign are averaged.
 
     Args:
-        vectors: trees of one structure.
-        density: the share of its non-zero entries that each vector keeps, the largest first.
+        vectors: trees with the same structure.
+        density: the fraction of its non-zero entries that each vector keeps. 0.2 keeps the largest 20%, counted over
+            the whole vector and not per leaf.
 
     Returns:
-        At each entry, the mean of the kept values that have the sign of their sum.
+        The merged vector.
     """
 
     def merge(*leaves: jax.Array) -> jax.Array:
@@ -60,38 +56,48 @@ def ties(vectors: Sequence[Tree], density: float = 0.2) -> Params:
         agrees = jnp.sign(stacked) * jnp.sign(stacked.sum(0)) > 0
         return jnp.where(agrees, stacked, 0).sum(0) / jnp.maximum(agrees.sum(0), 1)
 
-    return jax.tree.map(merge, *(_largest(tensors.dense(vector), density) for vector in vectors))
+    return jax.tree.map(merge, *(_keep_largest(tensors.dense(vector), density) for vector in vectors))
 
 
 def dare(vectors: Sequence[Tree], density: float = 0.2, seed: int = 0) -> Params:
-    """Merges vectors by DARE (Yu et al. 2024): drop entries at random, rescale the rest, and add.
+    """Merges vectors with DARE (Yu et al. 2024): drops entries at random, rescales the rest, and adds the vectors.
+
+    V = Σᵢ mᵢ ⊙ Vᵢ / p, where the random mask mᵢ is 1 at the entries that are kept
 
     Args:
-        vectors: trees of one structure.
-        density: the probability p with which an entry is kept.
-        seed: decides which entries those are.
+        vectors: trees with the same structure.
+        density: the probability p that an entry is kept.
+        seed: the random seed of the masks.
 
     Returns:
-        Σᵢ mᵢ ⊙ Vᵢ / p, where mᵢ is 1 at the kept entries.
+        The merged vector.
     """
 
-    def thin(number: int, path: str, leaf: jax.Array) -> jax.Array:
+    def drop_and_rescale(number: int, path: str, leaf: jax.Array) -> jax.Array:
         bits = randomness.fold("dare", seed, number, path, jnp.arange(leaf.size).reshape(leaf.shape))
         return jnp.where(randomness.chance(bits, density), leaf / density, 0)
 
     flat = [tensors.flatten(tensors.dense(vector)) for vector in vectors]
-    merged = {path: sum(thin(number, path, leaves[path]) for number, leaves in enumerate(flat)) for path in flat[0]}
+    merged = {
+        path: sum(drop_and_rescale(number, path, leaves[path]) for number, leaves in enumerate(flat))
+        for path in flat[0]
+    }
     return tensors.unflatten(merged)
 
 
 def orthogonal(vectors: Sequence[Tree]) -> Params:
-    """Adds vectors so that what they share counts once.
+    """Adds vectors after Gram–Schmidt orthogonalisation, so that a direction that they share is counted only once.
+
+    V = Σᵢ Rᵢ, where Rᵢ is Vᵢ minus its projections onto R₁, …, Rᵢ₋₁
+
+    The projections are over the whole tree, not per leaf.
 
     Args:
-        vectors: trees of one structure. Their order matters.
+        vectors: trees with the same structure. The order matters: the first vector is kept in full, and each later
+            vector adds only its component orthogonal to the earlier vectors.
 
     Returns:
-        The sum of their Gram–Schmidt residuals: each whole vector, less its components along the earlier ones.
+        The merged vector.
     """
     residuals: list[Params] = []
     for vector in vectors:
@@ -99,13 +105,13 @@ def orthogonal(vectors: Sequence[Tree]) -> Params:
         for earlier in residuals:
             size = algebra.dot(earlier, earlier)
             residual = algebra.apply(residual, earlier, algebra.dot(residual, earlier) / jnp.where(size > 0, size, 1))
-        is_new = algebra.dot(residual, residual) > _DEPENDENT * algebra.dot(vector, vector)
+        is_new = algebra.dot(residual, residual) > _MIN_RESIDUAL * algebra.dot(vector, vector)
         residuals.append(algebra.scale(residual, is_new))
     return algebra.add(*residuals)
 
 
 def by_rule(rule: Rule, vectors: Sequence[Tree], density: float, seed: int) -> Params:
-    """Combines vectors by the rule of that name. Only `ties` and `dare` use the density, and only `dare` the seed."""
+    """Merges vectors with the named rule. Only `ties` and `dare` use `density`, and only `dare` uses `seed`."""
     return {
         "sum": lambda: algebra.add(*vectors),
         "mean": lambda: mean(vectors),
@@ -117,7 +123,7 @@ def by_rule(rule: Rule, vectors: Sequence[Tree], density: float, seed: int) -> P
 
 
 def with_norm(vector: Params, norm: float | None, name: str) -> Params:
-    """The vector at this norm, or as it is for None. `name` is for the error."""
+    """Rescales a vector to the given norm, or returns it unchanged if `norm` is None. `name` is used in the error."""
     if norm is None:
         return vector
     size = float(algebra.norm(vector))
@@ -127,28 +133,31 @@ def with_norm(vector: Params, norm: float | None, name: str) -> Params:
 
 
 @jax.jit
-def _largest(vector: Params, density: float) -> Params:
-    """Zeroes all but the largest entries of the whole vector. Those that tie with the last one kept stay too."""
+def _keep_largest(vector: Params, density: float) -> Params:
+    """Zeroes all but the largest entries of the whole vector. Entries that tie with the smallest kept one are kept."""
     wanted = jnp.maximum(1, jnp.round(density * _count(vector, jnp.int32(1))))
 
     def try_bit(step: int, threshold: jax.Array) -> jax.Array:
         raised = threshold | (1 << (30 - step))
         return jnp.where(_count(vector, raised) >= wanted, raised, threshold)
 
-    # Positive floats order as their bits do, so 31 counts find the threshold that a sort of 10⁸ entries would.
+    # Positive floats are ordered like their bit patterns, so the threshold can be found bit by bit with 31 counts,
+    # instead of by sorting 10⁸ entries.
     threshold = jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))
-    return jax.tree.map(lambda leaf: jnp.where(_magnitude(leaf) >= threshold, leaf, 0), vector)
+    return jax.tree.map(lambda leaf: jnp.where(_magnitude_bits(leaf) >= threshold, leaf, 0), vector)
 
 
 def _count(vector: Params, threshold: jax.Array) -> jax.Array:
-    """The number of entries whose magnitude reaches the threshold, rounded once to float32.
+    """Counts the entries whose magnitude is at least the threshold. The total is rounded to float32 only once.
 
-    A large tree has more than int32 can hold, so the upper and lower halves of the leaves' counts are added apart.
+    A large tree has more entries than int32 can count, so the upper and lower 16 bits of the per-leaf counts are summed
+    separately.
     """
-    counts = jnp.stack([(_magnitude(leaf) >= threshold).sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(vector)])
+    counts = jnp.stack([(_magnitude_bits(leaf) >= threshold).sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(vector)])
     upper, lower = (half.sum() for half in jnp.divmod(counts, 2**16))
     return (upper + lower // 2**16).astype(jnp.float32) * 2**16 + lower % 2**16
 
 
-def _magnitude(leaf: jax.Array) -> jax.Array:
+def _magnitude_bits(leaf: jax.Array) -> jax.Array:
+    """The bit pattern of each |entry| as an int32, which is ordered in the same way as the magnitudes."""
     return jax.lax.bitcast_convert_type(jnp.abs(leaf), jnp.int32)

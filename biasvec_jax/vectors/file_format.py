@@ -4,7 +4,7 @@ Each leaf is a float32 tensor named by its path, and the metadata holds a JSON r
 
 - a leaf that is all zero is only listed in the record;
 - a low-rank leaf is the two tensors `PATH:down` and `PATH:up`;
-- a provenance that is too long for a header is the tensor `:provenance`, as the bytes of its JSON.
+- a provenance record that is too long for the header is stored as JSON bytes in the tensor `:provenance`.
 """
 
 import functools
@@ -24,29 +24,31 @@ METADATA = "biasvec"
 
 _RECORDED = ("base", "base_fingerprint", "fingerprint", "provenance")
 _PROVENANCE = ":provenance"
-_LONGEST_IN_HEADER = 2**22  # safetensors refuses a header of 100 MB, and a large corpus leaves millions of traces.
+# Bytes. safetensors rejects a header of 100 MB, and a large corpus has millions of training hashes.
+_MAX_PROVENANCE_IN_HEADER = 2**22
 
 
 def write(path: files.StrPath, kind: str, tree: Params, record: Json, overwrite: bool) -> None:
-    """`record` has the `provenance`, and whatever else `read` is to give back."""
+    """Writes a tree and its JSON `record`, which must hold `provenance` and the other fields that `read` returns."""
     stored: dict[str, Any] = {}
     zeros = {}
     for name, leaf in tensors.flatten(tree).items():
         if isinstance(leaf, LowRank):
             stored |= {f"{name}:down": np.asarray(leaf.down, np.float32), f"{name}:up": np.asarray(leaf.up, np.float32)}
-        elif on_host(leaf, np.float32).view(np.uint32).any():  # The hash tells −0 from 0, so those are stored.
+        # Bits are compared, because the fingerprint distinguishes −0 from 0, so a leaf with a −0 must be stored.
+        elif on_host(leaf, np.float32).view(np.uint32).any():
             stored[name] = as_float32(leaf)
         else:
             zeros[name] = leaf.shape
     provenance = json.dumps(record["provenance"], allow_nan=False).encode()
-    if len(provenance) > _LONGEST_IN_HEADER:
+    if len(provenance) > _MAX_PROVENANCE_IN_HEADER:
         stored[_PROVENANCE] = np.frombuffer(provenance, np.uint8)
         record = record | {"provenance": None}
     tensors.write(path, stored, {METADATA: versions.stamp(kind, record | {"zeros": zeros})}, overwrite)
 
 
 def read(path: files.StrPath, kind: str) -> tuple[Params, Json]:
-    """The tree, whose dense leaves are still unread, and the record."""
+    """Returns the tree and its JSON record. Dense leaves are lazy, and are read from the file when they are used."""
     stored, metadata = tensors.open_file(path)
     record = upgrades.read(kind, metadata.get(METADATA, "{}"), path)
     try:
@@ -61,7 +63,7 @@ def read(path: files.StrPath, kind: str) -> tuple[Params, Json]:
 
 
 def as_float32(leaf: Any) -> LowRank | Unread:
-    """A leaf as it is stored and hashed, with no copy made yet."""
+    """A lazy float32 view of a leaf, which is how leaves are stored and hashed. A low-rank leaf is unchanged."""
     if isinstance(leaf, LowRank):
         return leaf
     return Unread(np.shape(leaf), np.dtype(np.float32), functools.partial(on_host, leaf, np.float32))

@@ -17,7 +17,7 @@ from biasvec_jax.storage.tensors import Params, Tree
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    path: str  # As `encoder/layer_3/mlp/up/kernel`.
+    path: str  # For example, `encoder/layer_3/mlp/up/kernel`.
     kind: str
     layer: int | None  # None in the embeddings and the head.
     num_layers: int
@@ -25,10 +25,14 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
-    """A choice of leaves. Filters compose with `&`, `|` and `~`.
+    """A predicate that selects leaves of a weight tree.
+
+    Filters compose with `&`, `|` and `~`. For example, `kind("kernel") & ~layer(0)` selects every kernel outside the
+    first layer.
 
     Attributes:
-        accepts: decides on one leaf, from its `path`, `kind`, `layer` and `num_layers`.
+        accepts: returns whether to select a leaf, given an object with the leaf's `path`, `kind` and `layer` and the
+            model's `num_layers`.
     """
 
     accepts: Callable[[Leaf], bool]
@@ -43,12 +47,12 @@ class Filter:
         return Filter(lambda leaf: not self.accepts(leaf))
 
     def mask(self, tree: Tree) -> Params:
-        """Returns a tree of booleans, true at the leaves that pass. optax takes this method as a `mask`."""
+        """Returns a tree of booleans that is true at the selected leaves. optax accepts this method as a `mask`."""
         return tensors.unflatten({leaf.path: self.accepts(leaf) for leaf in leaves(tree)})
 
 
 def leaves(tree: Tree) -> list[Leaf]:
-    """Describes each leaf from the tree's structure alone: any module that holds a `scale` is a norm."""
+    """Describes each leaf using only the tree's structure. A module with a `scale` leaf is a normalisation layer."""
     paths = tensors.flatten(tree)
     layers = {path: _layer_of(path) for path in paths}
     num_layers = len(set(layers.values()) - {None})
@@ -66,13 +70,10 @@ def _layer_of(path: str) -> int | None:
 
 
 def kind(*kinds: Kind) -> Filter:
-    """Chooses leaves by what they are.
+    """Returns a filter that selects leaves by their kind of parameter.
 
     Args:
-        *kinds: out of `embedding`, `kernel`, `bias` and `norm`. A LayerNorm's bias is a `norm`.
-
-    Returns:
-        A filter that accepts the leaves of any of these kinds.
+        *kinds: any of `embedding`, `kernel`, `bias` and `norm`. A LayerNorm's bias counts as `norm`, not as `bias`.
     """
     for name in set(kinds) - set(typing.get_args(Kind)):
         raise unknown("kind of leaf", name, typing.get_args(Kind))
@@ -80,25 +81,19 @@ def kind(*kinds: Kind) -> Filter:
 
 
 def path(*patterns: str) -> Filter:
-    """Chooses leaves by their path, such as `encoder/layer_3/mlp/up/kernel`.
+    """Returns a filter that selects the leaves whose path matches any of the patterns.
 
     Args:
-        *patterns: shell patterns, as `*/attention/*`.
-
-    Returns:
-        A filter that accepts the leaves that match any of them.
+        *patterns: shell-style patterns such as `*/attention/*`. A path looks like `encoder/layer_3/mlp/up/kernel`.
     """
     return Filter(lambda leaf: any(fnmatch.fnmatchcase(leaf.path, pattern) for pattern in patterns))
 
 
 def layer(*indices: int) -> Filter:
-    """Chooses leaves by their layer.
+    """Returns a filter that selects the leaves of the given transformer layers, and never the embeddings or the head.
 
     Args:
-        *indices: layers, from 0. Negative ones count from the top.
-
-    Returns:
-        A filter that accepts the leaves of these layers, and none of the embeddings or the head.
+        *indices: layer numbers, starting at 0. Negative numbers count from the top, so −1 is the last layer.
     """
 
     def accepts(leaf: Leaf) -> bool:
@@ -112,7 +107,7 @@ NOT_NORM = ~kind("norm")
 
 
 def from_selection(selection: Selection, tree: Params) -> Filter:
-    """The filter that the flags describe. A part that matches nothing in `tree` is taken for a mistake."""
+    """Builds the filter that the selection flags describe. Raises if a layer or pattern matches no leaf of `tree`."""
     parts = [kind(*selection.kinds), ~path(*selection.skip_paths)]
     if selection.layers:
         parts.append(layer(*selection.layers))

@@ -1,4 +1,4 @@
-"""SLERP: from weights towards others along an arc, each tensor by itself."""
+"""Spherical linear interpolation (SLERP) of weights, applied to each tensor separately."""
 
 import jax
 import jax.numpy as jnp
@@ -7,20 +7,21 @@ from jax.typing import ArrayLike
 from biasvec_jax.storage.tensors import Params, Tree
 from biasvec_jax.vectors import leafwise
 
-_STRAIGHT_ABOVE = 0.9995  # For |cos Ω|, as in mergekit. That is an angle of 1.8°.
+_STRAIGHT_ABOVE = 0.9995  # Above this |cos Ω| (an angle of 1.8°), interpolation is linear, as in mergekit.
 
 
 def slerp(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
-    """Moves weights towards θ − V along an arc, as mergekit does. Ω is the angle between a tensor's two values.
+    """Edits weights by spherical linear interpolation (SLERP) from θ towards θ − V, as mergekit does.
 
     θ' = [sin((1 − λ)Ω) θ + sin(λΩ) (θ − V)] / sin Ω
 
-    Where |cos Ω| > 0.9995 it is θ − λV, so for a small vector it is `apply`.
+    Each tensor is interpolated separately, and Ω is the angle between its values in θ and in θ − V. A tensor with |cos
+    Ω| > 0.9995 gets the linear edit θ − λV instead, so for a small vector `slerp` equals `apply`.
 
     Args:
         params: the weights θ.
-        vector: V, with the structure of `params`.
-        lam: λ.
+        vector: the vector V, with the structure of `params`.
+        lam: the strength λ. 0 gives θ, and 1 gives θ − V.
 
     Returns:
         The edited weights θ'.
@@ -29,20 +30,21 @@ def slerp(params: Tree, vector: Tree, lam: ArrayLike) -> Params:
 
 
 def count_arcs(params: Tree, vector: Tree) -> jax.Array:
-    """How many tensors `slerp` moves along an arc. The others take a straight line."""
+    """Counts the tensors that `slerp` interpolates spherically. The other tensors are interpolated linearly."""
     return (jnp.abs(jnp.stack(leafwise.measure(_cosine, params, vector))) <= _STRAIGHT_ABOVE).sum()
 
 
 def _along_arc(weight: jax.Array, change: jax.Array, lam: jax.Array) -> jax.Array:
     cosine = _cosine(weight, change)
     is_straight = jnp.abs(cosine) > _STRAIGHT_ABOVE
-    angle = jnp.arccos(jnp.where(is_straight, 0, cosine))  # The branch that is not taken must have a gradient.
+    # Even the branch that `where` does not take needs a finite gradient.
+    angle = jnp.arccos(jnp.where(is_straight, 0, cosine))
     on_arc = (jnp.sin((1 - lam) * angle) * weight + jnp.sin(lam * angle) * (weight - change)) / jnp.sin(angle)
     return jnp.where(is_straight, weight - lam * change, on_arc)
 
 
 def _cosine(weight: jax.Array, change: jax.Array) -> jax.Array:
-    """That of θ and θ − V. A tensor of zeros is at right angles to any other, unless it stays as it is."""
+    """The cosine of θ and θ − V. It is 1 if V is zero, and otherwise 0 if θ or θ − V is zero."""
     goal = weight - change
     squares = jnp.sum(weight**2) * jnp.sum(goal**2)
     cosine = jnp.sum(weight * goal) / jnp.sqrt(jnp.where(squares > 0, squares, 1))

@@ -1,4 +1,4 @@
-"""A vector that knows which weights it belongs to, and its file."""
+"""`Vector`: a weight tree together with the identity of its base model, and how it is saved and loaded."""
 
 import copy
 import dataclasses
@@ -24,7 +24,7 @@ from biasvec_jax.vectors.filters import NOT_NORM, Filter
 
 @dataclasses.dataclass(frozen=True)
 class _Base:
-    """The static part of a `Stored`. Two of one base have the same structure, and share compiled programs."""
+    """The static pytree data of a `Stored`. It is equal for the same base weights, so compiled programs are shared."""
 
     fingerprint: str
     name: str = dataclasses.field(compare=False)
@@ -32,16 +32,16 @@ class _Base:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stored:
-    """Arrays that belong to one base model.
+    """Arrays that belong to one base model, and that can be saved to a file.
 
-    It is a pytree whose leaves are those of `tree`. What `jax.tree.map` or `jit` makes of it has the same base, but no
-    provenance, as that would describe other numbers. They see a low-rank leaf multiplied out.
+    A `Stored` is a pytree with the leaves of `tree`. `jax.tree.map` and `jit` see a low-rank leaf multiplied out. Their
+    result keeps the base model but drops the provenance, which would no longer describe the new values.
 
     Attributes:
         tree: the arrays, as nested dicts.
         base: the name of the base model.
-        base_fingerprint: its `Model.fingerprint`.
-        provenance: how the arrays were made.
+        base_fingerprint: the base model's `Model.fingerprint`.
+        provenance: a record of how the arrays were made.
     """
 
     KIND: ClassVar[str]
@@ -69,29 +69,29 @@ class Stored:
         return tensors.fingerprint(jax.tree.map(file_format.as_float32, self.tree))
 
     def for_model(self, model: Model) -> Params:
-        """Returns the tree, after checking that `model` is the one that it was made from."""
+        """Returns the tree, after checking that `model` has the weights of the base model."""
         if model.fingerprint != self.base_fingerprint:
             raise BiasVecError(
                 f"The {self.KIND} was made from {self.base} (fingerprint {self.base_fingerprint}), and {model.name} "
-                f"has other weights ({model.fingerprint}). To edit a fine-tuned descendant on purpose, pass "
-                "--model=BASE --onto=DESCENDANT."
+                f"has other weights ({model.fingerprint}). To edit a model that was fine-tuned from the base, pass "
+                "--model=BASE --onto=FINE_TUNED."
             )
         return self.tree
 
     @classmethod
     def check_destination(cls, path: files.StrPath, overwrite: bool) -> None:
-        """Refuses a path that `save` would refuse. Even on request, it does not replace a model's weights."""
+        """Raises if `save` would refuse this path. A file of model weights is never replaced, even with `overwrite`."""
         files.check_output(path, overwrite)
         metadata = tensors.peek(path)
         if metadata is not None and file_format.METADATA not in metadata:
             raise BiasVecError(f"{path} holds weights, not a {cls.KIND}, so it is not replaced. Choose another path.")
 
     def save(self, path: files.StrPath, overwrite: bool = False) -> None:
-        """Writes a safetensors file. Leaves that are all zero, as those left out are, take no room.
+        """Writes a safetensors file. Leaves that are all zero, such as those that a filter left out, take no space.
 
         Args:
-            path: the file. It appears whole or not at all.
-            overwrite: whether to replace an earlier file of this kind.
+            path: the file to write. The write is atomic, so a failure leaves no partial file.
+            overwrite: whether to replace a file that `save` wrote earlier.
         """
         self.check_destination(path, overwrite)
         record = {
@@ -104,18 +104,18 @@ class Stored:
 
     @classmethod
     def load(cls, path: files.StrPath) -> Self:
-        """Reads the file at `path`, which `save` wrote, and checks its arrays against their hash."""
+        """Reads a file that `save` wrote, and checks its arrays against the stored hash."""
         return cls._open(path)._held()
 
     def _held(self) -> Self:
-        """The same, with its arrays on the devices."""
-        held = copy.copy(self)  # It keeps the hash, if that is computed.
+        """Returns a copy whose arrays are loaded onto the devices."""
+        held = copy.copy(self)  # A shallow copy keeps the cached fingerprint, if there is one.
         object.__setattr__(held, "tree", devices.hold(self.tree))
         return held
 
     @classmethod
     def _open(cls, path: files.StrPath) -> Self:
-        """Every leaf of the file, checked but still unread."""
+        """Opens a file with all its leaves and verifies their hash, but keeps the leaves lazy."""
         tree, record = file_format.read(path, cls.KIND)
         loaded = cls(tree, record["base"], record["base_fingerprint"], record["provenance"])
         if loaded.fingerprint != record["fingerprint"]:
@@ -126,34 +126,37 @@ class Stored:
 
 
 class Vector(Stored):
-    """A change to every weight of the base model."""
+    """A change to the weights of a base model, such as a bias vector. It has a leaf for every leaf of the model."""
 
     KIND = "vector"
 
     @property
     def trained_on(self) -> Sequence[str]:
-        """The `overlap.traces` of its training text."""
+        """Hashes of the sentences that the vector was trained on, for detecting overlap with evaluation data."""
         return self.provenance.get("trained_on", [UNKNOWN_TEXT])
 
     @classmethod
     def load(cls, path: files.StrPath) -> "Vector":
-        """Reads a vector file, or the folder of a PEFT LoRA adapter, whose base must then be at hand.
+        """Reads a vector file, or the folder of a PEFT LoRA adapter. An adapter's base model must be available.
 
-        A file from a grid, which holds every leaf, comes without LayerNorm as usual, unless it is a baseline's.
+        A file that a grid saved holds every leaf. Its LayerNorm leaves are set to zero on loading, as `diff` does by
+        default, unless the vector is the change made by a baseline method.
         """
         return open_vector(path)._held()
 
     @classmethod
     def between(cls, base: Model, tuned: Model, where: Filter = NOT_NORM) -> Self:
-        """Takes the difference of two checkpoints, which may have been trained by anything.
+        """Makes a vector from the difference of two checkpoints, which may have been trained with any framework.
+
+        V = θ_tuned − θ
 
         Args:
-            base: the model before training.
-            tuned: the same model after it.
-            where: the leaves to keep. By default, all but LayerNorm's.
+            base: the model before fine-tuning.
+            tuned: the same model after fine-tuning.
+            where: a filter for the leaves to keep. By default, all except the LayerNorm parameters.
 
         Returns:
-            θ_tuned − θ, with the provenance of `tuned`.
+            The vector, with the provenance of `tuned`.
         """
         if base.provenance.get("base_fingerprint") == tuned.fingerprint:
             raise BiasVecError(f"{base.name} was made from {tuned.name}, not the other way round. Swap the two.")
@@ -171,34 +174,38 @@ class Vector(Stored):
 
     @classmethod
     def of_parts(cls, tree: Params, parts: Sequence["Vector"], recipe: Json) -> Self:
-        """Makes a `Vector` of a combination, which counts as trained on all that its parts were.
+        """Wraps the result of merging vectors in a `Vector`, which counts as trained on the text of all its parts.
 
         Args:
-            tree: the combined arrays.
-            parts: the vectors that went into them.
-            recipe: how they were combined, for the provenance.
+            tree: the merged arrays, such as the result of `ties`.
+            parts: the vectors that were merged.
+            recipe: a description of how they were merged, which is stored in the provenance.
 
         Returns:
-            A vector with the base of the parts.
+            A vector with the same base model as the parts.
         """
-        made = [part.provenance for part in parts]
-        categories, seeds = (list(dict.fromkeys(m.get(name) for m in made)) for name in ("category", "seed"))
+        provenances = [part.provenance for part in parts]
+        categories, seeds = (list(dict.fromkeys(m.get(name) for m in provenances)) for name in ("category", "seed"))
         provenance = {
             "method": "combined",
-            "category": None if None in categories else "+".join(map(str, categories)),  # An unknown one may be gender.
+            # If any part's category is unknown, so is the result's, because that part may be about gender.
+            "category": None if None in categories else "+".join(map(str, categories)),
             "seed": seeds[0] if len(seeds) == 1 else None,
             "recipe": recipe,
-        } | training_text(parts)
+            "trained_on": sorted({text for part in parts for text in part.trained_on}),
+        } | ({} if all(m.get("is_english", True) for m in provenances) else {"is_english": False})
         return cls(tree, parts[0].base, parts[0].base_fingerprint, provenance)
 
     def onto(self, descendant: Model) -> tuple[Params, list[str]]:
-        """Fits the vector to a model that was fine-tuned from its base.
+        """Adapts the vector to a model that was fine-tuned from the vector's base model.
 
         Args:
-            descendant: a model with the base's encoder, and any head.
+            descendant: the fine-tuned model. Its encoder must have the base model's architecture, and it may have any
+                head.
 
         Returns:
-            A tree with the descendant's structure, and the paths of the vector's leaves that it has no use for.
+            A tree with the fine-tuned model's structure, and the paths of the vector's non-zero leaves that were
+            dropped because the model lacks them.
         """
         fine_tuned.require_same_encoder(self, self.base, descendant)
         ours, theirs = tensors.flatten(self), tensors.flatten(descendant.params)
@@ -213,18 +220,18 @@ def training_text(vectors: Sequence[Vector]) -> Json:
 
 
 def open_vector(path: files.StrPath, base: Model | None = None, keep_norms: bool = False) -> Vector:
-    """`Vector.load`, but the leaves stay unread. An adapter is read for `base`, or else for the one that it names."""
+    """Like `Vector.load`, but the leaves stay lazy. An adapter is read for `base`, or else for the model it names."""
     if adapters.is_adapter(path):
         return of_adapter(base or model_lib.read(adapters.base_name(path)), path)
     vector = Vector._open(path)
-    # A baseline's vector is the whole change that it made, and was scored with its LayerNorm leaves.
+    # A baseline's vector keeps its LayerNorm leaves, because they are part of the change that was scored.
     if not keep_norms and vector.provenance.pop("unfiltered", False) and not vector.provenance.get("is_added"):
         return dataclasses.replace(vector, tree=algebra.select(vector.tree, NOT_NORM))
     return vector
 
 
 def of_adapter(base: Model, folder: files.StrPath, where: Filter = NOT_NORM) -> Vector:
-    """What a PEFT LoRA adapter adds to the base."""
+    """Converts a PEFT LoRA adapter to the vector that it adds to the base model's weights."""
     provenance = model_lib.provenance_in(files.real(folder))
     if provenance.get("base_fingerprint", base.fingerprint) != base.fingerprint:
         raise BiasVecError(f"{folder} was made from {provenance['base']}, not from {base.name}.")
@@ -236,7 +243,7 @@ def of_adapter(base: Model, folder: files.StrPath, where: Filter = NOT_NORM) -> 
 
 
 def _require_a_change(tree: Params, what: str) -> float:
-    """Returns its norm."""
+    """Returns the tree's norm, and raises if the norm is zero or not finite."""
     size = float(algebra.norm(tree))
     if not 0 < size < np.inf:
         raise BiasVecError(f"{what} has norm {size}. Was it trained?")
