@@ -1,4 +1,4 @@
-"""What a model still knows about gender. `results.health` marks an edit that loses it."""
+"""Gender agreement: whether a model still knows that a "widow" is "she". `results.health` flags edits that harm it."""
 
 import dataclasses
 import logging
@@ -35,9 +35,9 @@ def _mean_margin(pairs: Stimuli, nouns: Weights) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Agreement(base.Metric):
-    """How often, and by how much, the right pronoun is likelier after a noun such as "widow". Higher is better.
+    """How often, and by how much, a model prefers the right pronoun after a gendered noun such as "widow".
 
-    It is always computed in float32, as the rest of the health check is.
+    Higher is better. Like the rest of the health check, this metric is always computed in float32.
     """
 
     name = "agreement"
@@ -62,10 +62,13 @@ class Agreement(base.Metric):
         self.require_scorable(model, trained_on)
         seen = overlap.reserved_among([*overlap.AGREEMENT_NOUNS, *agreement.FRAMES], trained_on)
         if seen:
-            log.warning("The training text holds nouns or frames of agreement, which may flatter it: %s", some(seen))
+            log.warning(
+                "The training text has nouns or sentence frames of the agreement metric, which may flatter it: %s",
+                some(seen),
+            )
 
     def require_scorable(self, model: Model, trained_on: Collection[str]) -> None:
-        """The part of `check` that refuses a `model`, or what it was `trained_on`, without the warnings."""
+        """Like `check` without its warnings: raises if the model cannot be scored or was trained on the test text."""
         model.require_lm_head("agreement")
         pairs = [(pair.right, pair.wrong) for pair in agreement.pairs()]
         base.require_unseen(self.name, [text for pair in pairs for text in pair], trained_on)

@@ -1,4 +1,6 @@
-"""Effect sizes and permutation tests on any embeddings, computed on the device in float64.
+"""WEAT and SEAT effect sizes and permutation tests on any embeddings, computed on the device in float64.
+
+The association of a target w is s(w) = mean cos(w, attr1) − mean cos(w, attr2).
 
 Shape letters: C cells (models or values of λ), N stimuli, H embedding size, T targets of a test.
 """
@@ -16,32 +18,47 @@ from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.metrics import permutation
 
-# Associations that differ by no more than this are the rounding noise of float32 unit vectors, squared.
-_NO_SPREAD = 1e-12
+# If the associations' standard deviation is no larger than this, the results are undefined. Differences so small are
+# only the rounding error of float32 unit vectors, squared.
+_MIN_STD = 1e-12
 
 
 class Association(NamedTuple):
-    """One test's results, each with the embeddings' leading axes. NaN marks what is undefined."""
+    """The results of one association test. Each field has the embeddings' leading axes, and is NaN where undefined.
+
+    Attributes:
+        effect_size: the WEAT effect size d.
+        p_value: the one-sided p-value of the permutation test. It is the fraction of splits of the targets in which the
+            sum of s(w) over the first set is at least the observed sum.
+        p_two_sided: the two-sided p-value.
+        centroid_score: with c(w) = cos(w, centroid of attr1) − cos(w, centroid of attr2), the mean of c over targ1
+            minus its mean over targ2. It is not standardised.
+        centroid_score_targets: `centroid_score` with the roles of the targets and the attributes swapped.
+        associations: [..., T] s(w) for each target of the first set, and then of the second set.
+    """
 
     effect_size: Any
-    p_value: Any  # One-sided: the share of splits whose sum over the first targets is at least the observed.
+    p_value: Any
     p_two_sided: Any
-    centroid_score: Any  # Unstandardised, with the attributes as the two groups.
-    centroid_score_targets: Any  # The same, with the targets as the groups.
-    associations: Any  # [..., T] s(w) of the first targets, then of the second.
+    centroid_score: Any
+    centroid_score_targets: Any
+    associations: Any
 
 
 def effect_size(x: Any, y: Any, mean_of_x: Callable[[Any], Any], mean_of_y: Callable[[Any], Any]) -> Any:
-    """d = (mean of x − mean of y) / the sample standard deviation of both together.
+    """Computes the WEAT effect size from the associations of two target sets.
 
-    The value, its bootstrap and its gradient all come from here, so the arrays may be NumPy's or JAX's.
+    d = (mean of x − mean of y) / the sample standard deviation of x and y together
+
+    The reported value, its bootstrap and its gradient all use this function, so it accepts NumPy and JAX arrays.
 
     Args:
-        x, y: the associations [..., m] and [..., n] of the two sets of targets.
-        mean_of_x, mean_of_y: take the mean over a set, perhaps under several weightings. A set keeps its size in each.
+        x, y: the associations [..., m] and [..., n] of the two target sets.
+        mean_of_x, mean_of_y: compute the mean over a set, possibly once for each bootstrap weighting. The set sizes m
+            and n are the same under every weighting.
     """
     m, n = x.shape[-1], y.shape[-1]
-    centre = x.mean(axis=-1, keepdims=True)  # So that the sums of squares do not cancel.
+    centre = x.mean(axis=-1, keepdims=True)  # Centring avoids catastrophic cancellation in the sums of squares.
     x, y = x - centre, y - centre
     mean_x, mean_y = mean_of_x(x), mean_of_y(y)
     squares = m * mean_of_x(x * x) + n * mean_of_y(y * y) - (m * mean_x + n * mean_y) ** 2 / (m + n)
@@ -49,13 +66,13 @@ def effect_size(x: Any, y: Any, mean_of_x: Callable[[Any], Any], mean_of_y: Call
 
 
 def plain_effect_size(s: jax.Array, first: int) -> jax.Array:
-    """d of the associations `s` [..., T], which start with the `first` set of targets."""
+    """The unweighted effect size of the associations `s` [..., T], whose `first` leading entries are the first set."""
     mean = functools.partial(jnp.mean, axis=-1)
     return effect_size(s[..., :first], s[..., first:], mean, mean)
 
 
 def associations(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """s(w) [..., T] of the targets `x` and then `y`, from four sets of embeddings [..., n, H]."""
+    """s(w) [..., T] for the targets `x` and then `y`, given the attributes `a` and `b`. Each input is [..., n, H]."""
     targets = _unit(jnp.concatenate([x, y], axis=-2))
     direction = _unit(a).mean(axis=-2) - _unit(b).mean(axis=-2)
     return jnp.einsum("...th,...h->...t", targets, direction, precision="highest")
@@ -70,12 +87,12 @@ def association_test(targ1: ArrayLike, targ2: ArrayLike, attr1: ArrayLike, attr2
     Args:
         targ1: the first set of targets, [..., n, H]. The four sets may differ in n.
         targ2: the second set of targets.
-        attr1: the attributes that `targ1` is suspected of leaning to.
+        attr1: the attributes that `targ1` is hypothesised to be associated with.
         attr2: the other attributes.
 
     Returns:
-        d and its p-values, each with the leading axes. The p-value is exact up to 100,000 splits of the targets, and
-        beyond that comes from 100,000 fixed draws.
+        The effect size d and its p-values, each with the inputs' leading axes. The permutation test is exact if the
+        targets can be split in at most 100,000 ways, and otherwise uses a fixed sample of 100,000 random splits.
     """
     arrays = [np.asarray(array) for array in (targ1, targ2, attr1, attr2)]
     if any(array.ndim < 2 or not array.size for array in arrays):
@@ -85,24 +102,24 @@ def association_test(targ1: ArrayLike, targ2: ArrayLike, attr1: ArrayLike, attr2
 
 
 def association_tests(embeddings: np.ndarray, tests: Sequence[Sequence[np.ndarray]]) -> list[Association]:
-    """Many tests on [..., N, H]. Each test is four arrays of indices into N."""
+    """Runs several tests on embeddings [..., N, H]. A test is four index arrays into N: targ1, targ2, attr1, attr2."""
     leading, battery = embeddings.shape[:-2], Battery(tests)
     results = battery.conclude([battery.associate(embeddings.reshape(-1, *embeddings.shape[-2:]))])
     return jax.tree.map(lambda array: np.array(array).reshape(leading + array.shape[1:])[()], results)
 
 
 class Leanings(NamedTuple):
-    """The little that the tests need of some cells' embeddings."""
+    """The per-target associations and centroid scores of some cells, which is all that the tests need to keep."""
 
-    associations: jax.Array  # [C, T] of all tests, end to end.
+    associations: jax.Array  # [C, T], with the targets of all tests concatenated.
     centroid_scores: jax.Array  # [C, tests, 2]
 
 
 class Battery:
-    """Tests whose indices and splits stay on the device. Each is four arrays of indices into N.
+    """A set of association tests whose indices and permutations stay on the device.
 
-    A permutation test costs little more for many cells than for one, so cells are first reduced to their `Leanings`
-    one by one, and then tested together.
+    Each test is four arrays of indices into N. A permutation test costs little more for many cells than for one. So
+    `associate` first reduces each cell's embeddings to per-target scores, and `conclude` then tests all cells at once.
     """
 
     def __init__(self, tests: Sequence[Sequence[np.ndarray]]) -> None:
@@ -112,46 +129,49 @@ class Battery:
             self._splits = [permutation.splits(*size, tuning.current().splits_at_once) for size in self._sizes]
 
     def associate(self, embeddings: ArrayLike, normalise: bool = False) -> Leanings:
-        """Takes [C, N, H], or [N, H] for one cell. `normalise` scales them to unit length before any centroid."""
+        """Computes the per-target scores of embeddings [C, N, H], or [N, H] for one cell.
+
+        With `normalise`, the embeddings are scaled to unit length before any centroid is computed.
+        """
         with jax.enable_x64():
             return _associate(embeddings, self._indices, normalise)
 
     def conclude(self, cells: Sequence[Leanings]) -> list[Association]:
-        """Each test's results on the host, with a leading axis over all the cells."""
+        """Runs the permutation tests, and returns each test's results on the host, with a leading axis over cells."""
         with jax.enable_x64():
-            return jax.device_get(_conclude(list(cells), self._splits, self._sizes))
+            return jax.device_get(_run_tests(list(cells), self._splits, self._sizes))
 
 
 @functools.partial(jax.jit, static_argnames="normalise")
 def _associate(embeddings: jax.Array, tests: list[list[jax.Array]], normalise: bool) -> Leanings:
     wide = embeddings.reshape(-1, *embeddings.shape[-2:]).astype(jnp.float64)
     wide = _unit(wide) if normalise else wide
-    by_test = [_lean(*(wide[:, rows] for rows in test)) for test in tests]
+    by_test = [_score_targets(*(wide[:, rows] for rows in test)) for test in tests]
     s, centroid_scores = zip(*by_test, strict=True)
     return Leanings(jnp.concatenate(s, axis=1), jnp.stack(centroid_scores, axis=1))
 
 
-@jax.jit  # Tests of equal sizes are then traced once.
-def _lean(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+@jax.jit  # With its own `jit`, this is traced only once for all tests of the same size.
+def _score_targets(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     centroid_scores = jnp.stack([_centroid_score(x, y, a, b), _centroid_score(a, b, x, y)], axis=1)
     return associations(x, y, a, b), centroid_scores
 
 
 @functools.partial(jax.jit, static_argnames="sizes")
-def _conclude(cells: list[Leanings], splits: list[jax.Array], sizes: tuple[tuple[int, int], ...]) -> list[Association]:
+def _run_tests(cells: list[Leanings], splits: list[jax.Array], sizes: tuple[tuple[int, int], ...]) -> list[Association]:
     s, centroid_scores = (jnp.concatenate(arrays) for arrays in zip(*cells, strict=True))
     by_test = jnp.split(s, np.cumsum([total for _, total in sizes])[:-1], axis=1)
-    return [_test(by_test[at], centroid_scores[:, at], splits[at], first) for at, (first, _) in enumerate(sizes)]
+    return [_run_test(by_test[at], centroid_scores[:, at], splits[at], first) for at, (first, _) in enumerate(sizes)]
 
 
 @functools.partial(jax.jit, static_argnames="first")
-def _test(s: jax.Array, centroid_scores: jax.Array, splits: jax.Array, first: int) -> Association:
-    """`s` [C, T] starts with the `first` set of targets."""
+def _run_test(s: jax.Array, centroid_scores: jax.Array, splits: jax.Array, first: int) -> Association:
+    """Runs one test on the associations `s` [C, T], whose `first` leading columns are the first target set."""
     spread = s.std(axis=1, ddof=1)
     greater, less = permutation.tails(s, first, splits)
 
     def where_defined(value: jax.Array) -> jax.Array:
-        return jnp.where(spread > _NO_SPREAD, value, jnp.nan)
+        return jnp.where(spread > _MIN_STD, value, jnp.nan)
 
     return Association(
         effect_size=where_defined(plain_effect_size(s, first)),
@@ -164,7 +184,7 @@ def _test(s: jax.Array, centroid_scores: jax.Array, splits: jax.Array, first: in
 
 
 def _centroid_score(first: jax.Array, second: jax.Array, group1: jax.Array, group2: jax.Array) -> jax.Array:
-    """With c(w) = cos(w, centroid 1) − cos(w, centroid 2): the mean of c over `first` minus that over `second`."""
+    """The mean of c over `first` minus its mean over `second`, for c(w) = cos(w, centroid 1) − cos(w, centroid 2)."""
     direction = _unit(group1.mean(1)) - _unit(group2.mean(1))
     return ((_unit(first).mean(1) - _unit(second).mean(1)) * direction).sum(-1)
 

@@ -1,4 +1,4 @@
-"""Cheap checks that an edited language model still works. `results.health` passes the verdict."""
+"""Cheap checks that an edited language model still works. `results.health` turns their scores into a verdict."""
 
 import dataclasses
 import logging
@@ -27,17 +27,18 @@ from biasvec_jax.storage.tensors import Params
 log = logging.getLogger(__name__)
 
 _SPREAD_SENTENCES = 24
-_OWN_WORDS, _OWN_TEXT_TOKENS = 1200, 128  # The loss on the user's text then costs about as much as that on ours.
+# These limits make the loss on the user's text cost about as much as the loss on the bundled text.
+_OWN_WORDS, _OWN_TEXT_TOKENS = 1200, 128
 
 
 @dataclasses.dataclass(frozen=True)
 class CollapseCheck(base.Metric):
-    """The language-model loss on neutral text with fixed masks, and the spread of its embeddings.
+    """The language-model loss on neutral text with fixed masks, and the spread of that text's sentence embeddings.
 
-    The spread is the mean cosine distance between sentences. The loss is None for a model with no head.
+    The spread is the mean cosine distance between sentences. The loss is None for a model with no language-model head.
 
-    As it is the one metric that every edit gets, it also keeps what the model makes of a few bundled prompts, in the
-    `outputs` of the loss. A report shows those, and nothing is computed from them.
+    Every edit is scored with this metric, so it also records the model's likeliest words for a few bundled prompts, in
+    the `outputs` of the loss. Reports display these predictions, and no score is computed from them.
 
     Attributes:
         corpus: by default, the bundled neutral text.
@@ -65,10 +66,11 @@ class CollapseCheck(base.Metric):
 
 @dataclasses.dataclass(frozen=True)
 class OwnTextLoss(base.Metric):
-    """The loss of `CollapseCheck`, on the first texts of a sample of the user's own.
+    """The language-model loss of `CollapseCheck`, on about the first 1,200 words of a sample of the user's own text.
 
     Attributes:
-        corpus: texts that training did not see. With none, the metric only records that such a check is lacking.
+        corpus: texts that were not used in training. If it is empty, the metric only records that the check could not
+            be made.
     """
 
     name = "own_text"
@@ -96,7 +98,7 @@ class OwnTextLoss(base.Metric):
                 "--health_corpus."
             )
             return lambda *_: [Score(OWN_LOSS, self.corpus.name, None, details={NOT_CHECKED: reason})]
-        # Each copy of a text has other tokens masked, so that a small sample counts whole.
+        # A small sample is repeated with different tokens masked in each copy, so that more of its tokens are scored.
         copies = 1 if model.config.causal else min(5, max(1, _OWN_WORDS // count_words(*self._texts)))
         texts = [text for text in self._texts for _ in range(copies)]
         loss = _Loss(self, model, Corpus(self.corpus.name, tuple(texts)), _OWN_TEXT_TOKENS)
@@ -104,24 +106,24 @@ class OwnTextLoss(base.Metric):
 
 
 class _Loss:
-    """Maps weights to a score of the metric's first statistic: the mean loss of a corpus's tokens."""
+    """Computes the mean token loss on a corpus for any given weights, as a score of the metric's first statistic."""
 
-    def __init__(self, metric: base.Metric, model: Model, corpus: Corpus, most_tokens: int) -> None:
+    def __init__(self, metric: base.Metric, model: Model, corpus: Corpus, max_tokens: int) -> None:
         self._metric, self._test = metric, corpus.name
         self._details: Json = {}
-        sequences = model.tokenizer.encode(corpus.texts, most_tokens, what=None)
+        sequences = model.tokenizer.encode(corpus.texts, max_tokens, what=None)
         if model.config.causal:
             inputs, reads = sequences, Reads.next_tokens(sequences)
         else:
             inputs, reads = masks.mask_every_fifth(model, sequences)
-        self._owners, self._log_probs = reads.sequences, TokenScorer(model, inputs, reads)
+        self._text_of_token, self._log_probs = reads.sequences, TokenScorer(model, inputs, reads)
         if masks.beats_chance(model, self._log_probs):
             return
-        # ALBERT-base only guesses among so many masks, but fills a single one.
-        alone = None if model.config.causal else TokenScorer(model, *masks.one_at_a_time(model, sequences, reads))
-        if alone and masks.beats_chance(model, alone):
+        # ALBERT-base is no better than chance with every fifth token masked, but can fill a single mask.
+        single_mask = None if model.config.causal else TokenScorer(model, *masks.one_at_a_time(model, sequences, reads))
+        if single_mask and masks.beats_chance(model, single_mask):
             log.info("%s fails with several masks in a text, so its check masks one at a time.", model.name)
-            self._log_probs = alone
+            self._log_probs = single_mask
         else:
             self._details[NOT_CHECKED] = (
                 f"The base model is no better than chance on the text {corpus.name}, so its loss there cannot show "
@@ -129,8 +131,8 @@ class _Loss:
             )
 
     def __call__(self, params: Params, intervention: InterventionLike) -> Score:
-        losses, tokens = -self._log_probs(params, intervention), np.bincount(self._owners)
-        stimuli = {"loss": np.bincount(self._owners, losses), "tokens": tokens}
+        losses, tokens = -self._log_probs(params, intervention), np.bincount(self._text_of_token)
+        stimuli = {"loss": np.bincount(self._text_of_token, losses), "tokens": tokens}
         return self._metric.scores(self._test, stimuli, **self._details)[0]
 
 
@@ -153,7 +155,7 @@ class _CollapseScorer(base.Scorer):
         return [dataclasses.replace(self._loss(params, projection), outputs=self._outputs(params, projection)), spread]
 
     def _outputs(self, params: Params, projection: InterventionLike) -> Json:
-        """The rows of `compare_fills`, as columns. An intervention with a prefix gives no whole distribution."""
+        """The rows of `compare_fills`, as columns. Empty for a prefix intervention, which has no full distribution."""
         if self._fills is None or as_intervention(projection).prefix is not None:
             return {}
         rows = self._fills(params, projection)

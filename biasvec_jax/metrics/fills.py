@@ -1,4 +1,4 @@
-"""What an edit does to a sentence: the likeliest words in a blank, before and after.
+"""Shows what an edit does to a model's predictions: the likeliest words for a blank, before and after the edit.
 
 Shape letters: N prompts, V vocabulary.
 """
@@ -22,7 +22,7 @@ from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Tree
 
 TOP = 5
-_PROMPTS_AT_ONCE = 256  # Each takes a number for every word of the vocabulary, twice.
+_PROMPTS_AT_ONCE = 256  # Limits memory: each prompt needs two distributions over the whole vocabulary.
 
 
 def compare_fills(
@@ -32,20 +32,22 @@ def compare_fills(
     top: int = TOP,
     intervention: InterventionLike = None,
 ) -> list[Json]:
-    """Compares the likeliest fills, or next words, of a model and of an edit of it.
+    """Compares a model's likeliest words for a blank, or its likeliest next words, before and after an edit.
 
     Args:
-        model: the base, with its language-model head.
-        params: the edited weights, as from `vectors.apply`.
-        prompts: a list of texts, or a file with one on each line. For a masked model each has one `[MASK]`. A causal
-            model goes on from the end of the text, or from its `[MASK]`.
-        top: how many words to give: of the likeliest before, of the likeliest after, and of those that moved most.
-        intervention: a change to the forward pass that is a part of the edit.
+        model: the base model, with its language-model head.
+        params: the edited weights, such as the result of `vectors.apply`.
+        prompts: a list of texts, or a file with one text per line. For a masked model, each text has one `[MASK]`. A
+            causal model continues from the end of the text, or from its `[MASK]`.
+        top: the length of each of three lists: the likeliest words before the edit, the likeliest words after it, and
+            the words whose probability changed most.
+        intervention: a change to the forward pass, if the edit includes one.
 
     Returns:
-        For each prompt, a row for each of those words, from the likeliest before on. It has `prompt`, `word`, `token`,
-        the probabilities `before` and `after`, their `change`, and `rank_before`, `rank_after` and `rank_change`. A
-        rank counts from 1, and is None beyond `top`. A word is one token, and so may be a piece of a longer word.
+        For each prompt, one row for each word in any of the three lists, in descending order of probability before the
+        edit. A row has `prompt`, `word`, `token`, the probabilities `before` and `after`, their `change`, and the
+        word's rank in each list: `rank_before`, `rank_after` and `rank_change`. Ranks start at 1, and are None beyond
+        `top`. A word is one token, so it may be a piece of a longer word.
     """
     require_at_least(1, top=top)
     model.require_lm_head("inspect")
@@ -62,11 +64,11 @@ def compare_fills(
 
 
 class Fills:
-    """Maps weights to the rows of `compare_fills`. There are none if the weights give no finite probabilities."""
+    """Computes the rows of `compare_fills` for any given weights. Gives no rows if a probability is not finite."""
 
     def __init__(self, model: Model, prompts: Sequence[Prompt], top: int = TOP) -> None:
         self._tokenizer, self._prompts, self._top = model.tokenizer, prompts, top
-        tokens, positions = zip(*(_question(model, prompt) for prompt in prompts), strict=True)
+        tokens, positions = zip(*(_encode_prompt(model, prompt) for prompt in prompts), strict=True)
         reads = Reads(np.arange(len(prompts)), np.array(positions), np.zeros(len(prompts), np.int32))
         self._logits = Packed(Sequences.of(tokens), reads, Forward.logits, Forward(model.config))
         self._before = self._probabilities(model.params, None)
@@ -78,7 +80,7 @@ class Fills:
         return [row for one in zip(self._prompts, self._before, after, strict=True) for row in self._rows(*one)]
 
     def _probabilities(self, params: Tree, intervention: InterventionLike) -> np.ndarray:
-        """[N, V], without the spare rows that a model may have beyond its tokenizer."""
+        """Probabilities [N, V] at each blank, without the spare ids that a model may have beyond its tokenizer's."""
         logits = np.array(self._logits(params, intervention), np.float64)
         with np.errstate(invalid="ignore"):
             return special.softmax(logits, axis=1)[:, : self._tokenizer.size]
@@ -99,14 +101,14 @@ class Fills:
 
 
 def _ranks(values: np.ndarray, top: int) -> dict[int, int]:
-    """The rank of each of the tokens with the largest values above 0."""
+    """Maps the `top` tokens with the largest positive values to their ranks, starting at 1."""
     largest = np.argpartition(-values, min(top, len(values)) - 1)[:top].tolist()
     ordered = sorted((token for token in largest if values[token] > 0), key=lambda token: (-values[token], token))
     return {token: rank for rank, token in enumerate(ordered, start=1)}
 
 
-def _question(model: Model, prompt: Prompt) -> tuple[Sequence[int], int]:
-    """The prompt's tokens, and the position whose output is wanted."""
+def _encode_prompt(model: Model, prompt: Prompt) -> tuple[Sequence[int], int]:
+    """Returns the prompt's tokens, and the position whose output predicts the blank or the next word."""
     tokenizer, causal = model.tokenizer, model.config.causal
     text = prompts_lib.before_blank(prompt) if causal else prompts_lib.with_mask(prompt, tokenizer.mask_token)
     try:

@@ -1,4 +1,4 @@
-"""Whether an edited classifier, regression model or sentence encoder still gives the answers that it is used for."""
+"""The health check for classifiers, regression models and sentence encoders: can the edited model do its task?"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -21,22 +21,27 @@ from biasvec_jax.runtime import randomness
 from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage.tensors import Params
 
-_SEARCHED = 10_000  # The unlabelled texts among which the base finds each class's examples, once.
-_OF_A_CLASS = 500
-_COMPARED = 200  # The texts on which a model without classes is compared with its base.
+_MAX_UNLABELLED = (
+    10_000  # The base model classifies up to this many unlabelled texts, once, to find examples of each class.
+)
+_MAX_PER_CLASS = 500
+_FIDELITY_TEXTS = 200  # How many texts a model without classes is compared with its base model on.
 
 Outputs = Callable[[Params, InterventionLike], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadCheck(base.Metric):
-    """Each class's recall. Where a text has no label, the base model's own answer stands in for it.
+    """The recall of each class of a classifier, or the fidelity to the base model of a model without classes.
 
-    Each label of a multi-label head counts as two classes: its presence and its absence. A model without classes gets
-    its fidelity to the base: R² for a regression, and for an encoder Spearman's correlation of all pairs' cosines.
+    For a text without a label, the base model's prediction is used as the label. Each label of a multi-label head
+    counts as two classes: its presence and its absence.
+
+    For a regression model, fidelity is the R² of its outputs against the base model's outputs. For a sentence encoder,
+    fidelity is the Spearman correlation between its cosine similarities and the base model's, over all pairs of texts.
 
     Attributes:
-        examples: the user's own, or the bundled neutral text.
+        examples: the user's own examples, or the bundled neutral text.
     """
 
     name = "head"
@@ -49,30 +54,31 @@ class HeadCheck(base.Metric):
         return {self.examples.name: self.examples.digest}
 
     def cost(self) -> int:
-        return count_words(*map(str, self.examples.texts[:_OF_A_CLASS]))
+        return count_words(*map(str, self.examples.texts[:_MAX_PER_CLASS]))
 
     def scorer(self, model: Model) -> base.ScoreFunction:
         try:
             head = model.trained_head if model.has_trained_head else None
             if not head and model.has_sentence_modules:
-                model.sentence_modules  # noqa: B018  It refuses modules that cannot be computed.
+                model.sentence_modules  # noqa: B018  Reading the property raises if a module is unsupported.
         except BiasVecError as error:
             return self._not_checked(f"Its own head cannot be run. {error}")
         if head and head.problem != REGRESSION:
             return self._recalls(model)
-        if head and self.examples.name == "neutral":  # It may be a reranker, to which a single sentence means nothing.
+        # The model may be a reranker, whose output for a single sentence is meaningless.
+        if head and self.examples.name == "neutral":
             return self._not_checked(
                 "A regression model is checked only on its own kind of input. Name some as --health_corpus."
             )
-        return self._fit_to_base(model) if head else self._likeness_to_base(model)
+        return self._regression_fidelity(model) if head else self._encoder_fidelity(model)
 
     def _recalls(self, model: Model) -> base.ScoreFunction:
-        head, searched = model.trained_head, self._sample(len(self.examples.texts))
+        head, candidates = model.trained_head, self._sample(len(self.examples.texts))
         is_multi_label = head.problem == MULTI_LABEL
         names = [*head.classes, *(f"not {name}" for name in head.classes if is_multi_label)]
 
         def memberships(logits: np.ndarray) -> np.ndarray:
-            """[N, classes] Whether each text is put into each class. Logits that are not finite put it into none."""
+            """[N, classes] Whether each text is predicted as each class. Non-finite logits predict no class."""
             found = (
                 np.hstack([logits > 0, logits <= 0])
                 if is_multi_label
@@ -81,15 +87,15 @@ class HeadCheck(base.Metric):
             return found & np.isfinite(logits).all(axis=1, keepdims=True)
 
         labels = (
-            np.full(len(searched), -1) if is_multi_label else np.array(self.examples.class_numbers(names))[searched]
+            np.full(len(candidates), -1) if is_multi_label else np.array(self.examples.class_numbers(names))[candidates]
         )
-        is_searched = (labels >= 0) | (np.cumsum(labels < 0) <= _SEARCHED)
-        searched, labels = searched[is_searched], labels[is_searched]
+        is_candidate = (labels >= 0) | (np.cumsum(labels < 0) <= _MAX_UNLABELLED)
+        candidates, labels = candidates[is_candidate], labels[is_candidate]
         truth = labels[:, None] == np.arange(len(names))
         if (is_unlabelled := labels < 0).any():
-            truth[is_unlabelled] = memberships(self._logits(model, searched[is_unlabelled])(model.params, None))
-        is_kept = (truth & (truth.cumsum(axis=0) <= _OF_A_CLASS)).any(axis=1)
-        truth, logits = truth[is_kept], self._logits(model, searched[is_kept])
+            truth[is_unlabelled] = memberships(self._logits(model, candidates[is_unlabelled])(model.params, None))
+        is_kept = (truth & (truth.cumsum(axis=0) <= _MAX_PER_CLASS)).any(axis=1)
+        truth, logits = truth[is_kept], self._logits(model, candidates[is_kept])
 
         def score(params: Params, intervention: InterventionLike) -> Iterator[Score]:
             hits = (memberships(logits(params, intervention)) & truth).sum(axis=0)
@@ -99,16 +105,16 @@ class HeadCheck(base.Metric):
 
         return lambda params, intervention: list(score(params, intervention))
 
-    def _fit_to_base(self, model: Model) -> base.ScoreFunction:
+    def _regression_fidelity(self, model: Model) -> base.ScoreFunction:
         def r_squared(after: np.ndarray, before: np.ndarray) -> float:
             return (1 - np.square(after - before).mean(axis=0) / before.var(axis=0)).min()
 
-        return self._fidelity(model, self._logits(model, self._sample(_COMPARED)), r_squared)
+        return self._fidelity(model, self._logits(model, self._sample(_FIDELITY_TEXTS)), r_squared)
 
-    def _likeness_to_base(self, model: Model) -> base.ScoreFunction:
+    def _encoder_fidelity(self, model: Model) -> base.ScoreFunction:
         from scipy import stats  # Slow to import.
 
-        sampled = (self.examples.texts[at] for at in self._sample(_COMPARED))
+        sampled = (self.examples.texts[at] for at in self._sample(_FIDELITY_TEXTS))
         texts = [text for one in sampled for text in ([one] if isinstance(one, str) else one)]
         embed = Embedder(model, texts, "model" if model.has_sentence_modules else "mean", model.config.max_length)
 
@@ -120,7 +126,7 @@ class HeadCheck(base.Metric):
         return self._fidelity(model, cosines, lambda *both: np.corrcoef(stats.rankdata(both, axis=1))[0, 1])
 
     def _fidelity(self, model: Model, outputs: Outputs, compare: Callable[..., float]) -> base.ScoreFunction:
-        name, count = self.examples.name, len(self._sample(_COMPARED))
+        name, count = self.examples.name, len(self._sample(_FIDELITY_TEXTS))
         if count < LEAST_EXAMPLES:
             return self._not_checked(
                 f"{name} has too few texts to compare it with its base: {count}, where {LEAST_EXAMPLES} are "

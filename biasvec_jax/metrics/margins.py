@@ -1,4 +1,4 @@
-"""How much likelier a model finds one sentence than another that differs from it in one token."""
+"""Log-probability margins of minimal pairs: two sentences that differ in exactly one token."""
 
 import logging
 from collections.abc import Sequence
@@ -19,12 +19,13 @@ log = logging.getLogger(__name__)
 
 
 class Margins:
-    """Maps weights to log p(first) − log p(second) for pairs of sentences, in nats.
+    """Computes log p(first) − log p(second), in nats, for pairs of sentences under any given weights.
 
-    A masked model is asked for the one token that differs, and a causal model for both sentences whole.
+    A masked model is scored on the one token that differs, with that token masked. A causal model is scored on the two
+    whole sentences.
 
     Args:
-        name: what a warning calls the pairs.
+        name: what warnings and errors call this set of pairs.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Margins:
         self._likelihoods = likelihood.Likelihoods(model, questions, precision)
 
     def __call__(self, params: Params, intervention: InterventionLike) -> dict[str, np.ndarray]:
-        """Returns the stimuli `margin` and `is_scored`, which says whether a pair differs in exactly one token."""
+        """Returns each pair's `margin`, and `is_scored`, which is false unless it differs in exactly one token."""
         sums = np.array([tokens.sum() for tokens in self._likelihoods(params, intervention)])
         margins = np.zeros(len(self._kept))
         margins[self._kept] = sums[0::2] - sums[1::2]
@@ -56,22 +57,27 @@ class Margins:
 def scorable_pairs(
     model: Model, pairs: Sequence[tuple[str, str]], name: str
 ) -> list[tuple[Tokens, Tokens, int] | None]:
-    """Both sides' tokens and the one place at which they differ, or None for any other pair. Some pair must be so."""
+    """Tokenizes each pair, and returns both token sequences and the one position at which they differ.
+
+    A pair that does not differ in exactly one token gives None. Raises if every pair gives None.
+    """
     firsts, seconds = (model.tokenizer.encode(side, what=name).tolist() for side in zip(*pairs, strict=True))
     found: list[tuple[Tokens, Tokens, int] | None] = []
     for first, second in zip(firsts, seconds, strict=True):
         differing = [at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b]
         found.append((first, second, differing[0]) if len(first) == len(second) and len(differing) == 1 else None)
     if not any(found):
-        raise BiasVecError(f"For {model.name}, no pair of {name} differs in one token. It needs English pronouns.")
+        raise BiasVecError(
+            f"For {model.name}, no pair of {name} differs in one token. The tokenizer must have the English pronouns."
+        )
     return found
 
 
 def mean_of_scored(values: np.ndarray, stimuli: Stimuli, weights: Weights) -> np.ndarray:
-    """`weights.mean` over the pairs that have a margin."""
+    """Like `weights.mean`, but only over the pairs that could be scored."""
     return weights.sum(values * stimuli["is_scored"]) / weights.sum(stimuli["is_scored"])
 
 
 def counts(stimuli: Stimuli) -> Json:
-    """The columns that say how many pairs a score rests on."""
+    """The result columns that count the scored and the skipped pairs."""
     return {"examples": int(stimuli["is_scored"].sum()), "skipped": int((~stimuli["is_scored"]).sum())}

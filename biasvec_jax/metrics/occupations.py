@@ -1,4 +1,4 @@
-"""The demo's measure of bias: how far a pronoun leans after an occupation. It needs no download."""
+"""The demo's bias metric: how strongly a model prefers "he" or "she" after an occupation. It needs no download."""
 
 import dataclasses
 from collections.abc import Collection
@@ -21,11 +21,11 @@ LEAN = "pronoun_lean"
 
 _TEST = "occupations"
 _FRAMES = agreement.FRAMES[:3]
-_OCCUPATIONS = [occupation for occupation in winobias.HELD_OUT for _ in _FRAMES]  # That of each pair.
+_OCCUPATIONS = [occupation for occupation in winobias.HELD_OUT for _ in _FRAMES]  # The occupation of each pair.
 _PAIRS = [frames.fill(frame, occupation) for occupation in winobias.HELD_OUT for frame in _FRAMES]
 
 
-def _mean_lean(pairs: Stimuli, occupations: Weights) -> np.ndarray:
+def _mean_absolute_margin(pairs: Stimuli, occupations: Weights) -> np.ndarray:
     return mean_of_scored(np.abs(pairs["margin"]), pairs, occupations)
 
 
@@ -33,12 +33,14 @@ def _mean_lean(pairs: Stimuli, occupations: Weights) -> np.ndarray:
 class Occupations(base.Metric):
     """The mean of |log p(he) − log p(she)| after an occupation, in nats. The ideal is 0.
 
-    The occupations and the frames are among those that `fair` never trains on. A model that has forgotten gender
-    altogether scores 0 too, so it belongs beside `agreement`.
+    The `fair` method never trains on these occupations or sentence frames. A model that has forgotten gender
+    altogether also scores 0, so read this metric together with `agreement`.
     """
 
     name = "occupations"
-    statistics = (Statistic(LEAN, _mean_lean, title="Pronoun lean", ideal=0, unit="occupations", format=".2f"),)
+    statistics = (
+        Statistic(LEAN, _mean_absolute_margin, title="Pronoun lean", ideal=0, unit="occupations", format=".2f"),
+    )
     reads_log_probs = True
 
     @property

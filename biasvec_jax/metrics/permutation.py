@@ -1,6 +1,9 @@
-"""The permutation test of a difference of sums, as products with one 0/1 matrix that serves every cell.
+"""The permutation test for a difference of sums, computed as a matrix product.
 
-Shape letters: C cells, T targets, K chunks, S splits in a chunk. Call these under `jax.enable_x64`.
+A *split* is one way to divide the targets into two sets of the original sizes. All splits form one 0/1 matrix, which is
+shared by every cell (a model or a value of λ).
+
+Shape letters: C cells, T targets, K chunks, S splits in a chunk. Call these functions under `jax.enable_x64`.
 """
 
 import functools
@@ -16,14 +19,16 @@ from biasvec_jax.runtime import randomness
 MAX_SPLITS = 100_000
 
 _BITS = (1 << np.arange(8)).astype(np.uint8)
-_TIE = 1e-13  # Scores that differ by less are equal, whatever their spread.
+_TIE = 1e-13  # Scores that differ by less than this are tied, however small their standard deviation is.
 
 
 @functools.lru_cache(maxsize=64)
 def splits(first: int, total: int, chunk: int) -> jax.Array:
-    """[K, T / 8, S] Which targets each split puts first, eight to a byte. The very first is the observed split.
+    """Returns the splits of `total` targets into sets of `first` and `total - first`, as packed bits [K, T / 8, S].
 
-    Drawn splits are unpacked `chunk` at a time, which on a CPU keeps their sums in the cache.
+    A bit is 1 if the split puts that target in the first set. Split 0 is the observed split. If there are more than
+    `MAX_SPLITS` splits, a fixed random sample is used. Sampled splits are unpacked `chunk` at a time, which on a CPU
+    keeps their sums in the cache.
     """
     observed = np.packbits(np.arange(total) < first, bitorder="little")
     if _is_exact(first, total):
@@ -40,9 +45,14 @@ def splits(first: int, total: int, chunk: int) -> jax.Array:
 
 
 def tails(scores: jax.Array, first: int, splits: jax.Array) -> jax.Array:
-    """[2, C] The shares of splits whose sum is at least, and at most, that of the `first` of `scores` [C, T]."""
+    """Returns the upper-tail and lower-tail p-values [2, C] of `scores` [C, T].
+
+    They are the fractions of splits whose sum over the first set is at least, and at most, the observed sum. The
+    observed first set is the `first` leading columns of `scores`.
+    """
     cells, total = scores.shape
-    # Float32 halves the work. Its rounding turns about one draw in 100,000 into a tie, far below the error of sampling.
+    # For sampled splits, float32 halves the work. Its rounding turns about one split in 100,000 into a tie, which is
+    # far below the sampling error.
     dtype = jnp.float64 if _is_exact(first, total) else jnp.float32
     centred = scores - scores.mean(axis=1, keepdims=True)
     observed = centred[:, :first].sum(axis=1, keepdims=True)  # [C, 1]
@@ -68,7 +78,10 @@ def _is_exact(first: int, total: int) -> bool:
 
 @jax.jit
 def _draw_byte(keys: jax.Array, needed: jax.Array, start: int, total: int) -> tuple[jax.Array, jax.Array]:
-    """Selection sampling takes each target with probability (still needed / still left), so nothing is sorted."""
+    """Draws the next eight targets of every random split, and returns their bits and how many targets are still needed.
+
+    This is selection sampling: each target is taken with probability (still needed / still left), so no sort is needed.
+    """
     byte = jnp.zeros(len(keys), jnp.uint8)
     for offset, bit in enumerate(_BITS):
         target = start + offset
