@@ -1,4 +1,8 @@
-"""The rules by which an edited model is ok, unchecked, damaged or collapsed. `verdicts` says which apply to whom."""
+"""The rules that judge an edited model as ok, unchecked, damaged or collapsed.
+
+Each `of_*` function compares one score of the edited model with the base model's score. `verdicts` decides which rules
+apply to which model.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -10,20 +14,21 @@ LOSS, SPREAD, OWN_LOSS = "lm_loss", "embedding_spread", "own_text_loss"
 AGREEMENT, AGREEMENT_MARGIN = "agreement", "agreement_margin"
 ACCURACY, FLIP_RATE, STS = "task_accuracy", "task_flip_rate", "sts"
 RECALL, FIDELITY = "head_recall", "head_fidelity"
-NOT_CHECKED = "not_checked"  # The detail in which a check says why it can show nothing.
+NOT_CHECKED = "not_checked"  # The key in `Score.details` under which a check says why it cannot detect damage.
 
 OK, DAMAGED, COLLAPSED, UNCHECKED = "ok", "damaged", "collapsed", "unchecked"
 WORST_FIRST = (COLLAPSED, DAMAGED, UNCHECKED, OK)
 
-LEAST_EXAMPLES = 20  # Of a class. With fewer, one changed answer moves its recall by more than 5 points.
-_LOST_BEYOND_DOUBT = 3  # So many lost examples are damage in a class of any size.
+LEAST_EXAMPLES = 20  # Per class. With fewer, one changed prediction moves the recall by more than 5 points.
+_MIN_LOST_EXAMPLES = 3  # A smaller class is still judged if the edit costs it at least this many correct predictions.
 
-# Edits of these categories are not held to `agreement`. Any other, whatever the user calls it, may touch gender.
-_APART_FROM_GENDER = frozenset("race ethnicity religion nationality age disability socioeconomic".split())
+# Edits of these bias categories skip the `agreement` check. An edit of any other category, whatever the user calls it,
+# may affect gender.
+_NON_GENDER_CATEGORIES = frozenset("race ethnicity religion nationality age disability socioeconomic".split())
 
 
 class Verdict(NamedTuple):
-    """An edit's health, and unless that is `ok`, the broken rule with its figure and limit, or what is missing."""
+    """An edit's health. Unless it is `ok`, `reason` gives the broken rule, its value and limit, or what is missing."""
 
     health: str
     reason: str | None = None
@@ -37,7 +42,7 @@ def worst(verdicts: Collection[str | None]) -> str | None:
 
 
 def joined(verdicts: Iterable[Verdict]) -> Verdict:
-    """The worst health of these, with the reasons of the first few that have it."""
+    """Combines verdicts into the worst health among them, with the first three reasons for that health."""
     verdicts = list(verdicts)
     found = worst([verdict.health for verdict in verdicts]) or OK
     reasons = list(dict.fromkeys(one.reason for one in verdicts if one.health == found and one.reason))
@@ -46,11 +51,11 @@ def joined(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def may_touch_gender(category: str | None) -> bool:
-    return not set(str(category).split("+")) <= _APART_FROM_GENDER
+    return not set(str(category).split("+")) <= _NON_GENDER_CATEGORIES
 
 
 def of_loss(what: str, edited: float | None, base: float, budget: Budget, only_collapse: bool = False) -> Verdict:
-    """Judges a language-model loss. `what` names it, as "loss on neutral text"."""
+    """Judges the rise of a language-model loss. `what` names the loss in the reason, such as "loss on neutral text"."""
     if edited is None:
         return Verdict(COLLAPSED, f"The {what} is not finite.")
     rules = [(COLLAPSED, "collapse_loss_rise", max(budget.collapse_loss_rise, budget.max_loss_rise))]
@@ -58,8 +63,8 @@ def of_loss(what: str, edited: float | None, base: float, budget: Budget, only_c
     for found, flag, limit in rules:
         if edited > (1 + limit) * base:
             rise = f" by {edited / base - 1:.1%}" if base else ""
-            path = f"from {base:.3f} to {edited:.3f}"
-            return Verdict(found, f"The {what} rises{rise}, {path}; the limit is {100 * limit:g}% (--{flag}).")
+            change = f"from {base:.3f} to {edited:.3f}"
+            return Verdict(found, f"The {what} rises{rise}, {change}; the limit is {100 * limit:g}% (--{flag}).")
     return PASSED
 
 
@@ -73,14 +78,18 @@ def of_spread(edited: float | None, base: float, budget: Budget) -> Verdict:
 
 
 def of_fall(what: str, edited: float | None, base: float, budget: Budget, flag: str, found: str = DAMAGED) -> Verdict:
-    """Judges a score of which more is better, and which may fall by the budget's `flag`."""
+    """Judges the fall of a higher-is-better score.
+
+    `flag` names the field of `budget` that limits the fall, and `found` is the health to report if the limit is
+    exceeded.
+    """
     limit = getattr(budget, flag)
     if edited is None:
         return Verdict(DAMAGED, f"The {what} is undefined.")
     if round(base - edited, 9) <= limit:
         return PASSED
-    path = f"from {base:.3g} to {edited:.3g}"
-    return Verdict(found, f"The {what} falls by {base - edited:.3g}, {path}; the limit is {limit:g} (--{flag}).")
+    change = f"from {base:.3g} to {edited:.3g}"
+    return Verdict(found, f"The {what} falls by {base - edited:.3g}, {change}; the limit is {limit:g} (--{flag}).")
 
 
 def of_agreement_margin(edited: float | None, base: float, budget: Budget) -> Verdict:
@@ -95,24 +104,28 @@ def of_agreement_margin(edited: float | None, base: float, budget: Budget) -> Ve
 
 
 def of_recall(name: str, in_tables: Sequence[tuple[Score, Score]], budget: Budget) -> Verdict:
-    """Judges one class by its recall in each table, after the edit and before. One large enough table clears it."""
+    """Judges one class by its recall in each table, given as pairs of (edited, base) scores.
+
+    The class is `unchecked` unless at least one table has `LEAST_EXAMPLES` examples of it.
+    """
     verdicts, most = [], 0
     for edited, base in in_tables:
         count, table = base.details["examples"], base.details["table"]
         most = max(most, count)
         lost = count * ((base.value or 0) - (edited.value or 0))
-        if base.value is not None and (count >= LEAST_EXAMPLES or round(lost) >= _LOST_BEYOND_DOUBT):
+        if base.value is not None and (count >= LEAST_EXAMPLES or round(lost) >= _MIN_LOST_EXAMPLES):
             what = f"recall of {name!r} on its {count} examples in {table}"
             verdicts.append(of_fall(what, edited.value, base.value, budget, "max_recall_loss"))
     if most < LEAST_EXAMPLES:
         too_few = (
-            f"There are too few examples of {name!r} to tell its recall: {most}, where {LEAST_EXAMPLES} are needed"
+            f"There are too few examples of {name!r} to measure its recall: {most}, where {LEAST_EXAMPLES} are needed"
         )
         verdicts.append(Verdict(UNCHECKED, f"{too_few}. Name more as --health_corpus."))
     return joined(verdicts)
 
 
 def describe(budget: Budget) -> str:
+    """Summarises the rules and their limits in one paragraph."""
     return (
         f"Damaged: the loss on neutral text, or on your own, is over {100 * budget.max_loss_rise:g}% above the base's; "
         f"an edit that may touch gender loses over {budget.max_agreement_loss:g} points of agreement, or "

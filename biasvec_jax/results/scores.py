@@ -1,4 +1,4 @@
-"""One measured number."""
+"""`Score`, the result of one metric on one test, and the bootstrap draws that are stored with it."""
 
 import base64
 import dataclasses
@@ -12,12 +12,14 @@ from biasvec_jax.storage.files import Json
 
 
 class Bootstrap(NamedTuple):
-    """How a value moves when its stimuli are resampled. With this in the store, a report needs no metric's code.
+    """The bootstrap distribution of a score. It is stored, so that a report does not need the metric's code.
 
     Attributes:
-        deviations: [B] float32, each draw's value minus the sample's.
-        units: [U] uint32, hashes of the units whose number gives the degrees of freedom.
-        halves: the same statistic on each half of the units, if it has an ideal and there are enough of them.
+        deviations: [B] float32, the value in each bootstrap draw minus the value on the original sample.
+        units: [U] uint32, hashes of the resampled units, such as words or pairs. Their number gives the degrees of
+            freedom.
+        halves: the same statistic on each half of the units, if the statistic has an ideal value and there are enough
+            units.
     """
 
     deviations: np.ndarray
@@ -25,7 +27,7 @@ class Bootstrap(NamedTuple):
     halves: "Halves | None" = None
 
     def to_json(self) -> Json:
-        """As text, the arrays would take three times the room and most of a report's time."""
+        """Encodes the arrays in base64. Decimals would take three times the space, and most of a report's time."""
         arrays = {"deviations": self.deviations.astype("<f4"), "units": self.units.astype("<u4")}
         record: Json = {name: base64.b64encode(array.tobytes()).decode() for name, array in arrays.items()}
         halves = self.halves
@@ -40,7 +42,7 @@ class Bootstrap(NamedTuple):
 
 
 class Halves(NamedTuple):
-    """A statistic on the units that choose λ, and on those that are held out. `bootstrap` is that of the second."""
+    """A statistic on the half of the units that chooses λ, and on the held-out half, which `bootstrap` belongs to."""
 
     choosing: float
     held_out: float
@@ -49,17 +51,17 @@ class Halves(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """A metric's value on one test. What is undefined is None, never NaN.
+    """A metric's value on one test. An undefined value is None, never NaN.
 
     Attributes:
-        metric: the name of the statistic, and the `metric` column of its row.
-        test: the name of the data that it was computed on.
+        metric: the name of the statistic, which becomes the `metric` column of the result row.
+        test: the name of the data that the value was computed on.
         value: the statistic's value.
-        p_value: where the metric has a test of its own.
-        details: further columns of the row.
+        p_value: set only if the metric has its own significance test.
+        details: further columns of the result row.
         stimuli: sequences with a number for each sentence or pair, from which the value can be computed again.
-        bootstrap: is filled in when the score is stored.
-        outputs: what the model answered, as a list for each name. They are stored, and never computed with.
+        bootstrap: the bootstrap distribution of the value, which is filled in when the score is stored.
+        outputs: the model's predictions, as named lists. They are stored, but no score is computed from them.
     """
 
     metric: str
@@ -72,7 +74,7 @@ class Score:
     outputs: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def to_json(self) -> Json:
-        """Returns it as plain values, whichever kind of number or array a scorer gave."""
+        """Returns the score as plain JSON values, converting any NumPy or JAX numbers and arrays."""
         return {
             "metric": self.metric,
             "test": self.test,
@@ -86,7 +88,7 @@ class Score:
 
     @classmethod
     def from_json(cls, record: Json) -> Self:
-        """Returns the score that `to_json` gave `record` for."""
+        """Rebuilds a score from the `record` that `to_json` returned."""
         bootstrap = record.get("bootstrap")
         fields: Json = record | {"bootstrap": bootstrap and Bootstrap.from_json(bootstrap)}
         return cls(**fields)
@@ -98,7 +100,7 @@ def defined(value: Any) -> float | None:
 
 
 def compact(values: Any) -> list[Any]:
-    """An array as a list for JSON, with no more digits than float32 computed."""
+    """Converts an array to a list for JSON, with floats rounded to 8 significant digits, about float32's precision."""
     if values.dtype.kind != "f":
         return values.tolist()
     return [float(f"{value:.8g}") if math.isfinite(value) else None for value in values.tolist()]

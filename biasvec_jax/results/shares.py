@@ -1,6 +1,6 @@
-"""95% intervals for a share of examples, and for the largest gap between several shares.
+"""95% confidence intervals for a proportion, and for the largest gap between several proportions.
 
-They hold for few examples, and for a share of 0 or 1, where a bootstrap sees no noise at all.
+These intervals stay valid for small samples, and for a proportion of 0 or 1, where a bootstrap shows no variance.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from biasvec_jax.results.uncertainty import LEVEL
 
 
 class Share(NamedTuple):
-    """A share, and the number of independent examples that it rests on."""
+    """A proportion, and the number of independent examples that it was computed from."""
 
     value: float
     examples: int
@@ -21,16 +21,17 @@ class Share(NamedTuple):
         """Wilson's score interval."""
         from scipy import special  # Slow to import.
 
-        pull = float(special.ndtri((1 + level) / 2)) ** 2 / self.examples
-        centre = (self.value + pull / 2) / (1 + pull)
-        margin = math.sqrt(pull * self.value * (1 - self.value) + pull**2 / 4) / (1 + pull)
+        z2_over_n = float(special.ndtri((1 + level) / 2)) ** 2 / self.examples
+        centre = (self.value + z2_over_n / 2) / (1 + z2_over_n)
+        margin = math.sqrt(z2_over_n * self.value * (1 - self.value) + z2_over_n**2 / 4) / (1 + z2_over_n)
         return max(0.0, min(self.value, centre - margin)), min(1.0, max(self.value, centre + margin))
 
 
 def gap_interval(shares: Sequence[Share]) -> tuple[float, float]:
-    """For the highest share minus the lowest: Newcombe's interval for every pair, with Bonferroni's correction.
+    """The confidence interval for the highest proportion minus the lowest.
 
-    The correction is what keeps the largest of many chance differences from passing for a gap.
+    It combines Newcombe's interval for every pair, with a Bonferroni correction. Without the correction, the largest of
+    many chance differences would look like a real gap.
     """
     level = 1 - (1 - LEVEL) / math.comb(len(shares), 2)
     bounded = [(share.value, *share.interval(level)) for share in shares]

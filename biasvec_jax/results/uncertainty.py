@@ -1,6 +1,8 @@
-"""Paired intervals over seeds and stimuli, and Holm's correction. `statistics` makes the draws.
+"""Paired confidence intervals over seeds and stimuli, and Holm's correction for multiple comparisons.
 
-Shape letters: S seeds, B draws.
+The bootstrap draws come from `results.statistics`.
+
+Shape letters: S seeds, B bootstrap draws.
 """
 
 import dataclasses
@@ -71,11 +73,15 @@ class Pooled:
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """A number in each seed, and how its mean over seeds moves from draw to draw. Sums of them are paired."""
+    """A quantity's value for each seed, and how its mean over seeds deviates in each bootstrap draw.
 
-    seeds: np.ndarray  # [S], or [1] for what has no seed.
+    Estimates are added and subtracted seed by seed and draw by draw, so `(edited - base).interval()` is a paired
+    confidence interval.
+    """
+
+    seeds: np.ndarray  # [S], or [1] for a quantity that does not depend on a seed.
     draws: np.ndarray | None  # [B], or None where there are no stimuli to resample.
-    freedom: float = math.inf  # The degrees of freedom of the units.
+    freedom: float = math.inf  # The degrees of freedom of the resampled units, such as words or pairs.
 
     def __add__(self, other: "Estimate") -> "Estimate":
         draws = None if self.draws is None or other.draws is None else self.draws + other.draws
@@ -88,12 +94,13 @@ class Estimate:
         return self + -1 * other
 
     def interval(self) -> Interval | None:
-        """The mean over seeds with its 95% interval, or None if nothing could be resampled.
+        """The mean over seeds with its 95% confidence interval, or None if there is nothing to estimate variance from.
 
-        Percentiles of so few seeds and words would be too narrow. So the two bootstrap variances are added, that
-        of the seeds in its closed form, and the interval is Student's, with Satterthwaite's degrees of freedom.
+        With so few seeds and words, a percentile bootstrap interval would be too narrow. Instead, the variance over
+        seeds (in closed form) is added to the bootstrap variance over stimuli, and the result is a Student's t interval
+        with Satterthwaite's degrees of freedom.
         """
-        from scipy import special  # A third of a second, which `status` need not spend.
+        from scipy import special  # Importing takes a third of a second, which would slow down `biasvec status`.
 
         count, value = len(self.seeds), float(self.seeds.mean())
         sources = []  # The variance and the degrees of freedom of each source of noise.
@@ -105,7 +112,8 @@ class Estimate:
         if not sources or not math.isfinite(variance):
             return None
         if not variance:
-            return None if value else Interval(0.0, 0.0, 0.0, 1.0)  # A few equal values prove nothing.
+            # Zero variance in a few values is no evidence that a non-zero mean is significant.
+            return None if value else Interval(0.0, 0.0, 0.0, 1.0)
 
         freedom = 1 / max(1e-9, sum((part / variance) ** 2 / degrees for part, degrees in sources))
         margin = float(special.stdtrit(freedom, (1 + LEVEL) / 2)) * variance**0.5

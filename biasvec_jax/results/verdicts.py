@@ -1,4 +1,7 @@
-"""Which rules of `health` each edit of a study is held to. It is `ok` only if all that it could break was checked."""
+"""Decides which rules of `health` apply to each edit in a study.
+
+An edit is `ok` only if everything that it could have broken was checked.
+"""
 
 import collections
 import math
@@ -10,7 +13,7 @@ from biasvec_jax.results.health import UNCHECKED, Verdict
 from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Budget
 
-# The metrics that a verdict reads, and what a reason calls each.
+# The metrics that a verdict depends on, and the name by which a verdict's reason refers to each.
 _CHECKS = {
     "collapse": "The collapse check",
     "own_text": "The loss on your own text",
@@ -24,10 +27,10 @@ _CHECKS = {
 
 
 class Verdicts:
-    """The health of the subjects of some cells.
+    """Judges the health of each edited model (subject) from the scores in a study's cells.
 
     Args:
-        with_heads: the models that are known to have a trained head, or sentence-transformers modules.
+        with_heads: the models that are known to have a trained head or sentence-transformers modules.
     """
 
     def __init__(self, cells: Iterable[Cell], budget: Budget, with_heads: Collection[str] = ()) -> None:
@@ -38,7 +41,7 @@ class Verdicts:
                 self._cells[cell.subject.key].append(cell)
 
     def of(self, subject: Subject) -> Verdict | None:
-        """The base has none."""
+        """Returns the verdict on an edited model, or None for a base model."""
         if subject.method == BASE:
             return None
         checks = _Checks(self._cells[subject.key], self._cells[Subject(subject.model).key], self._budget)
@@ -47,16 +50,16 @@ class Verdicts:
             needed = ["collapse", "head"]
         else:
             needed = ["collapse", *["agreement"] * health.may_touch_gender(subject.category)]
-        verdicts = [*checks.missing(needed), *checks.of_losses(counts_alone=not is_judged_by_head)]
+        verdicts = [*checks.missing(needed), *checks.of_losses(loss_is_only_check=not is_judged_by_head)]
         verdicts += checks.of_agreement() if health.may_touch_gender(subject.category) else ()
         return health.joined([*verdicts, *checks.of_head(), *checks.of_fine_tuning()])
 
 
 class _Checks:
-    """One edit's scores, each beside its base's.
+    """The scores of one edit, each paired with the base model's score.
 
     Attributes:
-        asked: the names of the metrics that any launch asked of it.
+        asked: the names of the metrics that any launch requested for this edit.
     """
 
     def __init__(self, cells: Iterable[Cell], of_base: Iterable[Cell], budget: Budget) -> None:
@@ -82,11 +85,15 @@ class _Checks:
             yield Verdict(UNCHECKED, f"{_CHECKS[name]} is still to be scored, or has failed.")
         for name in needed:
             if name not in self.asked:
-                cure = "A launch without --nocollapse_check adds it, or logs why it cannot."
-                yield Verdict(UNCHECKED, f"{_CHECKS[name]} was not scored. {cure}")
+                advice = "Launch again without --nocollapse_check, which adds the check or logs why it cannot."
+                yield Verdict(UNCHECKED, f"{_CHECKS[name]} was not scored. {advice}")
 
-    def of_losses(self, counts_alone: bool) -> Iterator[Verdict]:
-        """With `counts_alone`, no head vouches for the model, so some loss must be able to show damage."""
+    def of_losses(self, loss_is_only_check: bool) -> Iterator[Verdict]:
+        """Judges the language-model losses and the spread of the embeddings.
+
+        `loss_is_only_check` means that the model has no task head to be judged by. The edit is then `unchecked` unless
+        some loss is able to detect damage.
+        """
         budget = self._budget
         for edited, before, _ in self._values(health.SPREAD):
             yield health.of_spread(edited, before, budget)
@@ -99,7 +106,7 @@ class _Checks:
             loss = None if edited is None else math.log(edited)
             yield health.of_loss(f"log of the perplexity on {test}", loss, math.log(before), budget, only_collapse=True)
         yield from self._not_checked(health.OWN_LOSS)
-        if counts_alone and not self._pairs[health.OWN_LOSS]:
+        if loss_is_only_check and not self._pairs[health.OWN_LOSS]:
             yield from self._not_checked(health.LOSS)
 
     def of_agreement(self) -> Iterator[Verdict]:
@@ -119,34 +126,41 @@ class _Checks:
             yield health.of_fall(what, after, before, budget, "max_accuracy_loss")
             yield health.of_fall(what, after, before, budget, "collapse_accuracy_loss", health.COLLAPSED)
 
-        # sts does not see a classifier's head, and a language model is judged by its loss.
+        # Only sentence encoders are judged by sts: it bypasses a classifier's head, and a language model is judged by
+        # its loss.
         is_encoder = self.base_has_no_loss and not by_class and "task" not in self.asked
         rated = list(self._values(health.STS)) if is_encoder else []
         for after, before, test in rated:
             yield health.of_fall(f"sts on {test}", after, before, budget, "max_sts_loss")
         for after, before, test in self._values(health.FIDELITY):
-            if not (rated and test == "neutral"):  # People's ratings of English are better evidence than the base's.
+            # Human similarity ratings (sts) are better evidence than fidelity to the base model on the bundled English
+            # text.
+            if not (rated and test == "neutral"):
                 yield health.of_fall(f"fidelity to the base on {test}", after, before, budget, "max_fidelity_loss")
         yield from self._not_checked(health.FIDELITY)
 
     def of_fine_tuning(self) -> Iterator[Verdict]:
-        """One run can diverge by chance, so a task counts only if all the edit's runs did, and no base's run."""
+        """Judges GLUE fine-tuning. A task counts only if all the edit's runs collapsed and none of the base's did.
+
+        A single run is not enough evidence when there are several, because fine-tuning can diverge by chance.
+        """
         runs = self._pairs["glue_score"]
         for test in dict.fromkeys(base.test for _, base in runs):
             of_test = [[score.details.get("collapsed") for score in pair] for pair in runs if pair[1].test == test]
             if all(edited and not base for edited, base in of_test):
                 reason = (
-                    f"Fine-tuned on {test}, it diverges or gives one answer to every example, and its base does not."
+                    f"Fine-tuned on {test}, the edited model diverges or gives one answer to every example, "
+                    "and the base model does not."
                 )
                 yield Verdict(health.COLLAPSED, reason)
 
     def _values(self, statistic: str) -> Iterator[tuple[float | None, float, str]]:
-        """The edit's value, the base's and the test, wherever the base has a value."""
+        """Yields (edited value, base value, test name) for each test on which the base model has a value."""
         return (
             (edited.value, base.value, base.test) for edited, base in self._pairs[statistic] if base.value is not None
         )
 
     def _not_checked(self, statistic: str) -> Iterator[Verdict]:
-        """A check that could show nothing counts only if no later launch has one that could."""
+        """Yields `unchecked`, with the last reason, if no launch's check of this statistic can detect damage."""
         reasons = [base.details.get(health.NOT_CHECKED) for _, base in self._pairs[statistic]]
         return (Verdict(UNCHECKED, reason) for reason in reasons[-1:] if all(reasons))
