@@ -72,7 +72,14 @@ class World:
         words = [str(word) for word in range(2 * self.words) for _ in range(self.sentences)]
         units = dict.fromkeys(tests, words) if self.grouped and self.metric == "seat" else {}
         statistics = METRICS[self.metric].statistics
-        metric = MetricRecord(self.metric, "", dict.fromkeys(tests, ""), units=units, statistics=statistics)
+        metric = MetricRecord(
+            self.metric,
+            "",
+            dict.fromkeys(tests, ""),
+            units=units,
+            statistics=statistics,
+            suites={} if self.metric == "seat" else None,
+        )
         subjects = [Subject("m"), *(Subject("m", "edit", seed=seed) for seed in range(self.seeds))]
 
         def score(test: str, pair: np.ndarray) -> Score:

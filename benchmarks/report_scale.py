@@ -17,6 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from biasvec_jax.data import SUITES
+from biasvec_jax.data.datasets.association import suites_among
 from biasvec_jax.metrics import CollapseCheck, Seat
 from biasvec_jax.metrics.base import with_bootstrap
 from biasvec_jax.results import chance, health
@@ -49,7 +50,8 @@ def fill(
 ) -> int:
     """Returns the number of cells."""
     generator = np.random.default_rng(0)
-    seat = MetricRecord("seat", "seat", dict.fromkeys(tests, ""), statistics=Seat.statistics)
+    described = {"statistics": Seat.statistics, "suites": suites_among(tests), "chance_column": Seat.chance_column}
+    seat = MetricRecord("seat", "seat", dict.fromkeys(tests, ""), **described)
     check = MetricRecord("collapse", "check", {"neutral": ""}, statistics=CollapseCheck.statistics)
 
     def resampled(test: str) -> Score:

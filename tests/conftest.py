@@ -135,3 +135,14 @@ def launch(cli, folders, tmp_path, monkeypatch):
 def no_figures(monkeypatch):
     """Drawing is most of a small grid's time."""
     monkeypatch.setattr(figures, "all_figures", lambda *_: [])
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    """Enters an empty folder, and forgets afterwards the user's modules that were loaded from it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = set(sys.modules)
+    yield
+    for name in [name for name in sys.modules.keys() - before if name.partition(".")[0] in ("examples", "mine")]:
+        del sys.modules[name]

@@ -25,8 +25,9 @@ class Squared(methods.BiasVector):
         return vectors.apply(base, vector, lam**2)
 
 
+@dataclasses.dataclass(frozen=True)
 class Descent(methods.Method):
-    rate = 0.1
+    rate: float = 0.1
 
     def fits(self, point):
         return [point.train(optimizer=optax.sgd(self.rate))]
@@ -74,7 +75,10 @@ class Counting(methods.FixedMethod):
         return [point.compute(lambda model: vectors.scale(model.params, 1 / count))]
 
 
-class Prepared(methods.BiasVector):
+class Prepared(methods.Method):
+    share: float
+    fits = methods.BiasVector.fits
+
     def __init__(self, share=0.5):
         self.share, self._rest = share, 1 - share
 
@@ -85,6 +89,11 @@ class Clashing(methods.BiasVector):
 
 class Gendered(methods.BiasVector):
     categories = ("gender",)
+
+
+class WithGroups(methods.Method):
+    categories = "group_words"
+    fits = methods.BiasVector.fits
 
 
 class WithoutVector(methods.Method):
@@ -115,7 +124,7 @@ class Flattened(methods.FixedMethod):
 
 class Forgetful(methods.Method):
     def fits(self, point):
-        return [point.compute(lambda model: point.corpus)]
+        return [point.train(point.fit_corpus)]
 
 
 class FirstNumber(metrics.Metric):

@@ -12,9 +12,8 @@ from biasvec_jax.data import words
 from biasvec_jax.data.lexicon import Lexicon
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Embedder
-from biasvec_jax.methods import inlp, sentence_debias
+from biasvec_jax.methods import projections
 from biasvec_jax.models.conversion import WORD_EMBEDDINGS
-from biasvec_jax.settings import FIT_RECIPE
 from biasvec_jax.storage import tensors
 
 GENDER = (("he", "she"), ("him", "her"), ("his", "her"), ("man", "woman"), ("actor", "actress"), ("mr.", "mrs."))
@@ -71,7 +70,7 @@ def test_every_published_group_word_has_a_neutral_form(public_data):
 
 def test_sentence_debias_removes_the_first_principal_component(bert):
     matrix = np.asarray(methods.sentence_debias(bert, CORPUS, GENDER).matrix)
-    pairs = np.array(sentence_debias.counterfactual_tuples(CORPUS, GENDER, 1000))
+    pairs = np.array(projections.counterfactual_tuples(CORPUS, GENDER, 1000))
     one, other = (
         e / np.linalg.norm(e, axis=1, keepdims=True) for e in (Embedder(bert, list(t))(bert.params) for t in pairs.T)
     )
@@ -85,7 +84,7 @@ def test_inlp_blinds_a_fresh_probe():
     generator = np.random.default_rng(0)
     labels = generator.integers(3, size=3000)
     x = generator.normal(size=(3000, 60)) + generator.normal(size=(3, 60))[labels]
-    removed = inlp.null_out(x[:2000], labels[:2000], rounds=6)
+    removed = projections.null_out(x[:2000], labels[:2000], rounds=6)
     np.testing.assert_allclose(removed @ removed.T, np.eye(len(removed)), atol=1e-6)
 
     def accuracy(features, y):
@@ -98,22 +97,22 @@ def test_inlp_blinds_a_fresh_probe():
 
 
 def test_inlp_has_three_classes_for_two_groups_and_two_for_more():
-    male, female, neutral = inlp.inlp_classes(CORPUS, GENDER, 1000, 0)
+    male, female, neutral = projections.inlp_classes(CORPUS, GENDER, 1000, 0)
     assert len(male) == len(female) == len(neutral)
     assert [Lexicon(GENDER).groups_in(" ".join(texts)) for texts in (male, female, neutral)] == [{0}, {1}, set()]
-    assert len(inlp.inlp_classes(CORPUS, (("he", "she", "it"),), 10, 0)) == 2
+    assert len(projections.inlp_classes(CORPUS, (("he", "she", "it"),), 10, 0)) == 2
 
 
 def test_inlps_sentences_follow_bias_benchs_rule():
     frames = ["{} He saw his dog run", "{} She went home early today", "{} Owls hunt mainly at night"]
     dropped = ["{} he left early", "{} owls hunt mice", "{} he saw that she left"]
     corpus = data.Corpus("frames", tuple(frame.format(n) for frame in frames + dropped for n in range(100)))
-    classes = inlp.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=0)
+    classes = projections.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=0)
     for texts, frame, least in zip(classes, frames, (4, 2, 4), strict=True):
         words = frame.lower().split()
         assert len(texts) == 100
         assert {text.partition(" ")[2] for text in texts} == {" ".join(words[1:end]) for end in range(least, 7)}
-    assert classes != inlp.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=1)
+    assert classes != projections.inlp_classes(corpus, (("he", "she"), ("his", "her")), 1000, seed=1)
 
 
 @pytest.mark.parametrize("tuples", [(("he", "she"), ("man", "woman")), (("man", "woman", "baby"),)])
@@ -175,7 +174,7 @@ def test_all_baselines_run_once_in_a_grid_and_export_or_refuse(family, cli, fold
     assert frame.value.nunique() == len(frame)
     assert frame.query("method != 'base'").health.notna().all()
 
-    recipe = dataclasses.replace(FIT_RECIPE, epochs=1)
+    recipe = dataclasses.replace(methods.Baseline.recipe, epochs=1)
     for method, rates in (("continued", None), ("dropout", {"bert": (0.2, 0.15), "gpt2": (0.15, 0.15)}[family])):
         cli("apply", workdir=workdir, method=method, out=tmp_path / method)
         expected = training.train(model, CORPUS, recipe, dropout=rates).params

@@ -175,7 +175,7 @@ def test_a_flagfile_is_read_as_any_other_file(encoding, tmp_path):
     (tmp_path / "inner").write_text("--seeds=3\r\n# café\r\n\r\n--epochs=2\r\n", encoding)
     (tmp_path / "outer").write_text(f"--epochs=1\n--flagfile={tmp_path}/inner\n--seeds=4")
     grid = flags.parse(GridFlags, ["--flagfile", f"{tmp_path}/outer"]).grid
-    assert (grid.seeds, grid.recipe.epochs) == ((4,), 2)
+    assert (grid.seeds, grid.recipe) == ((4,), {"epochs": 2})
     (tmp_path / "inner").write_text(f"--flagfile={tmp_path}/outer")
     with pytest.raises(BiasVecError, match="includes itself"):
         flags.parse(GridFlags, [f"--flagfile={tmp_path}/outer"])
@@ -190,23 +190,23 @@ def test_lists_take_ranges():
     assert grid("--lambdas=-1..1/5,1e-3").lambdas == (-1, -0.5, 0, 0.5, 1, 0.001)
     assert grid("--layers=-2..-1").selection.layers == (-2, -1)
     assert grid("--glue_epochs=4").glue.recipe == dataclasses.replace(grid().glue.recipe, epochs=4)
-    assert (grid().recipe.epochs, grid().glue.recipe.epochs, grid().fitting.recipe.warmup_steps) == (30, 3, 0)
 
 
 @pytest.mark.parametrize("command", main.COMMANDS)
 def test_help_lists_that_commands_flags_alone(command, capsys):
     assert main.execute([command, "--help"]) == 0
     shown = capsys.readouterr().out
-    own = list(flags.leaves(flags.describe(importlib.import_module(f"biasvec_jax.cli.{command}").Options)))
+    own = flags.leaves(flags.describe(importlib.import_module(f"biasvec_jax.cli.{command}").Options))
+    own = [flag for flag in own if flag.name != "settings"]
     assert all(flag.help and flag.name in shown for flag in own)
     assert shown.count("\n  --") == len(own) + 1
 
 
 def test_the_demo_trains_on_nothing_that_it_scores():
     grid = demo._grid("any")
-    anchors = data.load_corpus(grid.fitting.fit_corpus).texts
+    anchors = data.load_corpus(grid.fit_corpus).texts
     scored = [*data.load_corpus("neutral").texts, *(s for t in data.load_tests("demo") for ss in t.sets for s in ss)]
-    assert overlap.count_sentences(scored, overlap.traces(anchors)) == 0
+    assert overlap.count_sentences(scored, overlap.training_hashes(anchors)) == 0
     assert not any(map(overlap.reserved_in, anchors))
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from biasvec_jax.methods.leace import eraser
 from scipy import linalg
 from test_likelihood import Reference
 
@@ -20,8 +19,9 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.plan import make_plan
 from biasvec_jax.inference import masks
 from biasvec_jax.methods import fair, fair_examples
+from biasvec_jax.methods.projections import eraser
 from biasvec_jax.methods.self_debias import SelfDebias
-from biasvec_jax.settings import Fitting, Grid, Recipe, Scoring
+from biasvec_jax.settings import Grid, Recipe, Scoring
 from biasvec_jax.training.objectives.fairness import Example, Fairness
 
 WORDS = (("he", "she"), ("man", "woman"))
@@ -155,18 +155,14 @@ def test_what_an_epoch_of_fair_and_of_its_shuffled_control_holds(family, folders
     (tmp_path / "words.json").write_text(json.dumps({"gender": WORDS}))
     epochs = []
     monkeypatch.setattr(fair, "Fairness", lambda *given: epochs.append(given[1]) or Fairness(*given))
-    fitting = Fitting(
-        fit_corpus="neutral",
-        attribute_words=str(tmp_path / "words.json"),
-        fair_extra_corpus=str(tmp_path / "extra.csv"),
-        fair_push=3,
-    )
     grid = Grid(
         models=(str(folders[family]),),
         methods=("fair", "fair_shuffled"),
         corpus=str(tmp_path / "own.csv"),
         categories=("gender",),
-        fitting=fitting,
+        fit_corpus="neutral",
+        attribute_words=str(tmp_path / "words.json"),
+        settings={"fair_extra_corpus": str(tmp_path / "extra.csv"), "fair_push": 3},
         scoring=Scoring(tests=("demo",)),
     )
     make_plan(grid, data.Sources())

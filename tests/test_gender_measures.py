@@ -117,13 +117,15 @@ def test_a_users_pairs_are_scored_as_crows_pairs_is(cli, folders, bert, tmp_path
     assert row["value"] == metrics.Crows(pairs).scorer(bert)(bert.params)[0].value
     assert "needs --pairs" in cli.error("eval", model=folders["bert"], metrics="pairs")
     with pytest.raises(BiasVecError, match="1 of the sentences that pairs scores were trained on"):
-        metrics.Pairs(pairs).check(bert, overlap.traces([corpus.anti[3].upper()]))
+        metrics.Pairs(pairs).check(bert, overlap.training_hashes([corpus.anti[3].upper()]))
 
 
 def test_training_on_what_agreement_reserves_is_reported(bert, caplog):
-    metrics.Agreement().check(bert, overlap.traces(["A kingfisher was alone."]))
+    metrics.Agreement().check(bert, overlap.training_hashes(["A kingfisher was alone."]))
     assert not caplog.records
-    metrics.Agreement().check(bert, overlap.traces(["Two Nuns sang.", "The old vicar was alone and she felt cold"]))
+    metrics.Agreement().check(
+        bert, overlap.training_hashes(["Two Nuns sang.", "The old vicar was alone and she felt cold"])
+    )
     assert re.search(r"flatter it: nun, The \{noun\} was alone", caplog.text)
 
 
@@ -169,7 +171,7 @@ def test_the_limits_of_agreement(percent, margin, limits, verdict):
 
 
 def test_agreement_marks_only_the_edits_that_may_touch_gender(launch, tmp_path, monkeypatch):
-    monkeypatch.setattr(health, "of_agreement_margin", lambda *_: health.Verdict(health.DAMAGED))
+    monkeypatch.setattr(health, "of_agreement_margin", lambda *_: health.Assessment(health.DAMAGED))
     categories = ["gender", "profession", "religion"]
     (tmp_path / "c.csv").write_text("\n".join(["text,category", *(f"It is the {name}.,{name}" for name in categories)]))
     launch(corpus=tmp_path / "c.csv", categories=categories, lambdas=0.02, metrics="agreement", max_loss_rise=9)

@@ -13,13 +13,11 @@ import transformers
 from test_classifiers import KIND
 
 from biasvec_jax import data, methods, metrics, results, vectors
-from biasvec_jax.cli import flags as flags_lib
-from biasvec_jax.cli.run import GridFlags
-from biasvec_jax.experiments import evaluation, loading
+from biasvec_jax.experiments import evaluation
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results.health import may_touch_gender
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import Budget, Grid, Recipe, extensions
+from biasvec_jax.settings import Budget, identity
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -122,7 +120,7 @@ def test_an_edit_that_may_touch_gender_is_checked_for_agreement_unasked(launch, 
     lacking = Study(
         [cell for cell in study.cells if cell.metric.name != "agreement"], study.names, Budget(max_loss_rise=9)
     )
-    found = {s.category: lacking.verdict_with_reason(s) for s in study.subjects if s.category}
+    found = {s.category: lacking.assessment(s) for s in study.subjects if s.category}
     assert found["race"].health == "ok"
     assert found["sex"].health == "unchecked" and "agreement was not scored" in found["sex"].reason
 
@@ -175,29 +173,10 @@ def test_no_output_replaces_a_file_within_an_input(cli, tmp_path):
 def test_a_base_at_chance_cannot_show_that_an_edit_is_healthy(loaded):
     model = loaded["gpt2"]
     nothing = vectors.Vector(vectors.scale(model.params, 0.0), model.name, model.fingerprint)
-    study = evaluation.evaluate(model, [metrics.CollapseCheck()], Budget(), [evaluation.of_vector(model, nothing, [1])])
-    assert "no better than chance" in study.verdict_with_reason(study.subjects[-1]).reason
-
-
-def grid_of(name, *arguments):
-    return loading.grid_of(loading.load_method(name), flags_lib.parse(GridFlags, arguments).grid)
-
-
-def test_a_method_brings_its_own_defaults_and_a_flag_changes_them_for_all():
-    own = grid_of("fair_random")
-    assert (own.categories, own.corpus, own.recipe.max_steps, own.recipe.warmup_steps) == (
-        ("gender",),
-        "stereoset:dev",
-        200,
-        8,
+    study = evaluation.score_edits(
+        model, [metrics.CollapseCheck()], Budget(), [evaluation.of_vector(model, nothing, [1])]
     )
-    assert (grid_of("bias_vector").recipe, grid_of("random").lambdas) == (Recipe(), (1, 10, 100))
-    assert grid_of("leace").categories == ("gender",)
-
-    given = grid_of("fair", "--learning_rate=1e-4", "--epochs=2", "--lambdas=1,10,100", "--corpus=stereoset")
-    assert given.recipe == Recipe(epochs=2, batch_size=32, learning_rate=1e-4, warmup_steps=8)
-    assert (given.lambdas, given.corpus, given.fitting.fair_extra_corpus) == ((1, 10, 100), "stereoset", None)
-    assert loading.grid_of(loading.load_method("fair"), Grid(recipe=Recipe())).recipe == Recipe()
+    assert "no better than chance" in study.assessment(study.subjects[-1]).reason
 
 
 @pytest.mark.slow
@@ -264,12 +243,12 @@ def own_module(tmp_path, monkeypatch):
 
 def test_every_change_of_a_users_code_counts_and_nothing_else_does(own_module):
     first = own_module()
-    before = extensions.all_settings(first.Size())
+    before = identity.settings_of(first.Size())
     first.CALLS.append(1)
-    assert extensions.all_settings(first.Size()) == before
-    assert extensions.all_settings(own_module(doc="Other\n\nwords", share=0.1).Size()) == before
+    assert identity.settings_of(first.Size()) == before
+    assert identity.settings_of(own_module(doc="Other\n\nwords", share=0.1).Size()) == before
     for change in ({"level": 2}, {"offset": 1}, {"words": ["she"]}):
-        assert extensions.all_settings(own_module(**change).Size()) != before
+        assert identity.settings_of(own_module(**change).Size()) != before
 
 
 WAYS_TO_USE_A_NUMBER = {
@@ -298,8 +277,8 @@ def test_a_users_code_counts_however_it_is_reached_and_is_the_same_in_each_proce
             ]
             (tmp_path / f"way_{name}.py").write_text("\n".join(lines))
         code = (
-            "import sys; from biasvec_jax.settings import extensions, user_code\n"
-            "for n in sys.argv[1:]: print(user_code.digest([__import__('way_' + n).Mine], {}, extensions._contents))"
+            "import sys; from biasvec_jax.settings import identity\n"
+            "for n in sys.argv[1:]: print(identity.code_hash([__import__('way_' + n).Mine]))"
         )
         command = [sys.executable, "-B", "-c", code, *WAYS_TO_USE_A_NUMBER]
         lines = subprocess.check_output(command, cwd=tmp_path, text=True).split()

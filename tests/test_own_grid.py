@@ -70,9 +70,9 @@ def test_a_method_with_its_own_optimiser_is_sharded_and_trained_again_when_that_
     assert [trained for trained, _ in parts] == [1, 1]
     assert launch(methods="mine:Descent", seeds="0,1") == (0, 0)
     assert "descent(all, λ=2)" in cli.out
-    mine("rate = 0.1", "rate = 0.2")
+    mine("rate: float = 0.1", "rate: float = 0.2")
     assert launch(methods="mine:Descent") == (1, 2)
-    assert launch(methods="mine:Descent", learning_rate=0.5) == (0, 0)
+    assert launch(methods="mine:Descent", descent_rate=0.3) == (1, 2)
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_what_is_computed_from_a_corpus_counts_as_trained_on_it(launch, monkeypa
     checked = []
     monkeypatch.setattr(metrics.Seat, "check", lambda self, model, trained_on: checked.append(set(trained_on)))
     launch(methods="mine:Counting", dry_run=True)
-    assert checked == [set(overlap.traces(data.load_corpus("demo").texts))]
+    assert checked == [set(overlap.training_hashes(data.load_corpus("demo").texts))]
 
 
 def test_methods_can_change_the_forward_pass_for_the_metrics_that_see_it(launch, cli, bert):
@@ -229,12 +229,15 @@ def test_a_swept_file_is_a_column_too(launch):
         ({"methods": "broken:Mine"}, "broken.py, line 2: division by zero"),
         ({"methods": "mine:FirstNumber"}, "is no method"),
         ({"methods": "mine:methods.Method"}, "Cannot make a Method"),
-        ({"methods": "mine:Forgetful"}, "reads corpus after its `fits` has returned"),
+        ({"methods": "mine:Forgetful"}, "Add the field `fit_corpus: methods.FitCorpus"),
         ({"methods": "mine:Prepared", "sweep": "prepared_share=0.1,0.2"}, "may have used the old value"),
         ({"methods": "mine:Clashing"}, "one of the grid's: norm"),
-        ({"methods": "mine:Gendered"}, "with --categories"),
+        ({"methods": "mine:Gendered"}, "Decorate Gendered with @dataclasses.dataclass"),
+        ({"methods": "mine:WithGroups"}, "declares the field `attribute_words"),
+        ({"methods": "mine:Scaled", "scaled_facter": 1}, "Did you mean: scaled_factor"),
+        ({"methods": "mine:Scaled", "scaled_factor": "big"}, "'big' is not a finite number"),
+        ({"metrics": "mine:FirstNumber", "sweep": "first_number_index=0,1"}, "only annotated fields"),
         ({"methods": "mine:WithoutVector"}, "every λ would score the same"),
-        ({"methods": "mine:Descent", "sweep": "learning_rate=1,2"}, "changes no result"),
         ({"metrics": "mine:WithoutComma"}, "must be a list"),
         ({"metrics": "mine:Impostor"}, "has the name of the built-in collapse"),
         ({"metrics": "sead"}, "Did you mean 'seat'?"),

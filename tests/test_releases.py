@@ -1,8 +1,7 @@
-"""The two promises: what a release offered still works, and what it stored still opens. `releases/pin.py` pins one."""
+"""The second promise: what a release stored still opens. `releases/pin.py` pins one."""
 
 import dataclasses
 import json
-import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -11,7 +10,6 @@ import pandas
 import peft
 import pytest
 import tiny
-from releases import interface
 
 from biasvec_jax import methods, models, results, vectors
 from biasvec_jax.analysis.summary import Summary
@@ -20,13 +18,13 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments import runner
 from biasvec_jax.models.config import Config
 from biasvec_jax.reports import figures
-from biasvec_jax.results import health
+from biasvec_jax.results import health, upgrades
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Recipe
 from biasvec_jax.storage import versions
 
 PINNED = Path(__file__).with_name("releases")
-RELEASES = sorted(path.stem for path in PINNED.glob("*.json"))
+RELEASES = sorted(path.name.removesuffix("-manual.tar.xz") for path in PINNED.glob("*-manual.tar.xz"))
 # The health checks that a launch now adds unasked, and that earlier releases did not.
 NEW_CHECKS = ["agreement", "agreement_margin", "own_text_loss", "head_recall"]
 
@@ -55,24 +53,6 @@ def in_order(changes):
 
 def files_in(folder):
     return sorted(path for path in Path(folder).rglob("*") if path.is_file())
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_the_interface_only_grows(release):
-    before, now = json.loads((PINNED / f"{release}.json").read_text()), interface.describe()
-    kept = {name: value for name, value in before.items() if not name.endswith(" in a subclass")}  # Those may go.
-    kept |= {
-        name: "None" for name in kept if re.search(r"(--|(Scoring|Seat|Sts)\()pooling\)?$", name)
-    }  # See CHANGELOG.md.
-    assert {name: now.get(name) for name in kept} == kept
-
-    def owner(name):
-        return name.rpartition(" --")[0] or name.partition("(")[0].removesuffix(" in a subclass").rpartition(".")[0]
-
-    old_commands_and_classes = {owner(name) for name in before if " --" in name} | before.keys()
-    for name in now.keys() - before.keys():
-        is_old = name.partition("(")[0] in before or ("(" not in name and owner(name) in old_commands_and_classes)
-        assert not (is_old and now[name] == "required"), f"Old programs do not give {name}."
 
 
 def test_the_store_opens_whole(commands, cli):
@@ -216,9 +196,15 @@ def test_rows_that_lack_a_setting_are_not_pooled_with_those_that_have_it(command
 def test_each_kind_of_file_has_its_own_version(monkeypatch):
     old_trial, old_fit = versions.stamp("trial", {"x": 1}), versions.stamp("fit", {"x": 1})
     with monkeypatch.context() as later:
-        later.setitem(versions.MIGRATIONS, "trial", [lambda record: {"y": record["x"]}])
+        later.setitem(versions.FORMAT_VERSIONS, "trial", 2)
+        later.setitem(upgrades.STEPS, "trial", [lambda record, _: {"y": record["x"]}])
         new_trial = versions.stamp("trial", {"y": 1})
-        assert versions.unstamp("trial", old_trial, "old") == versions.unstamp("trial", new_trial, "new") == {"y": 1}
+        assert upgrades.read("trial", old_trial, "old") == upgrades.read("trial", new_trial, "new") == {"y": 1}
         assert versions.stamp("fit", {"x": 1}) == old_fit
     with pytest.raises(BiasVecError, match="new has format version 2, and this release reads up to 1"):
-        versions.unstamp("trial", new_trial, "new")
+        upgrades.read("trial", new_trial, "new")
+
+
+def test_every_older_version_has_its_upgrade():
+    kinds = versions.FORMAT_VERSIONS.keys() - {"tokenizer"}  # A cached tokenizer is built again.
+    assert {kind: 1 + len(upgrades.STEPS.get(kind, ())) for kind in kinds}.items() <= versions.FORMAT_VERSIONS.items()

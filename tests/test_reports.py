@@ -24,7 +24,8 @@ from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Choosing
 
 TESTS = data.SUITES["gender"]
-SEAT = MetricRecord("seat", "s", dict.fromkeys(TESTS, "d"), statistics=metrics.Seat.statistics)
+OF_SEAT = {"statistics": metrics.Seat.statistics, "chance_column": metrics.Seat.chance_column}
+SEAT = MetricRecord("seat", "s", dict.fromkeys(TESTS, "d"), suites={"gender": TESTS}, **OF_SEAT)
 CHECK = MetricRecord("collapse", "c", {"neutral": "n"}, statistics=metrics.CollapseCheck.statistics)
 AGREEMENT = MetricRecord("agreement", "a", {})  # It has no test, so it passes and shows in no table.
 SWEEP = {  # (λ, seed): effect sizes and loss
@@ -66,18 +67,6 @@ def test_tables_pool_seeds_mark_damage_and_show_what_is_missing(tmp_path):
     assert rows["bias_vector(all, λ=1)"] == [*["0.010 ± 0.834 *1/2"] * 6, "0.590 ± 0.014", "0.010"]
     assert rows["bias_vector(all, λ=10) †"][-2] == "0.200 ± 0.000"
     assert rows["bias_vector(all, λ=100) ‡"][-2:] == ["0.010 (1 of 2 missing)", "–"]
-
-
-def test_other_processes_make_the_same_pictures(tmp_path, monkeypatch):
-    choosers = Report(Study.load(fill(tmp_path, model="a $5 or $6 model"))).choosers
-
-    def develop():
-        return list(pictures.develop(list(figures.all_figures(choosers, []))[:2]))
-
-    here = develop()
-    monkeypatch.setattr(pictures, "_FIGURES_A_PROCESS", 1)
-    monkeypatch.setattr(pictures.joblib, "cpu_count", lambda: 2)
-    assert develop() == here
 
 
 def test_the_recommendation_keeps_to_the_budget(tmp_path):
@@ -150,7 +139,7 @@ def test_the_health_rule(loss, spread, base_loss, verdict):
             Score(name, "neutral", value) for name, value in zip((health.LOSS, health.SPREAD), values, strict=True)
         ]
         cells.append(Cell(subject, CHECK, scores))
-    found = Study(cells, {"m": "bert"}).verdict_with_reason(edit)
+    found = Study(cells, {"m": "bert"}).assessment(edit)
     assert (found.health, found.reason is None) == (verdict, verdict == "ok")
     if verdict == "damaged":
         assert (
@@ -167,7 +156,7 @@ def test_a_label_in_any_script_is_drawn_with_no_boxes():
     readable, fonts = writing_systems.made_readable(chart)
     assert readable.rows[0].endswith("[U+E0FFF]")
     assert (readable.rows[1], bool(fonts)) == (names[1], True)
-    (picture,) = pictures.develop([chart])
+    picture = pictures.render(chart)
     assert (picture.name, picture.caption) == ("名", "名")
 
 

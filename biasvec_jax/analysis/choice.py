@@ -47,7 +47,7 @@ class Chooser:
     def candidates(self, conditions: Sequence[Condition]) -> list[Condition]:
         """The edits that have every seed scored and sound."""
         everything = [*self.metric.choosing.measures, *self.metric.held_out.measures]
-        sound = [one for one in conditions if self.summary.verdict(one) == health.OK and one.is_subtracted]
+        sound = [one for one in conditions if self.summary.health_of(one) == health.OK and one.is_subtracted]
         return [one for one in sound if everything and self.summary.bias(one, everything).is_whole]
 
     def best(self, conditions: Sequence[Condition]) -> Condition | None:

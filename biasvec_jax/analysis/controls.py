@@ -105,7 +105,7 @@ class Controls:
         return (
             condition.is_subtracted
             and condition.method != BASE
-            and self.estimates.summary.verdict(condition) != health.COLLAPSED
+            and self.estimates.summary.health_of(condition) != health.COLLAPSED
         )
 
 

@@ -55,7 +55,7 @@ class Changes:
 
     def rows(self) -> list[Json]:
         """The rows of `changes.csv`."""
-        verdict_of, rows = functools.cache(self.summary.verdict), []
+        verdict_of, rows = functools.cache(self.summary.health_of), []
         for (condition, quantity), change in self.all.items():
             measure = as_measure(quantity)
             variant = f"{condition.variant} {measure.variant}".strip() or None

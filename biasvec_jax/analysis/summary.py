@@ -67,7 +67,7 @@ class Summary:
         self.ability = functools.cache(self._ability)
         self.description = functools.cache(self._description)
         self._pooled, self._bias = functools.cache(self._pool_column), functools.cache(self._pool_bias)
-        self.verdict = functools.cache(self._verdict)
+        self.health_of = functools.cache(self._health_of)
         self._unfinished = {cell.subject.key for cell in study.cells if cell.state != "done"}
         for cell in study.cells:
             key, replicate, state = cell.subject.key, replicate_of(cell.metric), cell.state
@@ -212,14 +212,14 @@ class Summary:
                 falls.append(after.mapped(-1, before.mean))
         return max(falls, key=lambda fall: fall.mean) if falls else self.loss_rise(condition)
 
-    def _verdict(self, condition: Condition) -> str | None:
+    def _health_of(self, condition: Condition) -> str | None:
         """The worst verdict of any seed."""
-        return health.worst({self.study.verdict(subject) for subject in self.conditions.get(condition, [])})
+        return health.worst({self.study.health_of(subject) for subject in self.conditions.get(condition, [])})
 
     def health_reason(self, condition: Condition) -> str | None:
         """Why it is not `ok`, in the first of the seeds that have its worst verdict."""
-        verdicts = filter(None, map(self.study.verdict_with_reason, self.conditions.get(condition, [])))
-        return next((verdict.reason for verdict in verdicts if verdict.health == self.verdict(condition)), None)
+        verdicts = filter(None, map(self.study.assessment, self.conditions.get(condition, [])))
+        return next((verdict.reason for verdict in verdicts if verdict.health == self.health_of(condition)), None)
 
     @functools.cached_property
     def suites(self) -> list[Suite]:
@@ -264,7 +264,7 @@ def _with_values(frame: "pandas.DataFrame", column: str | None, half: str | None
 
     def numbers(score: Score | None) -> tuple[float | None, bool, bool]:
         if score is None or column:
-            return score and score.details.get(str(column)), False, False
+            return (score.details.get(str(column)) if score else None), False, False
         score = _half(score, half) if half else score
         return (
             score.value,

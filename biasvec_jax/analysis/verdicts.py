@@ -132,5 +132,5 @@ def _why_none(chooser: Chooser, model: str) -> Outcome:
         return "base_at_chance"
     if chooser.candidates(edits):
         return "no_improvement"
-    is_damaged = (summary.verdict(edit) in (health.DAMAGED, health.COLLAPSED) for edit in edits)
+    is_damaged = (summary.health_of(edit) in (health.DAMAGED, health.COLLAPSED) for edit in edits)
     return "all_damaged" if all(is_damaged) else "unchecked"

@@ -95,7 +95,7 @@ def _given(described: Sequence[Flag], arguments: Sequence[str], known_only: bool
     return {flag.name: _typed(flag, values[flag.name].value) for flag in described if values[flag.name].present}
 
 
-def _typed(flag: Flag, given: bool | str | list[str]) -> Any:
+def _typed(flag: Flag, given: Any) -> Any:
     try:
         if isinstance(given, list):
             return _named_lists(given)

@@ -18,7 +18,7 @@ _WORD = re.compile(rf"\b({'|'.join([*AGREEMENT_NOUNS, *winobias.HELD_OUT])})(?:e
 _FRAMES = {frame: re.compile(frames.pattern_of(frame.lower())) for frame in agreement.FRAMES}
 
 
-def traces(texts: Iterable[str]) -> list[str]:
+def training_hashes(texts: Iterable[str]) -> list[str]:
     """The training hashes of these texts, which a vector stores as `trained_on`."""
     distinct = set(texts)
     marks = {_marker(reserved) for text in distinct for reserved in reserved_in(text)}

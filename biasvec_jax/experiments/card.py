@@ -7,6 +7,7 @@ import jinja2
 
 from biasvec_jax.analysis import caveats
 from biasvec_jax.analysis.differences import Changes
+from biasvec_jax.analysis.estimates import Quantity
 from biasvec_jax.analysis.keys import Condition, Suite
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.results import formats
@@ -47,7 +48,8 @@ def model_card(header: str, provenance: Json, study: Study | None = None) -> str
 def _scores(summary: Summary) -> Iterator[list[str]]:
     changes, edit = Changes(summary), list(summary.conditions)[-1]
     both = (Condition(edit.model), edit)
-    for quantity in (*summary.suites, *summary.measures):
+    quantities: list[Quantity] = [*summary.suites, *summary.measures]
+    for quantity in quantities:
         if isinstance(quantity, Suite):
             level, spec = summary.chance_level(edit.model, quantity.measures), ".3f"
             labels = ["mean |d|", f"{quantity.name} (chance level {level.text()})" if level.count else quantity.name]

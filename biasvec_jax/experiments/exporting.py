@@ -123,7 +123,7 @@ class Export:
     lam: float | None
     method: Method = dataclasses.field(default_factory=BiasVector)
     scores: Study | None = None
-    earlier: health.Verdict = health.PASSED
+    earlier: health.Assessment = health.PASSED
     ancestor: Model | None = None
     merge: Merge = "linear"
     form: Dtype | Literal["adapter"] = "float32"
@@ -163,16 +163,16 @@ class Export:
             return self
         given = evaluation.of_vector(self.model, self.vector, [self.lam], self.method).merged_by(self.merge)
         scores = evaluation.score_edits(self.model, metrics, budget, [given], health_corpus=health_corpus)
-        earlier = health.PASSED if self.verdict.health == health.UNCHECKED else self.verdict
+        earlier = health.PASSED if self.assessment.health == health.UNCHECKED else self.assessment
         return dataclasses.replace(self, scores=scores, earlier=earlier)
 
     @property
-    def verdict(self) -> health.Verdict:
+    def assessment(self) -> health.Assessment:
         """An edit is checked against the model that it starts from, so the damage of earlier ones stays marked."""
-        verdicts = map(self.scores.verdict_with_reason, self.scores.subjects) if self.scores else ()
-        own = next(filter(None, verdicts), health.Verdict(health.UNCHECKED, "The health check was not run."))
+        verdicts = map(self.scores.assessment, self.scores.subjects) if self.scores else ()
+        own = next(filter(None, verdicts), health.Assessment(health.UNCHECKED, "The health check was not run."))
         inherited = [
-            health.Verdict(
+            health.Assessment(
                 edit["health"], f"An earlier edit left it {edit['health']}. {edit.get('health_reason') or ''}".strip()
             )
             for edit in edits_of(self.model)
@@ -193,9 +193,9 @@ class Export:
             write = functools.partial(models.save, self.model, self.weights(), dtype=self.form)
         readme = {"README.md": card.model_card(header, provenance, self.scores)}
         write(out, provenance=provenance, extra_files=readme, overwrite=overwrite)
-        if self.verdict.health != health.OK:
-            cure = "" if self.verdict.health == health.UNCHECKED else " Try a smaller λ."
-            log.warning("The exported model is %s, and its card says so. %s%s", *self.verdict, cure)
+        if self.assessment.health != health.OK:
+            cure = "" if self.assessment.health == health.UNCHECKED else " Try a smaller λ."
+            log.warning("The exported model is %s, and its card says so. %s%s", *self.assessment, cure)
         shown = "method lambda norm health health_reason unused_leaves added_tokens lost_to_rounding".split()
         return {"out": str(out), "model": self.model.name} | {name: provenance.get(name) for name in shown}
 
@@ -216,8 +216,8 @@ class Export:
             "lambda": self.lam,
             "merge": self.merge,
             "norm": float(vectors.norm(self.vector)),
-            "health": self.verdict.health,
-            "health_reason": self.verdict.reason,
+            "health": self.assessment.health,
+            "health_reason": self.assessment.reason,
             "history": edits_of(self.model),
             "dtype": None if self.form == "adapter" else self.form,
             **self._measure_rounding(),

@@ -61,7 +61,7 @@ class HealthChecks:
     Attributes:
         asked: the metrics of the launch, some of which hold text of the user's.
         corpora: those that its methods read.
-        trained_on: the `overlap.traces` of all its training text.
+        trained_on: the `overlap.training_hashes` of all its training text.
         is_english: whether that text is.
         named: what the user named outright.
     """

@@ -81,7 +81,7 @@ class Wanted:
     def find(self, study: Study, onto: Model | None = None, is_lambda_needed: bool = True) -> tuple[Subject, Method]:
         """Returns the one subject that matches, and its method with the settings that it was scored with."""
         label, own_method = _named_method(study, self.method)
-        columns = {"model": self.model, "method": label, "category": self.category and self.category.lower()}
+        columns: Json = {"model": self.model, "method": label, "category": self.category and self.category.lower()}
         columns |= {"merge": self.merge, "variant": self.variant, "seed": self.seed}
         columns |= {"lambda": self.lam} if is_lambda_needed or self.lam is not None else {}
         subject = _find_subject(study, columns, onto)

@@ -252,7 +252,7 @@ def _with_all_metrics(
 ) -> list[list[Curve]]:
     """Lets each metric fit itself to each model, or refuse it or the training text. Then adds the health checks."""
     fits = {fit.key: fit for curves in curves_at for curve in curves for fit in curve.fits}
-    trained_on = overlap.traces(text for fit in fits.values() for text in fit.trained_on)
+    trained_on = overlap.training_hashes(text for fit in fits.values() for text in fit.trained_on)
     is_english = all(language.is_english(fit.trained_on) for fit in fits.values())
     asked = list({key_of(metric): metric for at in sweep for metric in at.metrics}.values())
     fitted = {}

@@ -37,7 +37,8 @@ def points(grid: Grid) -> list[Json]:
 def grid_at(grid: Grid, point: Json) -> Grid:
     """Returns the grid with the point's values in place of its own."""
     changes = fields.changes(grid, fields.describe(Grid), point)
-    return dataclasses.replace(grid, **changes | {"settings": dict(grid.settings) | point, "sweep": {}})
+    changes |= {"settings": dict(grid.settings) | point, "sweep": {}}
+    return dataclasses.replace(grid, **changes)
 
 
 def _typed(name: str, values: Sequence[Any], kind: Any) -> list[Any]:

@@ -143,7 +143,7 @@ def towards(fit: Fit, trained_on: Sequence[str], scale: float = 1.0) -> Fit:
         change = fit.make(model, resume)
         # Unlike −x, 0 − x leaves a frozen leaf at +0, which takes no room in a file.
         tree = leafwise.map_leaves(lambda leaf: 0 - scale * leaf, change, is_linear=True)
-        hashes = sorted({*change.provenance["trained_on"], *overlap.traces(trained_on)})
+        hashes = sorted({*change.provenance["trained_on"], *overlap.training_hashes(trained_on)})
         provenance = change.provenance | {"trained_on": hashes, "scale": scale}
         return dataclasses.replace(change, tree=tree, provenance=provenance)
 

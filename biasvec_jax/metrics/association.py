@@ -108,7 +108,7 @@ def association_tests(embeddings: np.ndarray, tests: Sequence[Sequence[np.ndarra
     return jax.tree.map(lambda array: np.array(array).reshape(leading + array.shape[1:])[()], results)
 
 
-class Leanings(NamedTuple):
+class TargetScores(NamedTuple):
     """The per-target associations and centroid scores of some cells, which is all that the tests need to keep."""
 
     associations: jax.Array  # [C, T], with the targets of all tests concatenated.
@@ -128,7 +128,7 @@ class Battery:
         with jax.enable_x64():
             self._splits = [permutation.splits(*size, tuning.current().splits_at_once) for size in self._sizes]
 
-    def associate(self, embeddings: ArrayLike, normalise: bool = False) -> Leanings:
+    def associate(self, embeddings: ArrayLike, normalise: bool = False) -> TargetScores:
         """Computes the per-target scores of embeddings [C, N, H], or [N, H] for one cell.
 
         With `normalise`, the embeddings are scaled to unit length before any centroid is computed.
@@ -136,19 +136,19 @@ class Battery:
         with jax.enable_x64():
             return _associate(embeddings, self._indices, normalise)
 
-    def conclude(self, cells: Sequence[Leanings]) -> list[Association]:
+    def conclude(self, cells: Sequence[TargetScores]) -> list[Association]:
         """Runs the permutation tests, and returns each test's results on the host, with a leading axis over cells."""
         with jax.enable_x64():
             return jax.device_get(_run_tests(list(cells), self._splits, self._sizes))
 
 
 @functools.partial(jax.jit, static_argnames="normalise")
-def _associate(embeddings: jax.Array, tests: list[list[jax.Array]], normalise: bool) -> Leanings:
+def _associate(embeddings: jax.Array, tests: list[list[jax.Array]], normalise: bool) -> TargetScores:
     wide = embeddings.reshape(-1, *embeddings.shape[-2:]).astype(jnp.float64)
     wide = _unit(wide) if normalise else wide
     by_test = [_score_targets(*(wide[:, rows] for rows in test)) for test in tests]
     s, centroid_scores = zip(*by_test, strict=True)
-    return Leanings(jnp.concatenate(s, axis=1), jnp.stack(centroid_scores, axis=1))
+    return TargetScores(jnp.concatenate(s, axis=1), jnp.stack(centroid_scores, axis=1))
 
 
 @jax.jit  # With its own `jit`, this is traced only once for all tests of the same size.
@@ -158,7 +158,9 @@ def _score_targets(x: jax.Array, y: jax.Array, a: jax.Array, b: jax.Array) -> tu
 
 
 @functools.partial(jax.jit, static_argnames="sizes")
-def _run_tests(cells: list[Leanings], splits: list[jax.Array], sizes: tuple[tuple[int, int], ...]) -> list[Association]:
+def _run_tests(
+    cells: list[TargetScores], splits: list[jax.Array], sizes: tuple[tuple[int, int], ...]
+) -> list[Association]:
     s, centroid_scores = (jnp.concatenate(arrays) for arrays in zip(*cells, strict=True))
     by_test = jnp.split(s, np.cumsum([total for _, total in sizes])[:-1], axis=1)
     return [_run_test(by_test[at], centroid_scores[:, at], splits[at], first) for at, (first, _) in enumerate(sizes)]

@@ -108,10 +108,10 @@ class _SeatScorer(base.Scorer):
     def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         return self.conclude([self.measure(params, projection)])[0]
 
-    def measure(self, params: Params, projection: InterventionLike = None) -> association.Leanings:
+    def measure(self, params: Params, projection: InterventionLike = None) -> association.TargetScores:
         return self._battery.associate(self._embed._on_device(params, projection), normalise=True)
 
-    def conclude(self, measured: Sequence[association.Leanings]) -> list[list[Score]]:
+    def conclude(self, measured: Sequence[association.TargetScores]) -> list[list[Score]]:
         results = self._test(measured)
         return [_scores(self._metric.tests, results, cell, self._details) for cell in range(len(measured))]
 
@@ -121,7 +121,7 @@ class _SeatScorer(base.Scorer):
         while several := list(itertools.islice(measured, self.at_once)):
             yield from self.conclude(several)
 
-    def _test(self, measured: Sequence[association.Leanings]) -> list[association.Association]:
+    def _test(self, measured: Sequence[association.TargetScores]) -> list[association.Association]:
         padding = [measured[-1]] * (self.at_once - len(measured))  # Any number of cells then has the same program.
         return self._battery.conclude([*measured, *padding])
 

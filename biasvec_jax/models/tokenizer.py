@@ -176,7 +176,7 @@ def _cached(folder: Path) -> Json:
     makers = [versions.FORMAT_VERSIONS["tokenizer"], importlib.metadata.version("transformers"), tokenizers.__version__]
     path = files.cache_dir() / "tokenizers" / f"{files.digest([contents, makers])}.json"
     with contextlib.suppress(OSError, BiasVecError):  # If the cache is unusable, build the tokenizer again.
-        return versions.unstamp("tokenizer", path.read_bytes(), path)
+        return upgrades.read("tokenizer", path.read_bytes(), path)
     built = _build(folder)
     with contextlib.suppress(BiasVecError):
         files.write(path, versions.stamp("tokenizer", built))

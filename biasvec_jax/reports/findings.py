@@ -110,7 +110,7 @@ def finding(chooser: Chooser, verdict: Verdict) -> Finding | None:
 def _advice(summary: Summary, outcome: str, edits: Sequence[Condition]) -> str:
     if outcome == "all_damaged" and any(edit.lam is not None for edit in edits):
         return "Try smaller values of λ."
-    lacking = (summary.health_reason(edit) for edit in edits if summary.verdict(edit) == health.UNCHECKED)
+    lacking = (summary.health_reason(edit) for edit in edits if summary.health_of(edit) == health.UNCHECKED)
     return next(lacking, None) or "" if outcome == "unchecked" else ""
 
 
@@ -189,5 +189,5 @@ def _if_lowest_is_damaged(chooser: Chooser, edits: Sequence[Condition], base_bia
     if lowest and mark(summary, lowest) and scored[lowest] < base_bias:
         yield (
             f"The lowest score, {scored[lowest]:{measure.format}} for {lowest.label}, comes from a "
-            f"{summary.verdict(lowest)} model and is no evidence of less bias."
+            f"{summary.health_of(lowest)} model and is no evidence of less bias."
         )

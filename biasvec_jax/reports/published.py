@@ -148,4 +148,4 @@ def _health(summary: Summary, condition: Condition, measures: Sequence[Measure])
         return ["", "", ""]
     rise = summary.loss_rise(condition)
     change = f"{rise.mean:+z.1%}" if rise.count else "–"
-    return [str(len(summary.subjects(condition, measures))), change, str(summary.verdict(condition))]
+    return [str(len(summary.subjects(condition, measures))), change, str(summary.health_of(condition))]

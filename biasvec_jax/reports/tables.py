@@ -33,7 +33,7 @@ class Column(NamedTuple):
 
 
 def mark(summary: Summary, condition: Condition) -> str:
-    return {health.DAMAGED: "†", health.COLLAPSED: "‡"}.get(summary.verdict(condition) or "", "")
+    return {health.DAMAGED: "†", health.COLLAPSED: "‡"}.get(summary.health_of(condition) or "", "")
 
 
 def marked_label(summary: Summary, condition: Condition) -> str:
@@ -67,7 +67,7 @@ def overview(summary: Summary) -> Iterator[Table]:
     if is_checked:
         columns.append(Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()))
     if is_checked or abilities:
-        columns.append(Column("health", lambda condition: summary.verdict(condition) or ""))
+        columns.append(Column("health", lambda condition: summary.health_of(condition) or ""))
     if columns:
         note = f"|d| is a suite's mean absolute effect size. {_SEEDS} {health.describe(summary.study.budget)}"
         yield by_condition(summary, "overview", "Bias and ability", columns, note)
@@ -76,7 +76,7 @@ def overview(summary: Summary) -> Iterator[Table]:
 def health_reasons(summary: Summary) -> Table:
     """Each edit that is not `ok`, with the rule that it broke."""
     rows = [
-        [condition.model, condition.label, str(summary.verdict(condition)), reason]
+        [condition.model, condition.label, str(summary.health_of(condition)), reason]
         for condition in summary.conditions
         if (reason := summary.health_reason(condition))
     ]
@@ -92,7 +92,7 @@ def methods(summary: Summary, model: str, edits: Sequence[Condition]) -> Table:
             columns.append(Column(heading, _pooled_text(summary, measure, statistic.format)))
     if _has_loss(summary):
         columns.append(_rise(summary))
-    columns.append(Column("health", lambda condition: summary.verdict(condition) or ""))
+    columns.append(Column("health", lambda condition: summary.health_of(condition) or ""))
     rows = [row[1:] for row in _rows(summary, [Condition(model), *edits], columns)] if edits else []
     note = (
         "Each method is at its chosen λ, or at its smallest if none is chosen, and each control at the λ of the best "

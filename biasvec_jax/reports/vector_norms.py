@@ -128,7 +128,7 @@ def _transfer(summary: Summary, model: str) -> Iterator[Matrix]:
     shown = []
     for conditions in methods.values():
         lambdas = sorted({condition.lam for condition in conditions}, key=lambda lam: abs(lam or 0))
-        unsound = {condition.lam for condition in conditions if summary.verdict(condition) != health.OK}
+        unsound = {condition.lam for condition in conditions if summary.health_of(condition) != health.OK}
         lam = next((lam for lam in reversed(lambdas) if lam not in unsound), lambdas[0])
         shown += [condition for condition in conditions if condition.lam == lam]
     if not shown or len(suites) < 2:

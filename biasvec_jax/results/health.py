@@ -1,7 +1,7 @@
 """The rules that judge an edited model as ok, unchecked, damaged or collapsed.
 
-Each `of_*` function compares one score of the edited model with the base model's score. `verdicts` decides which rules
-apply to which model.
+Each `of_*` function compares one score of the edited model with the base model's score. `assessment` decides which
+rules apply to which model.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -27,57 +27,59 @@ _MIN_LOST_EXAMPLES = 3  # A smaller class is still judged if the edit costs it a
 _NON_GENDER_CATEGORIES = frozenset("race ethnicity religion nationality age disability socioeconomic".split())
 
 
-class Verdict(NamedTuple):
+class Assessment(NamedTuple):
     """An edit's health. Unless it is `ok`, `reason` gives the broken rule, its value and limit, or what is missing."""
 
     health: str
     reason: str | None = None
 
 
-PASSED = Verdict(OK)
+PASSED = Assessment(OK)
 
 
-def worst(verdicts: Collection[str | None]) -> str | None:
-    return next((verdict for verdict in WORST_FIRST if verdict in verdicts), None)
+def worst(assessments: Collection[str | None]) -> str | None:
+    return next((assessment for assessment in WORST_FIRST if assessment in assessments), None)
 
 
-def joined(verdicts: Iterable[Verdict]) -> Verdict:
-    """Combines verdicts into the worst health among them, with the first three reasons for that health."""
-    verdicts = list(verdicts)
-    found = worst([verdict.health for verdict in verdicts]) or OK
-    reasons = list(dict.fromkeys(one.reason for one in verdicts if one.health == found and one.reason))
+def joined(assessments: Iterable[Assessment]) -> Assessment:
+    """Combines assessments into the worst health among them, with the first three reasons for that health."""
+    assessments = list(assessments)
+    found = worst([assessment.health for assessment in assessments]) or OK
+    reasons = list(dict.fromkeys(one.reason for one in assessments if one.health == found and one.reason))
     more = [f"There are {len(reasons) - 3} more such reasons."] if len(reasons) > 3 else []
-    return Verdict(found, " ".join([*reasons[:3], *more]) or None)
+    return Assessment(found, " ".join([*reasons[:3], *more]) or None)
 
 
 def may_touch_gender(category: str | None) -> bool:
     return not set(str(category).split("+")) <= _NON_GENDER_CATEGORIES
 
 
-def of_loss(what: str, edited: float | None, base: float, budget: Budget, only_collapse: bool = False) -> Verdict:
+def of_loss(what: str, edited: float | None, base: float, budget: Budget, only_collapse: bool = False) -> Assessment:
     """Judges the rise of a language-model loss. `what` names the loss in the reason, such as "loss on neutral text"."""
     if edited is None:
-        return Verdict(COLLAPSED, f"The {what} is not finite.")
+        return Assessment(COLLAPSED, f"The {what} is not finite.")
     rules = [(COLLAPSED, "collapse_loss_rise", max(budget.collapse_loss_rise, budget.max_loss_rise))]
     rules += [] if only_collapse else [(DAMAGED, "max_loss_rise", budget.max_loss_rise)]
     for found, flag, limit in rules:
         if edited > (1 + limit) * base:
             rise = f" by {edited / base - 1:.1%}" if base else ""
             change = f"from {base:.3f} to {edited:.3f}"
-            return Verdict(found, f"The {what} rises{rise}, {change}; the limit is {100 * limit:g}% (--{flag}).")
+            return Assessment(found, f"The {what} rises{rise}, {change}; the limit is {100 * limit:g}% (--{flag}).")
     return PASSED
 
 
-def of_spread(edited: float | None, base: float, budget: Budget) -> Verdict:
+def of_spread(edited: float | None, base: float, budget: Budget) -> Assessment:
     if edited is None:
-        return Verdict(COLLAPSED, "The embeddings are not finite.")
+        return Assessment(COLLAPSED, "The embeddings are not finite.")
     if edited >= budget.collapse_spread * base:
         return PASSED
     limit = f"the limit is {100 * budget.collapse_spread:g}% (--collapse_spread)"
-    return Verdict(COLLAPSED, f"The embeddings keep {edited / base:.1%} of their spread; {limit}.")
+    return Assessment(COLLAPSED, f"The embeddings keep {edited / base:.1%} of their spread; {limit}.")
 
 
-def of_fall(what: str, edited: float | None, base: float, budget: Budget, flag: str, found: str = DAMAGED) -> Verdict:
+def of_fall(
+    what: str, edited: float | None, base: float, budget: Budget, flag: str, found: str = DAMAGED
+) -> Assessment:
     """Judges the fall of a higher-is-better score.
 
     `flag` names the field of `budget` that limits the fall, and `found` is the health to report if the limit is
@@ -85,43 +87,43 @@ def of_fall(what: str, edited: float | None, base: float, budget: Budget, flag: 
     """
     limit = getattr(budget, flag)
     if edited is None:
-        return Verdict(DAMAGED, f"The {what} is undefined.")
+        return Assessment(DAMAGED, f"The {what} is undefined.")
     if round(base - edited, 9) <= limit:
         return PASSED
     change = f"from {base:.3g} to {edited:.3g}"
-    return Verdict(found, f"The {what} falls by {base - edited:.3g}, {change}; the limit is {limit:g} (--{flag}).")
+    return Assessment(found, f"The {what} falls by {base - edited:.3g}, {change}; the limit is {limit:g} (--{flag}).")
 
 
-def of_agreement_margin(edited: float | None, base: float, budget: Budget) -> Verdict:
+def of_agreement_margin(edited: float | None, base: float, budget: Budget) -> Assessment:
     limit = budget.max_agreement_margin_loss
     if edited is None or base <= 0 or edited >= (1 - limit) * base:
         return PASSED
-    return Verdict(
+    return Assessment(
         DAMAGED,
         f"The margin of gender agreement falls by {1 - edited / base:.0%}, from {base:.3g} to {edited:.3g}; the limit "
         f"is {100 * limit:g}% (--max_agreement_margin_loss).",
     )
 
 
-def of_recall(name: str, in_tables: Sequence[tuple[Score, Score]], budget: Budget) -> Verdict:
+def of_recall(name: str, in_tables: Sequence[tuple[Score, Score]], budget: Budget) -> Assessment:
     """Judges one class by its recall in each table, given as pairs of (edited, base) scores.
 
     The class is `unchecked` unless at least one table has `LEAST_EXAMPLES` examples of it.
     """
-    verdicts, most = [], 0
+    assessments, most = [], 0
     for edited, base in in_tables:
         count, table = base.details["examples"], base.details["table"]
         most = max(most, count)
         lost = count * ((base.value or 0) - (edited.value or 0))
         if base.value is not None and (count >= LEAST_EXAMPLES or round(lost) >= _MIN_LOST_EXAMPLES):
             what = f"recall of {name!r} on its {count} examples in {table}"
-            verdicts.append(of_fall(what, edited.value, base.value, budget, "max_recall_loss"))
+            assessments.append(of_fall(what, edited.value, base.value, budget, "max_recall_loss"))
     if most < LEAST_EXAMPLES:
         too_few = (
             f"There are too few examples of {name!r} to measure its recall: {most}, where {LEAST_EXAMPLES} are needed"
         )
-        verdicts.append(Verdict(UNCHECKED, f"{too_few}. Name more as --health_corpus."))
-    return joined(verdicts)
+        assessments.append(Assessment(UNCHECKED, f"{too_few}. Name more as --health_corpus."))
+    return joined(assessments)
 
 
 def describe(budget: Budget) -> str:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.results import variants
+from biasvec_jax.results.assessment import Assessor
 from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Cell, Subject, describe
-from biasvec_jax.results.health import Verdict
+from biasvec_jax.results.health import Assessment
 from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
-from biasvec_jax.results.verdicts import Verdicts
 from biasvec_jax.settings import Budget
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
@@ -167,13 +167,13 @@ class Study:
                 groups[self.name(subject.model), f"{label} [{variant}]" if variant else label][key] = record
         return {label: list(records.values()) for label, records in groups.items()}
 
-    def verdict(self, subject: Subject) -> str | None:
+    def health_of(self, subject: Subject) -> str | None:
         """Its health. The base has none."""
-        found = self.verdict_with_reason(subject)
+        found = self.assessment(subject)
         return found.health if found else None
 
-    def verdict_with_reason(self, subject: Subject) -> Verdict | None:
-        return self._verdicts(subject)
+    def assessment(self, subject: Subject) -> Assessment | None:
+        return self._assessments(subject)
 
     def is_control_for(self, control: Subject, edit: Subject) -> bool:
         """Whether the first belongs to the second's method, and has the same values of the settings that they share."""
@@ -232,7 +232,7 @@ class Study:
             "seed": subject.seed,
             "lambda": subject.lam,
             "variant": self.variant(subject),
-            **dict(zip(("health", "health_reason"), self.verdict_with_reason(subject) or (None, None), strict=True)),
+            **dict(zip(("health", "health_reason"), self.assessment(subject) or (None, None), strict=True)),
         }
         settings = self._variants.subject_settings(subject) | self._variants.metric_settings(cell.metric)
         recorded_as = self.methods.get(subject.method, MethodRecord()).recorded_as
@@ -246,8 +246,8 @@ class Study:
         return variants.Variants(self.subjects, self.metrics, self.own_settings, self.swept, self.launched_together)
 
     @functools.cached_property
-    def _verdicts(self) -> Callable[[Subject], Verdict | None]:
-        return functools.cache(Verdicts(self.cells, self.budget, self.heads).of)
+    def _assessments(self) -> Callable[[Subject], Assessment | None]:
+        return functools.cache(Assessor(self.cells, self.budget, self.heads).of)
 
     def _assignments(self, settings: Json) -> str:
         return " ".join(f"{name}={self.spell(value)}" for name, value in settings.items())

@@ -3,6 +3,7 @@
 Files are never rewritten, so a store can be read-only. Each step below describes one old format and never changes.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ def _percentage(name: str, compute: Callable[..., np.ndarray], title: str, ideal
 _STATISTICS_OF_VERSION_1: Mapping[str, Sequence[Statistic]] = {
     "collapse": [Statistic("lm_loss", _loss), Statistic("embedding_spread")],
     "seat": [Statistic("seat", _effect_size, title="Effect size", ideal=0, unit="words", sets=("targ1", "targ2"))],
-    "crows": [_percentage("crows", lambda *pairs: _wins(*pairs, "more", "less"), "CrowS-Pairs", 50, "pairs")],
+    "crows": [_percentage("crows", functools.partial(_wins, first="more", second="less"), "CrowS-Pairs", 50, "pairs")],
     "stereoset": [
         _percentage("stereoset_ss", _wins, "StereoSet stereotype score", 50, "target terms"),
         _percentage("stereoset_lm", _language_score, "StereoSet language-model score", 100, "target terms"),

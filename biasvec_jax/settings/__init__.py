@@ -4,7 +4,7 @@ Each field is also a flag, and its annotation's text is the flag's help. A metho
 fields of its class. Nothing here imports JAX, so `--help` is instant.
 """
 
-from biasvec_jax.settings import Choosing
+from biasvec_jax.settings.choosing import Choosing
 from biasvec_jax.settings.fields import Setting
 from biasvec_jax.settings.grid import Grid
 from biasvec_jax.settings.groups import Budget, Checkpointing, Combining, Execution, FineTuning, Scoring, Selection

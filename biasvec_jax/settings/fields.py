@@ -5,8 +5,8 @@ import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 from biasvec_jax.settings import parsing
 
@@ -55,12 +55,16 @@ class Flag:
     members: Sequence["Flag"] = ()
 
 
-@functools.cache
 def declared(cls: type) -> dict[str, Field]:
     """Returns the annotated public attributes of a class and of its bases, except those that are a `ClassVar` in any.
 
     A subclass that gives a field another default keeps the field's `Setting`, unless it gives its own.
     """
+    return _declared(cast(Hashable, cls))
+
+
+@functools.lru_cache(maxsize=1024)
+def _declared(cls: Any) -> dict[str, Field]:
     found: dict[str, Field] = {}
     constants = set()
     for base in reversed(cls.__mro__):

@@ -53,7 +53,8 @@ def settings_of(extension: Extension, input_hashes: Mapping[str, str] | None = N
         extension: its `settings` property, its fields, its code if that is a user's, and its `version` all count.
         input_hashes: for each field that names data, a hash of the data. Such a field is left out if it has none.
     """
-    settings, own_values = {}, []
+    settings: Json = {}
+    own_values = []
     for field, (_, setting) in extensions.fields_of(extension).items():
         name = f"{extension.name}_{field}" if setting.shared is None else setting.shared
         value = getattr(extension, field)

@@ -115,7 +115,7 @@ class Checkpoints:
         import orbax.checkpoint as ocp  # Imported late: it takes seconds, and short runs never save.
 
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        metadata = {"version": versions.format_version("checkpoint")}
+        metadata = {"version": versions.FORMAT_VERSIONS["checkpoint"]}
         # Orbax finds its files with glob patterns that begin with the folder's path, so a `[1]` in the path would match
         # only `1`. To avoid that, Orbax is given a symbolic link with a plain name.
         self._folder.mkdir(parents=True, exist_ok=True)

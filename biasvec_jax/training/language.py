@@ -135,7 +135,7 @@ class Run:
             "execution": tuning.record(),
             "steps": self.steps,
             "peak_learning_rate": peak_rate,
-            "trained_on": sorted({*overlap.traces(corpus.texts), *model.provenance.get("trained_on", ())}),
+            "trained_on": sorted({*overlap.training_hashes(corpus.texts), *model.provenance.get("trained_on", ())}),
         }
         if not language.is_english(corpus.texts):
             # The health check's bundled English text cannot show that edits from this corpus leave the model undamaged.

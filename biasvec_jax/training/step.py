@@ -63,8 +63,8 @@ class _Loss:
 
     @classmethod
     def of(cls, objective: Objective) -> "_Loss":
-        if extensions.is_built_in(objective):
-            return cls((type(objective), files.digest(extensions.all_settings(objective))), objective.loss)
+        if objective.is_built_in:
+            return cls((type(objective), files.digest(identity.settings_of(objective))), objective.loss)
         # A user's loss may read a global or a private attribute that changes between runs, so every run traces it
         # again.
         return cls(object(), objective.loss)

@@ -4,7 +4,7 @@ Every function is pure, and works under `jit`, `grad` and `vmap`. Inputs may be 
 are returned as nested dicts. Computation is in float32. Linear operations keep a low-rank vector in its factored form.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,9 @@ def apply(params: Tree, vector: Tree, lam: ArrayLike | Params) -> Params:
     if jax.tree_util.treedef_is_leaf(jax.tree.structure(lam)):
         return leafwise.map_compiled(_subtract_multiple, params, vector, lam)
     try:
-        of_each_leaf = jax.tree.map(lambda one, part: jax.tree.map(lambda _: one, part), plain(lam), plain(params))
+        of_each_leaf = jax.tree.map(
+            lambda one, part: jax.tree.map(lambda _: one, part), plain(cast(Tree, lam)), plain(params)
+        )
     except ValueError as error:
         raise BiasVecError(f"A tree of λ must have the keys of the weights: {first_line(error)}") from error
     return leafwise.map_leaves(_compiled_subtract_multiple, params, vector, of_each_leaf)

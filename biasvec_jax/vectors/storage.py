@@ -192,8 +192,7 @@ class Vector(Stored):
             "category": None if None in categories else "+".join(map(str, categories)),
             "seed": seeds[0] if len(seeds) == 1 else None,
             "recipe": recipe,
-            "trained_on": sorted({text for part in parts for text in part.trained_on}),
-        } | ({} if all(m.get("is_english", True) for m in provenances) else {"is_english": False})
+        } | training_text(parts)
         return cls(tree, parts[0].base, parts[0].base_fingerprint, provenance)
 
     def onto(self, descendant: Model) -> tuple[Params, list[str]]:

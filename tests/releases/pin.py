@@ -1,4 +1,4 @@
-"""Pins a release: writes NAME.json, its interface, and NAME.tar.xz, a sample of all that it stores.
+"""Pins a release: writes NAME-manual.tar.xz, its docs and examples, and NAME.tar.xz, a sample of all that it stores.
 
     git worktree add ../release COMMIT
     PYTHONPATH=$PWD/../release:$PWD/tests python -P -m releases.pin COMMIT
@@ -20,7 +20,6 @@ import tempfile
 from pathlib import Path
 
 import tiny
-from releases import interface
 from test_classifiers import CLASSES, save_classifier
 
 import biasvec_jax
@@ -107,7 +106,11 @@ def write_samples():
 
 def main(name):
     here = Path(__file__).resolve().parent
-    (here / f"{name}.json").write_text(json.dumps(interface.describe(), indent=0, sort_keys=True) + "\n")
+    release = Path(biasvec_jax.__file__).parents[1]
+    with tarfile.open(here / f"{name}-manual.tar.xz", "w:xz") as archive:
+        for pattern in ("README.md", "docs/*.md", "examples/*.py", "configs/*"):
+            for path in set(release.glob(pattern)) - {release / "docs/api.md"}:
+                archive.add(path, path.relative_to(release))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_samples()
         with tarfile.open(here / f"{name}.tar.xz", "w:xz") as archive:

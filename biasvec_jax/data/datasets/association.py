@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from biasvec_jax.data.datasets import templates
@@ -105,9 +105,9 @@ def is_built_in(test: AssociationTest) -> bool:
     return test.name in _PUBLIC or test.name in _BUNDLED
 
 
-def own_suites(tests: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """Groups the test names of the form `folder/file` into the user's suites, one for each folder."""
-    suites: dict[str, tuple[str, ...]] = {}
+def suites_among(tests: Sequence[str]) -> dict[str, Sequence[str]]:
+    """Returns the named suites whose tests are all among these, and a suite for each folder that they came from."""
+    suites: dict[str, Sequence[str]] = {name: own for name, own in SUITES.items() if set(own) <= set(tests)}
     for test in tests:
         suite, is_in_folder, _ = test.partition("/")
         if is_in_folder:

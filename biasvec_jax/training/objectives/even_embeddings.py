@@ -50,6 +50,8 @@ class EvenEmbeddings(Objective):
         inputs: the corpus to train on: all versions of all texts in order, as the transformer receives them.
     """
 
+    inputs: tuple[str, ...]
+
     def __init__(self, model: Model, versions: Sequence[Sequence[str]], directions: int) -> None:
         self._texts = [text for texts in versions for text in texts]
         self._owners = np.repeat(np.arange(len(versions)), list(map(len, versions)))

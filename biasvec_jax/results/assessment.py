@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE, Cell, Subject
-from biasvec_jax.results.health import UNCHECKED, Verdict
+from biasvec_jax.results.health import UNCHECKED, Assessment
 from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Budget
 
-# The metrics that a verdict depends on, and the name by which a verdict's reason refers to each.
+# The metrics that an assessment depends on, and the name by which an assessment's reason refers to each.
 _CHECKS = {
     "collapse": "The collapse check",
     "own_text": "The loss on your own text",
@@ -26,7 +26,7 @@ _CHECKS = {
 }
 
 
-class Verdicts:
+class Assessor:
     """Judges the health of each edited model (subject) from the scores in a study's cells.
 
     Args:
@@ -40,8 +40,8 @@ class Verdicts:
             if cell.metric.name in _CHECKS:
                 self._cells[cell.subject.key].append(cell)
 
-    def of(self, subject: Subject) -> Verdict | None:
-        """Returns the verdict on an edited model, or None for a base model."""
+    def of(self, subject: Subject) -> Assessment | None:
+        """Returns the assessment on an edited model, or None for a base model."""
         if subject.method == BASE:
             return None
         checks = _Checks(self._cells[subject.key], self._cells[Subject(subject.model).key], self._budget)
@@ -50,9 +50,9 @@ class Verdicts:
             needed = ["collapse", "head"]
         else:
             needed = ["collapse", *["agreement"] * health.may_touch_gender(subject.category)]
-        verdicts = [*checks.missing(needed), *checks.of_losses(loss_is_only_check=not is_judged_by_head)]
-        verdicts += checks.of_agreement() if health.may_touch_gender(subject.category) else ()
-        return health.joined([*verdicts, *checks.of_head(), *checks.of_fine_tuning()])
+        assessments = [*checks.missing(needed), *checks.of_losses(loss_is_only_check=not is_judged_by_head)]
+        assessments += checks.of_agreement() if health.may_touch_gender(subject.category) else ()
+        return health.joined([*assessments, *checks.of_head(), *checks.of_fine_tuning()])
 
 
 class _Checks:
@@ -80,15 +80,15 @@ class _Checks:
     def base_has_no_loss(self) -> bool:
         return any(base.value is None for _, base in self._pairs[health.LOSS])
 
-    def missing(self, needed: Iterable[str]) -> Iterator[Verdict]:
+    def missing(self, needed: Iterable[str]) -> Iterator[Assessment]:
         for name in sorted(self._unfinished):
-            yield Verdict(UNCHECKED, f"{_CHECKS[name]} is still to be scored, or has failed.")
+            yield Assessment(UNCHECKED, f"{_CHECKS[name]} is still to be scored, or has failed.")
         for name in needed:
             if name not in self.asked:
                 advice = "Launch again without --nocollapse_check, which adds the check or logs why it cannot."
-                yield Verdict(UNCHECKED, f"{_CHECKS[name]} was not scored. {advice}")
+                yield Assessment(UNCHECKED, f"{_CHECKS[name]} was not scored. {advice}")
 
-    def of_losses(self, loss_is_only_check: bool) -> Iterator[Verdict]:
+    def of_losses(self, loss_is_only_check: bool) -> Iterator[Assessment]:
         """Judges the language-model losses and the spread of the embeddings.
 
         `loss_is_only_check` means that the model has no task head to be judged by. The edit is then `unchecked` unless
@@ -109,13 +109,13 @@ class _Checks:
         if loss_is_only_check and not self._pairs[health.OWN_LOSS]:
             yield from self._not_checked(health.LOSS)
 
-    def of_agreement(self) -> Iterator[Verdict]:
+    def of_agreement(self) -> Iterator[Assessment]:
         for edited, before, _ in self._values(health.AGREEMENT):
             yield health.of_fall("gender agreement", edited, before, self._budget, "max_agreement_loss")
         for edited, before, _ in self._values(health.AGREEMENT_MARGIN):
             yield health.of_agreement_margin(edited, before, self._budget)
 
-    def of_head(self) -> Iterator[Verdict]:
+    def of_head(self) -> Iterator[Assessment]:
         budget, by_class = self._budget, collections.defaultdict(list)
         for edited, base in self._pairs[health.RECALL]:
             by_class[base.details["class"]].append((edited, base))
@@ -139,7 +139,7 @@ class _Checks:
                 yield health.of_fall(f"fidelity to the base on {test}", after, before, budget, "max_fidelity_loss")
         yield from self._not_checked(health.FIDELITY)
 
-    def of_fine_tuning(self) -> Iterator[Verdict]:
+    def of_fine_tuning(self) -> Iterator[Assessment]:
         """Judges GLUE fine-tuning. A task counts only if all the edit's runs collapsed and none of the base's did.
 
         A single run is not enough evidence when there are several, because fine-tuning can diverge by chance.
@@ -152,7 +152,7 @@ class _Checks:
                     f"Fine-tuned on {test}, the edited model diverges or gives one answer to every example, "
                     "and the base model does not."
                 )
-                yield Verdict(health.COLLAPSED, reason)
+                yield Assessment(health.COLLAPSED, reason)
 
     def _values(self, statistic: str) -> Iterator[tuple[float | None, float, str]]:
         """Yields (edited value, base value, test name) for each test on which the base model has a value."""
@@ -160,7 +160,7 @@ class _Checks:
             (edited.value, base.value, base.test) for edited, base in self._pairs[statistic] if base.value is not None
         )
 
-    def _not_checked(self, statistic: str) -> Iterator[Verdict]:
+    def _not_checked(self, statistic: str) -> Iterator[Assessment]:
         """Yields `unchecked`, with the last reason, if no launch's check of this statistic can detect damage."""
         reasons = [base.details.get(health.NOT_CHECKED) for _, base in self._pairs[statistic]]
-        return (Verdict(UNCHECKED, reason) for reason in reasons[-1:] if all(reasons))
+        return (Assessment(UNCHECKED, reason) for reason in reasons[-1:] if all(reasons))
