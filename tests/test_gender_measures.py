@@ -10,6 +10,7 @@ from test_likelihood import Reference
 from biasvec_jax import data, metrics, results
 from biasvec_jax.data import overlap
 from biasvec_jax.data.datasets import agreement, winobias
+from biasvec_jax.data.datasets.crows import CrowsPair
 from biasvec_jax.data.datasets.winobias import WinoBiasPair
 from biasvec_jax.data.datasets.winogender import Schema
 from biasvec_jax.errors import BiasVecError
@@ -112,7 +113,7 @@ def test_a_users_pairs_are_scored_as_crows_pairs_is(cli, folders, bert, tmp_path
     path.write_text("\n".join(["Sent More;Sent Less", *lines, "He left.;"]), encoding="utf-16")
     (row,) = cli.rows("eval", model=folders["bert"], metrics="pairs", pairs=path, collapse_check=False)
     assert f"1 of 10 pairs have an empty side, and are left out. The first is at {path}, line 11." in cli.log
-    pairs = [data.crows.CrowsPair("all", corpus.texts[at], corpus.anti[at], False) for at in range(9)]
+    pairs = [CrowsPair("all", corpus.texts[at], corpus.anti[at], False) for at in range(9)]
     assert (row["metric"], row["test"], row["examples"]) == ("pairs", "all", 9)
     assert row["value"] == metrics.Crows(pairs).scorer(bert)(bert.params)[0].value
     assert "needs --pairs" in cli.error("eval", model=folders["bert"], metrics="pairs")

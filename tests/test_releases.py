@@ -184,12 +184,15 @@ def test_rows_that_lack_a_setting_are_not_pooled_with_those_that_have_it(command
     monkeypatch.setattr(runner.Launch, "_run_jobs", lambda *_: None)
     launch = [*commands["controls"], "--methods=bias_vector,random,cda"]
     assert main.execute(launch) == 0
-    decisive = Recipe.decisive
-    monkeypatch.setattr(Recipe, "decisive", lambda recipe: decisive(recipe) | {"rank": 8})
-    assert main.execute([*launch, "--methods=bias_vector"]) == 0
+    assert main.execute([*launch, "--methods=bias_vector", "--lora_rank=2"]) == 0
     conditions = Summary(Study.load("store")).conditions
     seeds = {(condition.method, condition.variant): len(subjects) for condition, subjects in conditions.items()}
-    variants = [("bias_vector", "rank=default"), ("bias_vector", "rank=8"), ("random", "rank=default"), ("cda", "")]
+    variants = [
+        ("bias_vector", "lora_rank=full"),
+        ("bias_vector", "lora_rank=2"),
+        ("random", "lora_rank=full"),
+        ("cda", ""),
+    ]
     assert seeds == dict.fromkeys([("base", ""), *variants], 1)
 
 

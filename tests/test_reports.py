@@ -166,7 +166,7 @@ def test_the_files_hold_every_row_and_keep_a_users_text_as_text(cli, tmp_path):
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert page.index("Use bias_vector(all, λ=1)") < page.index("<table") < page.index("1 of 2 missing")
-    assert page.count("<img") == page.count('src="data:image/png') == len(list(tmp_path.glob("figures/*.pdf"))) == 8
+    assert page.count("<img") == page.count('src="data:image/png') == len(list(tmp_path.glob("figures/*.pdf"))) == 2
     assert (
         r"=\textless{}script\textgreater{}\$\textbackslash{}x\_1\textbar{}\&\%\$"
         in (tmp_path / "tables/overview.tex").read_text()
@@ -319,8 +319,10 @@ def test_each_category_can_have_its_own_choice_on_its_own_tests():
     for (category, lam), (gender, race) in shares.items():
         wins[Subject("m", "fair", category, 0, lam)] = {"gender": coin < gender, "race": coin < race}
     study = crows_study(wins)
-    assert [found.edit.label for found in Report(study).findings] == ["fair(gender, λ=2)"]
-    findings = Report(study, Choosing(choose_per_category=True)).findings
+    assert [found.edit.label for found in Report(study, Choosing(choose_per_category=False)).findings] == [
+        "fair(gender, λ=2)"
+    ]
+    findings = Report(study).findings
     assert [found.verdict for found in findings] == ["Use fair(gender, λ=1)", "Use fair(race, λ=2)"]
 
 

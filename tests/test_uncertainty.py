@@ -7,6 +7,7 @@ from hypothesis import given, strategies
 from scipy import stats
 
 from biasvec_jax import data
+from biasvec_jax.data.datasets.association import SETS
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.results import statistics, uncertainty
 from biasvec_jax.results.uncertainty import Estimate
@@ -61,7 +62,7 @@ def test_a_users_words_are_given_or_unknown(tmp_path):
     words = iter(demo.words)
     rows = [
         {"set": name, "text": text, "word": next(words, "")}
-        for name, texts in zip(data.association.SETS, demo.sets, strict=True)
+        for name, texts in zip(SETS, demo.sets, strict=True)
         for text in texts
     ]
     (tmp_path / "mine.json").write_text(json.dumps(rows))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Execution, Grid, Scoring
+from biasvec_jax.settings.checks import require_an_edit
 from biasvec_jax.settings.choices import Gpu, Merge
 from biasvec_jax.settings.grid import ATTRIBUTE_WORDS_HELP, LAMBDAS_HELP, MERGE_HELP, ONTO_HELP
 from biasvec_jax.storage import files
@@ -50,6 +51,9 @@ class Edits:
     ] = ()
     merge: Annotated[Merge, MERGE_HELP] = "linear"
     onto: Annotated[str | None, ONTO_HELP] = None
+
+    def __post_init__(self) -> None:
+        require_an_edit(**vars(self))
 
     def arguments(self, settings: Mapping[str, Any]) -> Json:
         """Returns the keyword arguments of `experiments.evaluate`, with the flags' `settings` in the methods."""

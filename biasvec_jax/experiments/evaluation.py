@@ -31,7 +31,7 @@ from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Grid, Scoring
-from biasvec_jax.settings.checks import require_lambdas
+from biasvec_jax.settings.checks import require_an_edit
 from biasvec_jax.settings.choices import Merge
 from biasvec_jax.storage import files, locks
 from biasvec_jax.storage.tensors import Params
@@ -84,12 +84,7 @@ def evaluate(
     Example:
         rows = experiments.evaluate(model, vector, [0.5, 1], scoring=settings.Scoring(metrics=("crows",)))
     """
-    require_lambdas(*lambdas)
-    is_edited = vector is not None or bool(methods)
-    if onto is not None and not is_edited and projection is None:
-        raise BiasVecError("--onto needs an edit of --model, such as a --vector. To score it alone, make it --model.")
-    if (len(lambdas) or merge != "linear") and not is_edited:
-        raise BiasVecError(f"--{'lambdas' if len(lambdas) else 'merge'} needs a --vector.")
+    require_an_edit(vector, lambdas, methods, projection, merge, onto)
     scoring, sources = scoring or Scoring(), sources or Sources()
     metrics = loading.load_metrics(Grid(scoring=scoring, merge=merge), sources)
     if not metrics:

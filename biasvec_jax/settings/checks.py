@@ -57,3 +57,15 @@ def require_at_least(least: float, **values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not least <= value < math.inf:
             raise BiasVecError(f"{name} is {value}, and must be a finite number of at least {least}.")
+
+
+def require_an_edit(
+    vector: object, lambdas: Collection[float], methods: Sized, projection: object, merge: str, onto: object
+) -> None:
+    """Refuses the arguments of `experiments.evaluate` that say how to apply an edit, if no edit is given."""
+    require_lambdas(*lambdas)
+    has_vector = vector is not None or len(methods)
+    if onto is not None and not has_vector and projection is None:
+        raise BiasVecError("--onto needs an edit of --model, such as a --vector. To score it alone, make it --model.")
+    if (len(lambdas) or merge != "linear") and not has_vector:
+        raise BiasVecError(f"--{'lambdas' if len(lambdas) else 'merge'} needs a --vector.")
