@@ -15,8 +15,7 @@ from biasvec_jax import experiments, methods, reports, results, settings
 
 @dataclasses.dataclass
 class Trimmed(methods.Method):
-    share: float = 0.1  # With another value, or another version, no old cell is reused.
-    version = 1
+    share: float = 0.1  # This field is also the flag --trimmed_share.
 
     def fits(self, point: methods.Point) -> list[methods.Fit]:
         return [point.train()]  # The run of `bias_vector`, so the two share it.
