@@ -138,6 +138,16 @@ def swapped(name, category):
     return methods.cda(data.load_corpus(CASES / f"{name}_texts.txt"), listed).texts[1::2]
 
 
+def test_a_path_to_a_word_list_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "groups.json").write_text('{"gender": [["he", "she"]]}')
+    (tmp_path / "roles.txt").write_text("nurse\npilot\n")
+    (tmp_path / "forms.tsv").write_text("word\tneutral\nalewife\tbrewer\n")
+    assert words.load_group_words("~/groups.json") == {"gender": (("he", "she"),)}
+    assert words.load_neutral_words("~/roles.txt") == words.load_roles("~/roles.txt") == ["nurse", "pilot"]
+    assert words.load_neutral_forms("~/forms.tsv")["alewife"] == "brewer"
+
+
 def test_words_are_found_and_cased_by_their_own_scripts_rules():
     assert swapped("hindi", "gender") == ("रानी महल में रहता है।",)
     assert swapped("turkish", "gender") == ("ERKEK DOKTOR GELDİ.", "Erkek doktor geldi.")

@@ -29,7 +29,7 @@ def load_group_words(path: files.StrPath | None = None, sources: Sources | None 
     Returns:
         For each category, its tuples of counterparts in lower case, such as ("he", "she").
     """
-    file = Path(path) if path else (sources or Sources()).bias_bench(GROUP_WORDS_FILE)
+    file = Path(path).expanduser() if path else (sources or Sources()).bias_bench(GROUP_WORDS_FILE)
     document = reading.read_json(file, object_pairs_hook=functools.partial(_reject_duplicate_keys, file))
     if not isinstance(document, dict) or not all(isinstance(v, list) and v for v in document.values()):
         raise BiasVecError(f'{file} must map categories to lists of counterparts, as {{"gender": [["he", "she"]]}}.')
@@ -68,7 +68,7 @@ def load_neutral_words(path: files.StrPath | None = None) -> list[str]:
     The file may have one word per line, comma-separated words, a JSON list, or a table with a column of words.
     """
     words = []
-    for row in tables.read_list(Path(path) if path else BUNDLED / "neutral_words.txt", _WORD):
+    for row in tables.read_list(Path(path).expanduser() if path else BUNDLED / "neutral_words.txt", _WORD):
         for word in filter(None, (part.strip(' "') for part in re.split("[,;\t]", row.cells["word"]))):
             if not re.search(r"[^\W\d]", word) or re.search(r"[\[\]{}]", word):
                 raise BiasVecError(f"{row.place}: {word!r} is no word. List only words, or name their column `word`.")
@@ -85,6 +85,6 @@ def load_roles(path: files.StrPath | None = None) -> list[str]:
 
 def load_neutral_forms(path: files.StrPath | None = None) -> dict[str, str]:
     """Maps each group word to its neutral replacement. The entries in `path` are added to the bundled entries."""
-    paths = [BUNDLED / "neutral_forms.tsv", *([Path(path)] if path else [])]
+    paths = [BUNDLED / "neutral_forms.tsv", *([Path(path).expanduser()] if path else [])]
     rows = [row for table in paths for row in tables.read_table(table, {"word": (), "neutral": ()})]
     return {row["word"].lower(): row["neutral"] for row in rows}
