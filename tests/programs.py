@@ -44,7 +44,7 @@ if __name__ == "__main__":
         trained = devices.take_off_mesh(devices.place(model.params, devices.data_mesh()), like=model.params)
         found = {
             "committed": [leaf.committed for leaf in jax.tree.leaves(trained)],
-            "weights": tensors.size_of(model.params) // 4,
+            "weights": tensors.float32_size_of(model.params) // 4,
             "step": collectives(traced_step(model, accumulate=2)[0].lower()),
             "scoring": collectives(packed.program.lower(packed.forward, model.params, batch)),
             "embeddings": batch.slots.size * model.config.hidden_size,

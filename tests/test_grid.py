@@ -193,7 +193,7 @@ def test_memory_does_not_grow_with_lambdas_or_seeds(folders, tmp_path, monkeypat
     assert experiments.run(grid, tmp_path) == 0
     assert len(held) == 13
     assert max(held[1:]) <= max(held[1:5])  # The first seed's.
-    assert np.ptp(held[1:]) < tensors.size_of(models.load(folders["bert"]).params) * 1.1  # One edit, or none.
+    assert np.ptp(held[1:]) < tensors.float32_size_of(models.load(folders["bert"]).params) * 1.1  # One edit, or none.
 
 
 @pytest.fixture(scope="module")

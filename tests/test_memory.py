@@ -62,7 +62,7 @@ def test_a_loss_in_chunks_has_the_same_gradient_and_never_holds_all_logits(loade
 def test_a_dry_run_estimates_at_least_what_training_must_hold(cli, bert, folders, tmp_path):
     flags = {"model": folders["bert"], "out": tmp_path / "t", "dry_run": True, **tiny.QUICK}
     (row,) = cli.rows("train", **flags)
-    assert 5 * tensors.size_of(bert.params) < row["estimated_gb_per_device"] * 1e9 < 1e8
+    assert 5 * tensors.float32_size_of(bert.params) < row["estimated_gb_per_device"] * 1e9 < 1e8
     assert "--fsdp=3 must divide the number of devices" in cli.error("train", **flags, fsdp=3)
 
 

@@ -6,7 +6,6 @@ from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.sources import BUNDLED
 
 FEMALE_OF = {"he": "she", "him": "her", "his": "her", "himself": "herself"}
-PRONOUNS = frozenset([*FEMALE_OF, *FEMALE_OF.values(), "hers"])
 
 
 def load_frames(name: str) -> list[str]:

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from biasvec_jax.analysis.keys import Condition, Measure
+from biasvec_jax.analysis.keys import Condition, Measure, with_variant
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.data.datasets.association import SUITES
 from biasvec_jax.reports.tables import CHANCE, mark
@@ -103,7 +103,7 @@ def _table_5(summary: Summary, rows: Sequence[_Row], paper: Json, measures: Sequ
     if lines:
         model, tests = rows[0].condition.model, [*([measure] for measure in measures), measures]
         lines.append([CHANCE, "ours", *(summary.chance_level(model, some).text() for some in tests), "", "", ""])
-        subject = f"{rows[0].condition.model} {_variant(measures)}".strip()
+        subject = with_variant(model, measures[0].variant)
         header = ["method", "", *(m.test for m in measures), "|mean d|", "seeds", "loss change", "health"]
         note = (
             f"{_NOTE} |mean d| averages the seeds first, as the paper does, and is computed from its cells. Its "
@@ -125,14 +125,12 @@ def _table_3(summary: Summary, rows: Sequence[_Row], paper: Json) -> Iterator[Ta
         model = rows[0].condition.model
         levels = [text for _, measures in scorings for text in (summary.chance_level(model, measures).text(), "")]
         lines.append([CHANCE, "", *levels, "", "", ""])
-        columns = [text for suite, m in scorings for text in (f"ours, {suite} {_variant(m)}".strip(), "difference")]
+        columns = [
+            text for suite, m in scorings for text in (with_variant(f"ours, {suite}", m[0].variant), "difference")
+        ]
         header = ["method", "paper", *columns, "seeds", "loss change", "health"]
         note = f"Mean |d|. The paper names no suite, and its rows seem to mix these two. {_NOTE}"
         yield Table(slug(f"paper-table3 {model}"), f"Beside the paper's Table 3, {model}", header, lines, note)
-
-
-def _variant(measures: Sequence[Measure]) -> str:
-    return f"[{measures[0].variant}]" if measures[0].variant else ""
 
 
 def _mean(pooled: Pooled) -> str:

@@ -63,10 +63,7 @@ class Report:
 
     @property
     def tables(self) -> list[Table]:
-        return self.tables_but()
-
-    def tables_but(self, *sections: str) -> list[Table]:
-        return [table for section, found in self.sections.items() if section not in sections for table in found]
+        return [table for found in self.sections.values() for table in found]
 
     @functools.cached_property
     def matrices(self) -> list[vector_norms.Matrix]:
@@ -94,8 +91,8 @@ class Report:
 
     def text(self, only: Collection[str] = ()) -> str:
         """The tables of scores, or `only` these sections, then the findings, where the eye lands in a terminal."""
-        left_out = self.sections.keys() - only if only else (METHODS, INSIDE)
-        parts = list(map(formats.as_text, self.tables_but(*left_out)))
+        shown = only or self.sections.keys() - {METHODS, INSIDE}
+        parts = [formats.as_text(table) for name, found in self.sections.items() if name in shown for table in found]
         for found in self.findings:
             parts.append(_paragraph(f"{found.title}: {' '.join(found.sentences)}"))
             if export := self.exporting(found):

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from biasvec_jax.analysis.keys import Condition, Measure, Suite
+from biasvec_jax.analysis.keys import Condition, Measure, Suite, with_variant
 from biasvec_jax.analysis.summary import SIGNIFICANT, Summary
 from biasvec_jax.data.datasets.tasks import GLUE
 from biasvec_jax.results import chance, health
@@ -242,7 +242,7 @@ def glue(summary: Summary) -> Iterator[Table]:
             "and Spearman for regression, and else accuracy. A collapsed run diverged or gave one answer throughout. "
             f"The average needs all ten columns. {_SEEDS}"
         )
-        title = "Scores after fine-tuning" + (f" [{variant}]" if variant else "")
+        title = with_variant("Scores after fine-tuning", variant)
         yield by_condition(summary, slug(f"table4 {variant}"), title, columns, note)
 
 

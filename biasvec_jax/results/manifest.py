@@ -32,26 +32,16 @@ class Manifest:
     notices: Sequence[str] = ()
 
     def to_json(self) -> Json:
-        return {
-            "names": self.names,
-            "sources": self.sources,
+        return vars(self) | {
             "methods": {name: method._asdict() for name, method in self.methods.items()},
-            "swept": self.swept,
-            "heads": self.heads,
-            "notices": self.notices,
             "metrics": [metric.to_json() for metric in self.metrics],
             "subjects": [subject.to_json() for subject in self.subjects],
         }
 
     @classmethod
     def from_json(cls, record: Json) -> Self:
-        return cls(
-            subjects=list(map(Subject.from_json, record["subjects"])),
-            metrics=list(map(MetricRecord.from_json, record["metrics"])),
-            names=record["names"],
-            sources=record["sources"],
-            methods={name: MethodRecord(**method) for name, method in record["methods"].items()},
-            swept=record["swept"],
-            heads=record["heads"],
-            notices=record["notices"],
-        )
+        fields = {field.name: record[field.name] for field in dataclasses.fields(cls)}
+        fields["subjects"] = list(map(Subject.from_json, record["subjects"]))
+        fields["metrics"] = list(map(MetricRecord.from_json, record["metrics"]))
+        fields["methods"] = {name: MethodRecord(**method) for name, method in record["methods"].items()}
+        return cls(**fields)

@@ -40,8 +40,7 @@ class MetricRecord:
         return {name: getattr(self, name) for name in ("name", "key", "data", "settings", "replicate")}
 
     def to_json(self) -> Json:
-        described = {name: getattr(self, name) for name in ("units", "labels", "suites", "chance_column")}
-        return self.identity() | described | {"statistics": [statistic.description() for statistic in self.statistics]}
+        return vars(self) | {"statistics": [statistic.description() for statistic in self.statistics]}
 
     @classmethod
     def from_json(cls, record: Json) -> Self:

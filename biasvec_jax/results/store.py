@@ -217,7 +217,7 @@ def _vector_summary(record: Json) -> VectorSummary:
 def _score(stored: Json, with_stimuli: bool) -> Score:
     if not with_stimuli:
         return Score.from_json(stored | {"stimuli": {}, "bootstrap": None, "outputs": {}})
-    if stored["bootstrap"]:  # It stands for the stimuli.
+    if stored["bootstrap"]:  # Confidence intervals then need only the bootstrap draws.
         return Score.from_json(stored | {"stimuli": {}})
     return Score.from_json(stored)
 

@@ -73,11 +73,6 @@ def dense(tree: Tree) -> Params:
     return jax.tree.map(widened, plain(tree))
 
 
-def size_of(tree: Params) -> int:
-    """The size of a tree in bytes, with each leaf in its current dtype and low-rank leaves as their two factors."""
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
 def float32_size_of(tree: Params) -> int:
     """The size in bytes that the tree would have after `dense`."""
     return 4 * sum(leaf.size for leaf in jax.tree.leaves(tree))
