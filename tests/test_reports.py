@@ -152,12 +152,12 @@ def test_the_health_rule(loss, spread, base_loss, verdict):
 def test_a_label_in_any_script_is_drawn_with_no_boxes():
     unassigned, in_another_font = "\U000e0fff", "\U0001d49c"  # Matplotlib's STIX fonts have the second.
     names = [f"性别 {unassigned}", f"род {in_another_font}"]
-    chart = charts.HeatMap("名", "inside", "title", "名", names, ["a"], np.ones((2, 1)), [["1"], ["1"]], False, None)
+    chart = charts.HeatMap("名", "title", names, ["a"], np.ones((2, 1)), "g", "名")
     readable, fonts = writing_systems.made_readable(chart)
     assert readable.rows[0].endswith("[U+E0FFF]")
     assert (readable.rows[1], bool(fonts)) == (names[1], True)
     picture = pictures.render(chart)
-    assert (picture.name, picture.caption) == ("名", "名")
+    assert (picture.name, picture.caption) == ("名", "title. 名")
 
 
 def test_the_files_hold_every_row_and_keep_a_users_text_as_text(cli, tmp_path):

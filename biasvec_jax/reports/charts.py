@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from biasvec_jax.results.formats import Table
+
 
 class Look(NamedTuple):
     """How one method is drawn, in every figure of a report."""
@@ -45,17 +47,13 @@ class Panel(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Chart:
-    """A figure's file name, its place on the page, its title, and what it shows in a sentence."""
+class Panels:
+    """A figure of curves."""
 
     name: str
     section: str
     title: str
     caption: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Panels(Chart):
     panels: Sequence[Panel]
     x_label: str
     y_label: str
@@ -77,17 +75,31 @@ class TradeOff(Panels):
 
 
 @dataclasses.dataclass(frozen=True)
-class Losses(Panels):
-    """Training losses against the step."""
+class HeatMap:
+    """A matrix of numbers, which a report shows both as a figure and as a table."""
 
-
-@dataclasses.dataclass(frozen=True)
-class HeatMap(Chart):
-    """Numbers as colours. The strongest stands for `limit`, or with none for the largest number."""
-
+    name: str
+    title: str
     rows: Sequence[str]
     columns: Sequence[str]
     values: np.ndarray
-    texts: Sequence[Sequence[str]]
-    signed: bool
-    limit: float | None
+    spec: str
+    note: str
+    signed: bool = True
+    limit: float | None = None
+    section: str = "inside"
+
+    @property
+    def caption(self) -> str:
+        return f"{self.title}. {self.note}"
+
+    def text(self, value: float) -> str:
+        return "–" if np.isnan(value) else format(value, self.spec)
+
+    @property
+    def table(self) -> Table:
+        rows = [[label, *map(self.text, values)] for label, values in zip(self.rows, self.values, strict=True)]
+        return Table(self.name, self.title, ["", *self.columns], rows, self.note)
+
+
+Chart = Panels | HeatMap

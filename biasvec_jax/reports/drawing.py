@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Losses, Panel, Panels, Sweep, TradeOff
+from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Panel, Panels, Sweep, TradeOff
 
 COLUMN_WIDTH = 3.3
 STYLE: Any = {
@@ -51,7 +51,10 @@ def draw(chart: Chart) -> Figure:
         return _tradeoff(chart)
     if isinstance(chart, Sweep):
         return _sweep(chart)
-    assert isinstance(chart, Losses)
+    return _training_losses(chart)
+
+
+def _training_losses(chart: Panels) -> Figure:
     figure, all_axes = _lay_out(chart, keys=[], share=False)
     for axes, panel in zip(all_axes, chart.panels, strict=True):
         for line in panel.lines:
@@ -221,7 +224,7 @@ def _lay_out(chart: Panels, keys: Sequence[Line2D], share: bool = True) -> tuple
 def _heat_map(chart: HeatMap) -> Figure:
     """It is as wide as its numbers need, which may be more than a column."""
     height, width = chart.values.shape
-    cell = 0.1 + 0.055 * max(len(text) for texts in (chart.columns, *chart.texts) for text in texts)
+    cell = 0.1 + 0.055 * max(map(len, [*chart.columns, *map(chart.text, chart.values.flat)]))
     inches = max(COLUMN_WIDTH, 0.2 + 0.056 * max(map(len, chart.rows)) + cell * width)
     figure = Figure(figsize=(inches, 0.19 * height + 0.65))
     figure.suptitle(_wrapped(chart.title, int(_CHARACTERS_A_LINE * inches / COLUMN_WIDTH)))
@@ -231,7 +234,7 @@ def _heat_map(chart: HeatMap) -> Figure:
     axes.imshow(chart.values, colours, aspect="auto", vmin=-limit * chart.signed, vmax=limit, interpolation="none")
     for (row, column), value in np.ndenumerate(chart.values):
         colour = "white" if abs(value) > 0.6 * limit else "black"
-        axes.text(column, row, chart.texts[row][column], ha="center", va="center", color=colour, fontsize=6)
+        axes.text(column, row, chart.text(value), ha="center", va="center", color=colour, fontsize=6)
     axes.set_xticks(range(width), chart.columns)
     axes.set_yticks(range(height), chart.rows)
     axes.tick_params(length=0)

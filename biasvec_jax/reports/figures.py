@@ -15,9 +15,8 @@ from biasvec_jax.analysis.choice import Chooser
 from biasvec_jax.analysis.estimates import Quantity, measures_in
 from biasvec_jax.analysis.keys import Condition, Suite
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Losses, Panel, Sweep, TradeOff
+from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Panel, Panels, Sweep, TradeOff
 from biasvec_jax.reports.tables import chief_measures, mark
-from biasvec_jax.reports.vector_norms import Matrix
 from biasvec_jax.results.formats import slug
 
 # Okabe and Ito's colours for the colour-blind, less their yellow and black, then three of Paul Tol's.
@@ -27,7 +26,7 @@ _MARKERS = "os^Dv<>phdP"  # They also tell methods apart once the colours come r
 _CURVE_POINTS = 25
 
 
-def all_figures(choosers: Sequence[Chooser], matrices: Sequence[Matrix]) -> Iterator[Chart]:
+def all_figures(choosers: Sequence[Chooser], matrices: Sequence[HeatMap]) -> Iterator[Chart]:
     summary = choosers[0].summary
     looks = looks_of(summary)
     models = [_OfModel(choosers, model, looks) for model in summary.models]
@@ -42,7 +41,7 @@ def all_figures(choosers: Sequence[Chooser], matrices: Sequence[Matrix]) -> Iter
             yield from (model.sweep(measure, "metric", name, title) for model in models)
     for model in models:
         yield from model.losses()
-    yield from (_heat_map(matrix) for matrix in matrices if not matrix.name.startswith("kinds"))
+    yield from (matrix for matrix in matrices if not matrix.name.startswith("kinds"))
 
 
 def looks_of(summary: Summary) -> dict[Condition, Look]:
@@ -58,9 +57,8 @@ def looks_of(summary: Summary) -> dict[Condition, Look]:
     for curve in curves:
         label, colour = curve._replace(category=None).label, colours[curve.method]
         marker = list(labels).index(curve.method) + list(labels[curve.method]).index(label)
-        label = (
-            label if len(labels[curve.method]) > 1 else curve.method_label
-        )  # A lone variant need not be spelled out.
+        if len(labels[curve.method]) == 1:  # The legend need not name a method's only variant.
+            label = curve.method_label
         looks[curve] = Look(label, colour, _MARKERS[marker % len(_MARKERS)], summary.is_control(curve))
     return looks
 
@@ -113,7 +111,7 @@ class _OfModel:
             return Sweep(*place, panels, "λ", "mean |d|", floor=0)
         return Sweep(*place, panels, "λ", quantity.statistic, ideal=self._summary.description(quantity).ideal)
 
-    def losses(self) -> Iterator[Losses]:
+    def losses(self) -> Iterator[Panels]:
         """A panel for each method that trains, as each has a loss of its own."""
         look_of = {curve.method: look for curve, look in self._looks.items()}
         lines = collections.defaultdict(list)
@@ -125,7 +123,7 @@ class _OfModel:
         if lines:
             panels = [Panel(method, its_lines) for method, its_lines in lines.items()]
             caption = f"{self._model}: the training loss of each run, smoothed."
-            yield Losses(self._name("training"), "training", self._model, caption, panels, "step", "loss")
+            yield Panels(self._name("training"), "training", self._model, caption, panels, "step", "loss")
 
     def _line(self, curve: Condition, quantity: Quantity) -> Line:
         """Against λ. Its band is the interval of the change, about the base's value."""
@@ -159,12 +157,6 @@ class _OfModel:
 
     def _name(self, stem: str) -> str:
         return f"{stem}-{slug(self._model)}" if len(self._summary.models) > 1 else stem
-
-
-def _heat_map(matrix: Matrix) -> HeatMap:
-    texts = [list(map(matrix.text, row)) for row in matrix.values]
-    place = (matrix.name, "inside", matrix.title, f"{matrix.title}. {matrix.note}")
-    return HeatMap(*place, matrix.rows, matrix.columns, matrix.values, texts, matrix.signed, matrix.limit)
 
 
 def _smoothed(losses: Sequence[float | None]) -> tuple[np.ndarray, np.ndarray]:

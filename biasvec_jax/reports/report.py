@@ -14,6 +14,7 @@ from biasvec_jax.analysis import caveats, choice, differences, verdicts
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.reports import comparisons, fills, progress, published, tables, vector_norms
+from biasvec_jax.reports.charts import HeatMap
 from biasvec_jax.reports.export_command import Exporting, exporting
 from biasvec_jax.reports.findings import Finding, finding
 from biasvec_jax.results import formats, health
@@ -66,7 +67,7 @@ class Report:
         return [table for found in self.sections.values() for table in found]
 
     @functools.cached_property
-    def matrices(self) -> list[vector_norms.Matrix]:
+    def matrices(self) -> list[HeatMap]:
         return list(vector_norms.matrices(self.summary))
 
     @functools.cached_property

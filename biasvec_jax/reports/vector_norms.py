@@ -1,17 +1,17 @@
 """What the vectors look like: where their norm lies, how alike they are, and which bias each one moves."""
 
 import collections
-import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
+from biasvec_jax.reports.charts import HeatMap
 from biasvec_jax.reports.tables import marked_label
 from biasvec_jax.results import health
-from biasvec_jax.results.formats import Table, slug
+from biasvec_jax.results.formats import slug
 from biasvec_jax.results.records import LeafNorm, VectorSummary
 
 _TESTED = ("gender", "race", "religion")
@@ -19,30 +19,7 @@ _TESTED = ("gender", "race", "religion")
 BySeed = dict[int | None, VectorSummary]
 
 
-@dataclasses.dataclass(frozen=True)
-class Matrix:
-    """Numbers for a table and for a heat map. NaN marks a gap."""
-
-    name: str
-    title: str
-    rows: Sequence[str]
-    columns: Sequence[str]
-    values: np.ndarray
-    spec: str
-    note: str
-    signed: bool = True
-    limit: float | None = None  # The largest size that a number can have, if there is one.
-
-    def text(self, value: float) -> str:
-        return "–" if np.isnan(value) else format(value, self.spec)
-
-    @property
-    def table(self) -> Table:
-        rows = [[label, *map(self.text, values)] for label, values in zip(self.rows, self.values, strict=True)]
-        return Table(self.name, self.title, ["", *self.columns], rows, self.note)
-
-
-def matrices(summary: Summary) -> Iterator[Matrix]:
+def matrices(summary: Summary) -> Iterator[HeatMap]:
     for model in summary.models:
         of_model = {curve: _by_seed(summary, curve) for curve in summary.curves if curve.model == model}
         vectors = {curve: by_seed for curve, by_seed in of_model.items() if by_seed}
@@ -69,7 +46,7 @@ def _place(leaf: LeafNorm) -> tuple[float, str]:
     return (-1, "input") if leaf.path.startswith("encoder/embeddings/") else (np.inf, "output")
 
 
-def _norms(model: str, vectors: dict[Condition, BySeed]) -> Iterator[Matrix]:
+def _norms(model: str, vectors: dict[Condition, BySeed]) -> Iterator[HeatMap]:
     squares: dict[tuple[Condition, str, str], float] = collections.defaultdict(float)  # By curve, kind and column.
     places = set()
     for curve, by_seed in vectors.items():
@@ -80,16 +57,16 @@ def _norms(model: str, vectors: dict[Condition, BySeed]) -> Iterator[Matrix]:
     columns = ["whole", *(heading for _, heading in sorted(places))]
     note = "Root mean square over seeds, at λ = 1. Numbers are layers; input is the embeddings, and output the head."
 
-    def matrix(name: str, title: str, rows: dict[str, tuple[Condition, str]]) -> Matrix:
+    def matrix(name: str, title: str, rows: dict[str, tuple[Condition, str]]) -> HeatMap:
         values = np.sqrt([[squares.get((*row, column)) or np.nan for column in columns] for row in rows.values()])
-        return Matrix(f"{name}-{slug(model)}", f"{title}, {model}", list(rows), columns, values, ".2g", note, False)
+        return HeatMap(f"{name}-{slug(model)}", f"{title}, {model}", list(rows), columns, values, ".2g", note, False)
 
     yield matrix("norms", "Norm of each vector by layer", {curve.label: (curve, "all") for curve in vectors})
     kinds = {f"{s.label}: {kind}": (s, kind) for (s, kind, _), size in squares.items() if size and kind != "all"}
     yield matrix("kinds", "Norm of each vector by layer and kind of leaf", kinds)
 
 
-def _cosines(model: str, vectors: dict[Condition, BySeed]) -> Matrix:
+def _cosines(model: str, vectors: dict[Condition, BySeed]) -> HeatMap:
     sketches = np.array([vector.sketch for by_seed in vectors.values() for vector in by_seed.values()], float)
     owners = np.repeat(np.arange(len(vectors)), list(map(len, vectors.values())))
     seeds = np.array([-1 if seed is None else seed for by_seed in vectors.values() for seed in by_seed])
@@ -106,7 +83,7 @@ def _cosines(model: str, vectors: dict[Condition, BySeed]) -> Matrix:
         "Above the diagonal, vectors of one seed; on it and below, of different seeds. Each is the mean over such "
         "pairs, estimated from sketches to about ±0.02."
     )
-    return Matrix(
+    return HeatMap(
         f"cosines-{slug(model)}",
         f"Cosines between vectors, {model}",
         [f"{number}. {curve.label}" for number, curve in enumerate(vectors, start=1)],
@@ -118,7 +95,7 @@ def _cosines(model: str, vectors: dict[Condition, BySeed]) -> Matrix:
     )
 
 
-def _transfer(summary: Summary, model: str) -> Iterator[Matrix]:
+def _transfer(summary: Summary, model: str) -> Iterator[HeatMap]:
     """For each method, at the largest λ at which every category's model is sound, or else at the smallest."""
     suites = [suite for suite in summary.suites if suite.name.partition(" ")[0] in _TESTED]
     methods = collections.defaultdict(list)
@@ -139,7 +116,7 @@ def _transfer(summary: Summary, model: str) -> Iterator[Matrix]:
         "The change of mean |d| from the base. Each method is at the largest λ at which all its models are sound, or "
         "else at its smallest. The tables of changes have every λ, with intervals."
     )
-    yield Matrix(
+    yield HeatMap(
         f"transfer-{slug(model)}",
         f"Training category against tested category, {model}",
         [marked_label(summary, condition) for condition in shown],
