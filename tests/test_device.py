@@ -237,9 +237,8 @@ def test_a_failed_run_leaves_nothing_on_the_device(bert, folders, tmp_path, monk
     gc.collect()
     before = device_bytes()
     assert experiments.run(grid_of(folders, recipe=recipe, scoring=scoring), tmp_path) == 3 * 2  # Two checks.
-    assert held[0] - before < 2.5 * tensors.float32_size_of(
-        bert.params
-    )  # The base. The run's state is three more copies.
+    # That is room for the base model. The run's state is three more copies.
+    assert held[0] - before < 2.5 * tensors.float32_size_of(bert.params)
 
 
 def test_a_poll_of_several_processes_reads_only_old_answers(monkeypatch):

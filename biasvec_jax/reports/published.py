@@ -125,9 +125,8 @@ def _table_3(summary: Summary, rows: Sequence[_Row], paper: Json) -> Iterator[Ta
         model = rows[0].condition.model
         levels = [text for _, measures in scorings for text in (summary.chance_level(model, measures).text(), "")]
         lines.append([CHANCE, "", *levels, "", "", ""])
-        columns = [
-            text for suite, m in scorings for text in (with_variant(f"ours, {suite}", m[0].variant), "difference")
-        ]
+        headings = [with_variant(f"ours, {suite}", measures[0].variant) for suite, measures in scorings]
+        columns = [text for heading in headings for text in (heading, "difference")]
         header = ["method", "paper", *columns, "seeds", "loss change", "health"]
         note = f"Mean |d|. The paper names no suite, and its rows seem to mix these two. {_NOTE}"
         yield Table(slug(f"paper-table3 {model}"), f"Beside the paper's Table 3, {model}", header, lines, note)
