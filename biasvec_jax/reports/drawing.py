@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Panel, Panels, Sweep, TradeOff
+from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Panels, Sweep, TradeOff
 
 COLUMN_WIDTH = 3.3
 STYLE: Any = {
@@ -23,6 +24,8 @@ STYLE: Any = {
     "figure.labelsize": 7,
     "figure.constrained_layout.use": True,
     "axes.linewidth": 0.6,
+    "axes.xmargin": 0.07,
+    "axes.ymargin": 0.1,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
@@ -70,22 +73,19 @@ def _tradeoff(chart: TradeOff) -> Figure:
         keys.append(_key("best choice", "black", "", marker="o", markersize=7, fillstyle="none"))
     figure, all_axes = _lay_out(chart, keys)
 
-    # The axis is linear within the budget, where the choice is made, and logarithmic beyond it.
+    # The cost axis is linear within the budget, where the choice is made, and logarithmic beyond it.
     linear = chart.budget or 1
-    costs = _finite([0, linear], *(line.x for line in lines))
-    left, right = 1.2 * costs.min() - 0.08 * linear, 1.6 * costs.max()
-    chosen = [line.high[line.chosen : line.chosen + 1] for line in lines if line.chosen is not None]
-    top = 1.12 * (_finite([0], *_levels(chart.panels), *(line.y for line in lines), *chosen).max() or 1)
-    beyond = linear * 10.0 ** np.arange(1, math.log10(right / linear))
-    ticks = [0, *([linear / 2] if len(beyond) < 2 else []), linear, *beyond[:: math.ceil(len(beyond) / 2) or 1]]
-    if not len(beyond):
-        ticks += [factor * linear for factor in (2, 5) if factor * linear < right]
+    highest = _finite([linear], *(line.x for line in lines)).max()
+    decades = int(math.log10(highest / linear))
+    step = math.ceil(decades / 2)  # At most two ticks fit beyond the budget.
+    beyond = 10.0 ** np.arange(step, decades + 1, step) if decades else (2, 5)
+    shared = all_axes[0]
+    shared.set_xscale("symlog", linthresh=linear, linscale=max(1, decades))
+    shared.xaxis.set_major_locator(ticker.FixedLocator([linear * multiple for multiple in (0, 0.5, 1, *beyond)]))
+    _plain_numbers(shared.xaxis)
 
     for axes, panel in zip(all_axes, chart.panels, strict=True):
-        axes.set_xscale("symlog", linthresh=linear, linscale=max(1, len(beyond)))
-        axes.set(xlim=(left, right), ylim=(0, top))
-        _set_ticks(axes, ticks)
-        axes.axvspan(chart.budget, right, color=_OVER_BUDGET_COLOUR, linewidth=0, zorder=0.5)
+        axes.axvspan(chart.budget, 1.6 * highest, color=_OVER_BUDGET_COLOUR, linewidth=0, zorder=0.5)
         axes.axvline(chart.budget, color="black", linestyle="-.", linewidth=0.7)
         if panel.base is not None:
             axes.plot(0, panel.base, "*", color="black", markersize=11, zorder=1.9)
@@ -93,6 +93,8 @@ def _tradeoff(chart: TradeOff) -> Figure:
         for line in panel.lines:
             _path(axes, line, panel.base)
             _name_points(axes, line, all_of_them=len(chart.panels) == 1 and points <= _MOST_LABELLED)
+    shared.update_datalim([(0, 0)])
+    shared.set(xlim=(None, 1.6 * highest), ylim=(0, None))
     return figure
 
 
@@ -127,61 +129,61 @@ def _sweep(chart: Sweep) -> Figure:
     figure, all_axes = _lay_out(chart, keys)
 
     lambdas = sorted({lam for line in lines for lam in line.lambdas}) or [1.0]
-    levels = [*_levels(chart.panels), [level for level in (chart.ideal, chart.floor) if level is not None]]
-    values = _finite(*levels, *(line.y for line in lines))
-    ends = _finite(*(end for line in lines for end in (line.low, line.high)))
-    reach = _REACH_OF_INTERVALS * np.ptp(values) if len(values) else 0
-    ends = ends.clip(values.min() - reach, values.max() + reach) if reach else ends
-    is_log = len(values) > 0 and chart.ideal != 0 and chart.floor is None and values.max() > 200 * values.min() > 0
-    limits = (values.min() / 2, values.max() * 2) if is_log else _padded(_finite(values, ends), chart.floor)
-
+    _lambda_axis(all_axes[0], lambdas)
     for axes, panel in zip(all_axes, chart.panels, strict=True):
-        _lambda_axis(axes, lambdas)
-        if is_log:
-            axes.set_yscale("log")
-            axes.yaxis.set(major_formatter=ticker.StrMethodFormatter("{x:g}"), minor_locator=ticker.NullLocator())
-        axes.set_ylim(limits)
         for level, style in ((panel.base, "-"), (chart.ideal, ":")):
             if level is not None:
-                axes.plot(axes.get_xlim(), [level, level], style, color="black", linewidth=0.7)
+                axes.axhline(level, linestyle=style, color="black", linewidth=0.7)
         for number, line in enumerate(panel.lines):
             _curve(axes, line, lambdas, aside=(number - (len(panel.lines) - 1) / 2) / max(10, len(panel.lines)))
+    _value_axis(all_axes[0], chart)
     return figure
 
 
 def _curve(axes: Axes, line: Line, lambdas: Sequence[float], aside: float) -> None:
-    """If the figure has only one λ, the curve's point is set `aside` by that share of the axis."""
+    """Draws one method's values. In a figure with only one λ, the point moves right by `aside`, to avoid overlap."""
     colour, style = line.look.colour, _style(line.look)
     if len(line.lambdas) > 1:
         axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.11, linewidth=0)
         axes.plot(line.x, line.y, color=colour, linestyle=style)
         _points(axes, line, line.x)
         return
-    x = line.x if line.lambdas else np.array(lambdas[:1])
-    if len(lambdas) == 1:
-        x = x + aside * np.ptp(axes.get_xlim())
-    if not line.lambdas:  # A method with no λ is a level.
-        axes.plot(axes.get_xlim(), [line.y[0]] * 2, color=colour, linestyle=style, linewidth=0.8)
+    x = np.array(line.lambdas or lambdas[:1]) + (aside if len(lambdas) == 1 else 0)
+    if not line.lambdas:  # A method with no λ is a horizontal line.
+        axes.axhline(line.y[0], color=colour, linestyle=style, linewidth=0.8)
     axes.plot([x[0], x[0]], [line.low[0], line.high[0]], color=colour, linewidth=4, alpha=0.2)
     _points(axes, line, x)
 
 
 def _lambda_axis(axes: Axes, lambdas: Sequence[float]) -> None:
-    """Logarithmic if the values span more than a factor of ten, and then linear about 0 if they reach that."""
+    """Uses a log scale if λ spans more than a factor of ten, or a symlog scale if some λ is also 0 or negative."""
     sizes = [abs(lam) for lam in lambdas if lam] or [1.0]
-    first, last = lambdas[0], lambdas[-1]
-    if max(sizes) > 10 * min(sizes):
-        axes.set_xscale("log") if first > 0 else axes.set_xscale("symlog", linthresh=min(sizes))
-    scale = axes.xaxis.get_transform()
-    axes.set_xlim(*scale.inverted().transform(np.array(_padded(scale.transform(np.array([first, last], float))))))
+    if len(lambdas) == 1:
+        axes.set_xlim(lambdas[0] - 0.5, lambdas[0] + 0.5)
+    elif max(sizes) > 10 * min(sizes):
+        axes.set_xscale("log") if lambdas[0] > 0 else axes.set_xscale("symlog", linthresh=min(sizes))
     if len(lambdas) <= _TICKS:
-        _set_ticks(axes, lambdas)
+        axes.xaxis.set_major_locator(ticker.FixedLocator(lambdas))
     elif axes.get_xscale() == "linear":
         axes.xaxis.set_major_locator(ticker.MaxNLocator(_TICKS, steps=_ROUND))
     else:
-        powers = 10.0 ** np.arange(math.ceil(math.log10(min(sizes))), math.floor(math.log10(max(sizes))) + 1)
-        ticks = [tick for tick in (*-powers[::-1], 0, *powers) if first <= tick <= last]
-        _set_ticks(axes, ticks[:: math.ceil(len(ticks) / (_TICKS - 1))] if len(ticks) > 1 else [first, last])
+        is_short = lambdas[0] > 0 and lambdas[-1] < 100 * lambdas[0]  # Such an axis may hold only one power of ten.
+        axes.locator_params("x", numticks=_TICKS, subs=(1, 3) if is_short else (1,))
+    _plain_numbers(axes.xaxis)
+
+
+def _value_axis(axes: Axes, chart: Sweep) -> None:
+    """Adjusts Matplotlib's automatic limits, so that neither a huge value nor a wide interval flattens the curves."""
+    levels = [chart.ideal, chart.floor, *(panel.base for panel in chart.panels)]
+    chances = [panel.chance for panel in chart.panels if panel.chance]
+    values = _finite(np.array(levels, float), *chances, *(line.y for panel in chart.panels for line in panel.lines))
+    low, high = (values.min(), values.max()) if len(values) else (0, 0)
+    if chart.ideal != 0 and chart.floor is None and high > 200 * low > 0:
+        axes.set(yscale="log", ylim=(low / 2, high * 2))
+        _plain_numbers(axes.yaxis)
+    elif reach := _REACH_OF_INTERVALS * (high - low):
+        axes.set_ylim(*np.clip(axes.get_ylim(), low - reach, high + reach))
+    axes.set_ylim(bottom=chart.floor)
 
 
 def _points(axes: Axes, line: Line, x: np.ndarray) -> None:
@@ -204,16 +206,16 @@ def _lay_out(chart: Panels, keys: Sequence[Line2D], share: bool = True) -> tuple
 
     figure = Figure(figsize=(COLUMN_WIDTH, rows * (2 if columns == 1 else 1.35) + 0.6 + _LINE_HEIGHT * key_lines))
     figure.suptitle(_wrapped(chart.title, _CHARACTERS_A_LINE))
-    grid = figure.subplots(rows, columns, sharey=share, squeeze=False).ravel()
+    grid = figure.subplots(rows, columns, sharex=share, sharey=share, squeeze=False).ravel()
     for unused in grid[len(chart.panels) :]:
         unused.remove()
     if keys:
         figure.legend(handles=keys, loc="outside lower center", ncols=key_columns, frameon=False, columnspacing=1)
     for number, (axes, panel) in enumerate(zip(grid, chart.panels, strict=False)):
         axes.set_title(textwrap.shorten(panel.title, _CHARACTERS_A_LINE // columns + 2, placeholder="…"))
-        axes.set_xlabel(
-            _wrapped(chart.x_label, _CHARACTERS_A_LINE // columns) if number + columns >= len(chart.panels) else ""
-        )
+        axes.tick_params(labelbottom=True)
+        if number // columns == rows - 1:
+            axes.set_xlabel(_wrapped(chart.x_label, _CHARACTERS_A_LINE // columns))
         axes.set_ylabel("" if number % columns else chart.y_label)
         axes.yaxis.set_major_locator(ticker.MaxNLocator(_TICKS, steps=_ROUND))
         if panel.chance:
@@ -263,17 +265,10 @@ def _style(look: Look) -> str:
     return "--" if look.is_control else "-"
 
 
-def _set_ticks(axes: Axes, ticks: Sequence[float]) -> None:
-    axes.xaxis.set(
-        major_locator=ticker.FixedLocator(ticks),
-        major_formatter=ticker.FixedFormatter([f"{float(f'{tick:.3g}'):g}" for tick in ticks]),
-        minor_locator=ticker.NullLocator(),
-    )
-
-
-def _levels(panels: Sequence[Panel]) -> Iterator[Sequence[float]]:
-    for panel in panels:
-        yield [*(panel.chance or ()), *([] if panel.base is None else [panel.base])]
+def _plain_numbers(axis: Axis) -> None:
+    """Labels ticks as 0.354 and 1000, also on a log scale, and removes the minor ticks."""
+    axis.set_major_formatter(lambda tick, _: f"{float(f'{tick:.3g}'):g}")
+    axis.set_minor_locator(ticker.NullLocator())
 
 
 def _finite(*groups: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -281,12 +276,6 @@ def _finite(*groups: Sequence[float] | np.ndarray) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
-def _padded(values: np.ndarray, floor: float | None = None) -> tuple[float, float]:
-    """Limits that hold the values with a margin."""
-    low, high = (values.min(), values.max()) if len(values) else (0, 1)
-    margin = 0.07 * (high - low) or 0.5 * abs(high) or 1
-    return low - margin if floor is None else floor, high + margin
-
-
 def _wrapped(text: str, characters: int) -> str:
-    return "\n".join(textwrap.fill(line, characters, max_lines=3, placeholder="…") for line in text.split("\n"))
+    wrapper = textwrap.TextWrapper(characters, max_lines=3, placeholder="…", break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.split("\n")))
