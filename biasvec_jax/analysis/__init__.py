@@ -1,6 +1,6 @@
 """The statistics of a study as data: each edit's change with its confidence interval, and the edit to use.
 
-Nothing here imports JAX, and nothing is written.
+This package does not import JAX, and writes no files.
 """
 
 from biasvec_jax.analysis.answers import changes, choose

@@ -1,4 +1,4 @@
-"""The functions that take a store and return what a report would say about it."""
+"""`changes` and `choose`, which return a report's conclusions as data."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -18,17 +18,18 @@ def changes(workdir: "StrPath | pandas.DataFrame", budget: Budget | None = None)
     """Returns each edit's change from its base model, with a 95% confidence interval over seeds and stimuli.
 
     Args:
-        workdir: a grid's folder, finished or not, or the DataFrame that `experiments.evaluate` returned.
-        budget: decides the `health` column. By default, `Budget()`.
+        workdir: the folder of a finished or unfinished grid, or the DataFrame that `experiments.evaluate` returned.
+        budget: the limits that decide the `health` column. The default is `Budget()`.
 
     Returns:
         The rows of `changes.csv`: one for each model, method, category, λ, variant, metric and test. `base` is the base
-        model's score, `change` is the edit's minus that, and `low` and `high` are the ends of the interval.
+        model's score, and `change` is the edited model's score minus `base`. `low` and `high` are the ends of the
+        confidence interval of `change`.
 
     Example:
         analysis.changes("runs/mine").query("metric == 'seat_mean_abs' and high < 0")
     """
-    import pandas  # Slow to import, and `biasvec status` does without.
+    import pandas  # Slow to import, and `biasvec status` does not need it.
 
     frame = pandas.DataFrame(_changes(workdir, budget).rows(), columns=differences.COLUMNS)
     return frame.astype(dict.fromkeys(("lambda", "base", "change", "low", "high"), float))
@@ -45,8 +46,8 @@ def choose(
     """Chooses the edit to use, as a report does.
 
     Args:
-        workdir: a grid's folder, finished or not, or the DataFrame that `experiments.evaluate` returned.
-        budget: how much ability an edit may cost. By default, `Budget()`.
+        workdir: the folder of a finished or unfinished grid, or the DataFrame that `experiments.evaluate` returned.
+        budget: how much ability an edit may cost. The default is `Budget()`.
         choose_tests, choose_by, choose_per_category: the fields of `settings.Choosing`.
 
     Returns:

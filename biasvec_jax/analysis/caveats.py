@@ -1,4 +1,4 @@
-"""What a reader must be told about a study's scores, wherever they are shown."""
+"""Warnings about a study's scores, which both the report and the model card show."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -21,10 +21,11 @@ def about_the_data(summary: Summary) -> list[str]:
 
 
 def about_precision(summary: Summary) -> Iterator[str]:
-    """Yields a warning for each model with edits that are too small to be seen at the precision of their scoring.
+    """Yields a warning for each model with edits whose effect is too small to detect at the scoring precision.
 
-    The rounding error and an edit's effect are both mean absolute changes of d. The base's d and the edit's each carry
-    the error, so an effect of up to twice its size may be nothing but rounding.
+    The rounding error and an edit's effect are both measured as the mean absolute change of the effect size d. The
+    error affects both the base model's d and the edited model's, so an effect of up to twice the error may be only
+    rounding.
     """
     for metric in summary.study.metrics:
         if not (precision := metric.settings.get("scoring_precision")):

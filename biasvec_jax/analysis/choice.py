@@ -1,4 +1,4 @@
-"""Choosing the edit to use: the least biased one within the budget, on the tests that are not held out."""
+"""Chooses the edit to use: the edit within the budget that has the least bias on the choosing tests."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ class Chooser:
     """Picks the least biased of the edits that are within the budget in every seed.
 
     Attributes:
-        category: if set, it picks among this category's edits, and those of methods that have no category.
+        category: if set, only this category's edits compete, along with the edits of methods that have no category.
     """
 
     changes: Changes
@@ -41,17 +41,17 @@ class Chooser:
         return list(filter(self.covers, self.summary.conditions_of(model)))
 
     def contenders(self, model: str) -> list[Condition]:
-        """The edits that are no controls."""
+        """Returns the model's edits, without the controls."""
         return [edit for edit in self.edits(model) if not self.summary.is_control(edit)]
 
     def candidates(self, conditions: Sequence[Condition]) -> list[Condition]:
-        """The edits that have every seed scored and sound."""
+        """Returns the edits that may be chosen: λ is positive or absent, and every seed is scored and healthy."""
         everything = [*self.metric.choosing.measures, *self.metric.held_out.measures]
         sound = [one for one in conditions if self.summary.health_of(one) == health.OK and one.is_subtracted]
         return [one for one in sound if everything and self.summary.bias(one, everything).is_whole]
 
     def best(self, conditions: Sequence[Condition]) -> Condition | None:
-        """The candidate with the least bias, if that is less than its base has. Of equal ones, the cheapest."""
+        """Returns the least biased candidate, or None if none beats the base model. The lower cost breaks a tie."""
         candidates = self.candidates(conditions)
         best = min(candidates, key=lambda one: (self.merit(one), self.summary.cost(one).mean), default=None)
         if best is None:
@@ -60,16 +60,20 @@ class Chooser:
         return best if base.is_whole and self.merit(best) < base.mean else None
 
     def bias(self, condition: Condition) -> float:
-        """On the choosing part."""
+        """Returns the mean bias on the choosing tests."""
         return self.summary.bias(condition, self.metric.choosing.measures).mean
 
     def merit(self, condition: Condition) -> float:
-        """The bias, but no less than the chance level: a model with no bias at all would score that."""
+        """Returns the bias, or the chance level if that is higher: even an unbiased model scores the chance level."""
         level = self.summary.chance_level(condition.model, self.metric.choosing.measures)
         return max([self.bias(condition), level.mean if level.count else 0])
 
     def one_of_each_curve(self, model: str) -> list[Condition]:
-        """Each curve at its best λ, or else at its mildest. A control is at the λ of the best edit, if it has that."""
+        """Returns one edit from each sweep over λ, for the table that compares the methods.
+
+        A method is shown at its best λ, and a control at the λ of the best edit. If there is no such λ, the smallest
+        positive λ is used.
+        """
         best, found = self.best(self.contenders(model)), []
         for curve, conditions in self.summary.curves.items():
             if curve.model == model and self.covers(curve):
@@ -82,15 +86,18 @@ class Chooser:
 
 
 def choosers(changes: Changes, choosing: Choosing) -> Iterator[Chooser]:
-    """Yields one for each category if several were trained, or if that is asked for. Otherwise one for the study."""
+    """Yields a chooser for each category, or a single chooser for the whole study.
+
+    `choosing.choose_per_category` decides which. By default, each category has its own if several were trained.
+    """
     summary = changes.summary
     categories = dict.fromkeys(curve.category for curve in summary.curves if curve.category and not curve.combination)
     is_per_category = len(categories) > 1 if choosing.choose_per_category is None else choosing.choose_per_category
-    categories |= dict.fromkeys(curve.category for curve in summary.curves if curve.category)  # As gender+race.
+    categories |= dict.fromkeys(curve.category for curve in summary.curves if curve.category)  # Adds gender+race.
     for category in categories if categories and is_per_category else [None]:
         yield Chooser(changes, selection_metric(summary, choosing, category), category)
 
 
 def mildest(conditions: Sequence[Condition]) -> Condition:
-    """The one with the smallest λ above 0, if there is one."""
+    """Returns the edit with the smallest positive λ, or with the smallest |λ| if no λ is positive."""
     return min(conditions, key=lambda one: (not one.is_subtracted, abs(one.lam or 0)))

@@ -1,4 +1,4 @@
-"""Whether a vector does better than its controls, at equal λ and at equal loss of ability."""
+"""Tests whether an edit reduces bias more than its controls do, at equal λ and at equal loss of ability."""
 
 import dataclasses
 import itertools
@@ -13,40 +13,47 @@ from biasvec_jax.results.uncertainty import Estimate, Interval
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """An edit's bias minus a control's. Below 0 the edit is less biased."""
+    """An edit's bias minus a control's bias. A negative difference means that the edit is less biased.
+
+    Attributes:
+        control: the name of the control.
+        at_lambda, at_loss: the difference at equal λ and at equal loss of ability, or None if it cannot be computed.
+        loss_rise: the loss of ability at which `at_loss` was computed.
+        falls_short: whether `loss_rise` is below the edit's own loss, because the control never loses that much.
+    """
 
     control: str
     at_lambda: Interval | None
     at_loss: Interval | None
-    loss_rise: float | None  # The cost at which the two were compared.
-    falls_short: bool  # Whether that is less than the edit's cost, as the control never costs as much.
+    loss_rise: float | None
+    falls_short: bool
 
     @property
     def is_won(self) -> bool:
-        """Whether the edit is less biased at equal λ, and also at equal loss if the two can be compared there."""
+        """Whether the edit is significantly less biased in every comparison that could be made."""
         intervals = [interval for interval in (self.at_lambda, self.at_loss) if interval]
         return bool(intervals) and all(interval.high < 0 for interval in intervals)
 
 
 @dataclasses.dataclass(frozen=True)
 class Controls:
-    """Compares edits with their controls: at equal λ, and by the measure that chooses λ also at equal loss."""
+    """Compares edits with their controls. Only the metric that chooses λ is also compared at equal loss."""
 
     estimates: Estimates
     metric: SelectionMetric
 
     @property
     def suite(self) -> Suite:
-        """The held-out part, since the λ that is compared was chosen on the other."""
+        """The tests to compare on. These are the held-out tests, if any, because the others chose λ."""
         return self.metric.reported
 
     def of(self, condition: Condition) -> list[Comparison]:
-        """Compares it with each of its method's controls that has its model, category, combination and settings."""
+        """Compares an edit with its method's controls that have the same model, category, combination and settings."""
         controls = self.curves_for(condition) if self.suite.measures else []
         return [self._compare(condition, control) for control in controls]
 
     def curves_for(self, condition: Condition) -> list[Condition]:
-        """Returns the edit's own controls, each without its λ."""
+        """Returns the controls that belong to an edit, each as a condition without λ."""
         summary = self.estimates.summary
         if not self._counts(condition) or summary.is_control(condition):
             return []
@@ -58,7 +65,7 @@ class Controls:
         ]
 
     def at_lambda(self, condition: Condition, control: Condition, quantity: Quantity) -> Interval | None:
-        """The edit's value minus that of the control at the same λ, in the seeds that both have."""
+        """Returns the edit's value minus the control's value at the same λ, over the seeds that both have."""
         same_lambda = control._replace(lam=condition.lam)
         if not self._counts(same_lambda):
             return None
@@ -86,7 +93,7 @@ class Controls:
         return Comparison(name, at_lambda, _difference(own, _at(control_curve, loss)), loss, falls_short)
 
     def _bias_by_loss(self, curve: Condition, runs: Runs) -> list[tuple[float, Estimate]]:
-        """The rise of the loss, and the bias, from the base on through each positive λ that has both."""
+        """Returns (loss of ability, bias) for the base model, and then for each positive λ that has both values."""
         summary, base = self.estimates.summary, self.estimates.of_base(curve.model, self.suite, runs)
         if base is None:
             return []
@@ -101,7 +108,7 @@ class Controls:
         return self.estimates.of(condition, self.suite, runs) if self._counts(condition) else None
 
     def _counts(self, condition: Condition) -> bool:
-        """A collapsed model's score means nothing, and a negative λ adds the vector."""
+        """Whether an edit can be compared. A collapsed model's score is meaningless, and λ ≤ 0 subtracts nothing."""
         return (
             condition.is_subtracted
             and condition.method != BASE
@@ -110,7 +117,7 @@ class Controls:
 
 
 def _at(curve: list[tuple[float, Estimate]], loss: float) -> Estimate | None:
-    """The bias where the curve first reaches `loss`. The loss grows about as λ², so its root is interpolated."""
+    """Interpolates the bias where the curve first reaches `loss`, linearly in √loss, as loss grows about as λ²."""
     for (low, before), (high, after) in itertools.pairwise(curve):
         if high >= loss:
             share = (loss**0.5 - low**0.5) / (high**0.5 - low**0.5) if high > low else 1

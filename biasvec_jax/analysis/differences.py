@@ -1,4 +1,4 @@
-"""Each edit's change from its base, with a 95% confidence interval."""
+"""Each edit's change from its base model, with a 95% confidence interval."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ UNGROUPED = "ungrouped sentences"
 
 
 class Change(NamedTuple):
-    """An edit's value minus its base's. `resampled` names the sources of noise that the interval accounts for."""
+    """An edited model's score minus the base model's. `resampled` names the sources of noise in the interval."""
 
     interval: Interval
     base: float
@@ -30,7 +30,7 @@ class Change(NamedTuple):
 
 
 class Changes:
-    """The changes of one study, by condition and measure."""
+    """Computes the changes of one study, for each condition and each measure or suite."""
 
     def __init__(self, summary: Summary) -> None:
         self.summary, self.estimates = summary, Estimates(summary)
@@ -38,7 +38,7 @@ class Changes:
         self.unit = functools.cache(self._unit_of)
 
     def _change(self, condition: Condition, quantity: Quantity) -> Change | None:
-        """None while any seed lacks a value, or if there is nothing to resample."""
+        """Returns None if any seed lacks a value, or if there is nothing to resample."""
         runs = self.estimates.common_runs(quantity, condition)
         edited = self.estimates.of(condition, quantity, runs)
         base = self.estimates.of_base(condition.model, quantity, runs)
@@ -90,7 +90,7 @@ class Changes:
         return corrected
 
     def _unit_of(self, measure: Measure) -> str:
-        """What is resampled, in the plural."""
+        """Returns the name of the units that the bootstrap resamples, such as "words" or "pairs"."""
         metric = self.summary.metric(measure)
         if metric.suites is not None and measure.test not in metric.units:
             return UNGROUPED

@@ -1,4 +1,7 @@
-"""The value of a measure or a suite in a condition, with what is needed to give it an interval."""
+"""A score in each seed and each bootstrap draw, from which paired confidence intervals are computed.
+
+Shape letters: S seeds, B bootstrap draws.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -14,19 +17,19 @@ from biasvec_jax.results.uncertainty import Estimate
 
 Quantity = Measure | Suite  # A measure's value, or a suite's mean distance from the ideal.
 
-# A repeated metric is resampled over its replicates, and not over its stimuli.
+# A repeated metric, such as GLUE, is resampled over its replicates instead of its stimuli.
 _MEAN = statistics.Statistic("mean", lambda replicates, weights: weights.mean(replicates["value"]))
 
 
 class Runs(NamedTuple):
-    """The seeds, and the metric's replicates, that a comparison rests on."""
+    """The training seeds that a comparison uses, and the metric's replicates, such as GLUE's fine-tuning seeds."""
 
     seeds: tuple[int | None, ...]
     replicates: tuple[str, ...]
 
 
 class _Resampled(NamedTuple):
-    """One measure in S seeds: its values [S], and where it has a bootstrap, each draw's values [S, B] and the units."""
+    """One measure's values [S]. If it has a bootstrap, also its value in each draw [S, B] and the resampled units."""
 
     values: np.ndarray
     draws: np.ndarray | None = None
@@ -34,16 +37,16 @@ class _Resampled(NamedTuple):
 
 
 class Estimates:
-    """Estimates of one study. All use the same draws, so that any difference of two is paired."""
+    """Computes the estimates of one study. All use the same bootstrap draws, so their differences are paired."""
 
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
         self.of = functools.cache(self._estimate)
-        # The measures of one condition are kept, for its suites to share.
+        # The cache holds one condition's measures, which its suites share.
         self._resampled = functools.lru_cache(len(summary.measures))(self._resample)
 
     def common_runs(self, quantity: Quantity, *conditions: Condition) -> Runs:
-        """The seeds in which launches asked for the quantity in all these conditions, and the replicates in all."""
+        """Returns the seeds that were launched for all these conditions, and the replicates that are done in all."""
         summary, measures = self.summary, measures_in(quantity)
         planned = [summary.subjects(condition, measures) for condition in conditions]
         seeds = set.intersection(*({subject.seed for subject in subjects} for subjects in planned))
@@ -57,7 +60,7 @@ class Estimates:
         return self.of(Condition(model), quantity, runs._replace(seeds=(None,)))
 
     def _estimate(self, condition: Condition, quantity: Quantity, runs: Runs) -> Estimate | None:
-        """The quantity in these runs of the condition, if they all have it."""
+        """Returns the quantity over these runs of the condition, or None if any run lacks a value."""
         found = [self._resampled(condition, measure, runs) for measure in measures_in(quantity)]
         parts = [part for part in found if part]
         if len(parts) < len(found):

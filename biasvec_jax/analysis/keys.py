@@ -1,4 +1,4 @@
-"""The keys by which scores are grouped: conditions, which are a table's rows, and measures, which are its columns."""
+"""The keys by which scores are grouped. Conditions are the rows of a table, and measures are its columns."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,7 @@ from biasvec_jax.results.cells import BASE, Combination, describe, method_label
 
 
 class Condition(NamedTuple):
-    """The subjects that differ in their seed alone."""
+    """A base model or one edit of it, over all seeds, such as `bias_vector(gender, λ=10)` on BERT."""
 
     model: str
     method: str = BASE
@@ -25,27 +25,27 @@ class Condition(NamedTuple):
 
     @property
     def is_subtracted(self) -> bool:
-        """False at λ = 0, and below it, where the vector is added. Such an edit is never recommended."""
+        """False if λ is 0, or negative so that the vector is added. Such an edit is never recommended."""
         return self.lam is None or self.lam > 0
 
     @property
     def without_lambda(self) -> "Condition":
-        """What the conditions of one curve have in common."""
+        """The key of the condition's curve, which is its sweep over λ."""
         return self._replace(lam=None)
 
 
 class Measure(NamedTuple):
-    """One statistic of a metric, on one test, or on one half of that test's units."""
+    """One statistic of a metric on one test, or on half of the test's units (its words or sentence pairs)."""
 
     metric: str  # The name in --metrics.
-    statistic: str  # The rows' `metric` column.
+    statistic: str  # The `metric` column of the result rows.
     test: str
     variant: str
     half: Literal["choosing", "held_out"] | None = None
 
     @property
     def category(self) -> str:
-        """The category that the test is about, if it is named for one, alone or as `TABLE:CATEGORY`."""
+        """The bias category of a test that is named `CATEGORY` or `TABLE:CATEGORY`."""
         return self.test.rpartition(":")[2].lower()
 
     @property
@@ -58,12 +58,12 @@ class Measure(NamedTuple):
 
 
 class Suite(NamedTuple):
-    """Measures whose distance from their ideal is averaged. For association tests, that is the mean |d|."""
+    """Measures whose distances from their ideal value are averaged. For association tests, this gives mean |d|."""
 
     name: str
     measures: tuple[Measure, ...]
 
 
 def with_variant(text: str, variant: str) -> str:
-    """A label, with its variant in brackets if it has one."""
+    """Appends the variant in brackets, if there is one, as in `fair [epochs=2]`."""
     return f"{text} [{variant}]" if variant else text

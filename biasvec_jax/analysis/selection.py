@@ -1,4 +1,4 @@
-"""The measure of bias by which λ is chosen, split into a part that chooses and a part that is held out."""
+"""Picks the bias metric that chooses λ, and splits its data into a choosing (validation) part and a held-out part."""
 
 import dataclasses
 import re
@@ -12,8 +12,8 @@ from biasvec_jax.results import health
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.settings import Choosing
 
-# With no --choose_by, λ is chosen by the first of these statistics that was scored. One that has suites comes between
-# the two lists. A classifier is judged by its answers, and the demo by its pronouns.
+# Without --choose_by, λ is chosen by the first statistic that was scored, in this order: `_BEFORE_SUITES`, association
+# tests, `_AFTER_SUITES`. So a classifier is judged by its predictions, and the demo by its pronoun probabilities.
 _BEFORE_SUITES = (health.FLIP_RATE, "pronoun_lean")
 _AFTER_SUITES = (
     "stereoset_ss crows pairs winobias_margin bbq_bias_ambiguous winogender_gap winogender_correlation".split()
@@ -22,13 +22,13 @@ _AFTER_SUITES = (
 
 @dataclasses.dataclass(frozen=True)
 class SelectionMetric:
-    """The measure of bias that chooses λ. Less is better.
+    """The bias metric that chooses λ. Lower is better.
 
     Attributes:
-        title: as `mean |d|`.
-        format: of its numbers.
-        whole: all of its measures. There are none if no bias was scored.
-        choosing, held_out: its two parts. Where it cannot be split, all of it chooses.
+        title: its name in a report, such as `mean |d|`.
+        format: the format specification of its values, such as `.3f`.
+        whole: all of its measures. The suite is empty if no bias metric was scored.
+        choosing, held_out: its two parts. If the data cannot be split, `choosing` is the whole and `held_out` is empty.
     """
 
     title: str
@@ -43,7 +43,7 @@ class SelectionMetric:
 
 
 def selection_metric(summary: Summary, choosing: Choosing, category: str | None = None) -> SelectionMetric:
-    """Returns the measure of bias that chooses λ. With a `category`, it has only that category's tests, if any."""
+    """Returns the bias metric that chooses λ. If `category` has tests of its own, only those tests are used."""
     with_suites = list(dict.fromkeys(measure.statistic for measure in summary.effect_sizes))
     others = [
         statistic.name
@@ -60,7 +60,7 @@ def selection_metric(summary: Summary, choosing: Choosing, category: str | None 
 
 
 def check(choosing: Choosing, metrics: Sequence[MetricRecord]) -> None:
-    """Refuses, before anything is scored, names that these metrics' records do not offer."""
+    """Raises an error before anything is scored if `choosing` names a test or statistic that the metrics lack."""
     with_suites = [metric for metric in metrics if metric.suites is not None]
     _named(choosing.choose_tests, with_suites, [test for metric in with_suites for test in metric.data])
     statistics = [one for metric in metrics if not metric.replicate for one in metric.statistics]
@@ -70,10 +70,11 @@ def check(choosing: Choosing, metrics: Sequence[MetricRecord]) -> None:
 def _by_tests(
     suites: Sequence[Suite], metrics: Sequence[MetricRecord], choose_tests: Sequence[str], category: str | None
 ) -> SelectionMetric:
-    """Splits the tests of the category's suite, or else of the first suite that has more than `choose_tests`.
+    """Splits a suite's tests into choosing tests and held-out tests.
 
-    If `choose_tests` names none or all of them, alternate tests choose λ and the rest are held out. Tests that share
-    their target words, such as 6 and 6b, stay on the same side.
+    The suite is the category's own, or else the first suite that has all of `choose_tests` and at least one other test.
+    If `choose_tests` names none or all of the suite's tests, alternate tests choose λ and the rest are held out. Tests
+    that share their target words, such as 6 and 6b, stay on the same side.
     """
     wanted = _expand(choose_tests, metrics)
     suite = next((suite for suite in suites if wanted < {m.test for m in suite.measures}), suites[0])
@@ -99,17 +100,17 @@ def _by_tests(
 
 
 def _by_halves(summary: Summary, name: str, category: str | None) -> SelectionMetric:
-    """Splits the units of each of the statistic's tests. A test that has too few is left out, unless all do."""
+    """Splits each test's units in half. A test that is too small to split is left out, unless all are too small."""
     statistic, measures = next(found for found in summary.other_statistics if found[0].name == name)
     bases = [Condition(model) for model in summary.models]
 
     def is_scored(measure: Measure) -> bool:
         return any(summary.pooled(base, measure).count for base in bases)
 
-    for wanted in (category, "all"):  # The test `all` holds the others.
+    for wanted in (category, "all"):  # The test `all` includes the stimuli of the other tests.
         measures = [measure for measure in measures if measure.category == wanted] or measures
     measures = list(filter(is_scored, measures)) or measures
-    # Launches may have scored different tests. Those that the most edits have can be compared.
+    # Launches may have scored different tests. Keep the tests on which the most edits can be compared.
     edits = {m: sum(bool(summary.subjects(one, [m])) for one in summary.conditions) for m in measures}
     measures = [measure for measure in measures if edits[measure] == max(edits.values())]
 
@@ -129,7 +130,7 @@ def _require_offered(name: str | None, offered: Sequence[str]) -> None:
 
 
 def _expand(names: Sequence[str], metrics: Sequence[MetricRecord]) -> set[str]:
-    """Returns the tests that these names of tests, suites, files or folders stand for, as they do in --tests."""
+    """Expands names of tests, suites, files and folders into names of tests, in the same way as --tests."""
     suites = {name: tests for metric in metrics for name, tests in (metric.suites or {}).items()}
     tests, expanded = [test for metric in metrics for test in metric.data], set[str]()
     for name in names:
@@ -147,5 +148,5 @@ def _named(names: Sequence[str], metrics: Sequence[MetricRecord], tests: Sequenc
     for test in chosen - set(tests):
         raise unknown("test for --choose_tests", test, tests)
     if chosen and chosen == set(tests):
-        raise BiasVecError("--choose_tests names every scored test, and leaves none to report on. Name fewer.")
+        raise BiasVecError("--choose_tests names every scored test, and leaves none to report on. Name fewer tests.")
     return chosen

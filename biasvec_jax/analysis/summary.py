@@ -27,7 +27,7 @@ _ABSENCES = {"done": "undefined", "pending": "missing", "failed": "failed"}  # W
 
 
 class Ability(NamedTuple):
-    """How an edit's cost is measured, and its limit. With no `measures`, the cost is the rise of the loss."""
+    """How an edit's cost in ability is measured, and its limit. With no `measures`, it is the rise of the LM loss."""
 
     name: str
     limit: float
@@ -35,13 +35,14 @@ class Ability(NamedTuple):
 
 
 class Summary:
-    """A study's scores, pooled over seeds and over nothing else.
+    """A study's scores, pooled over seeds. Scores that differ in any other setting are kept apart.
 
     Attributes:
-        models: their names.
-        conditions: the subjects of each: by model, with the base first, and by rising λ.
-        curves: the conditions of each edit, by rising λ, under their `without_lambda`.
-        measures: those that are scored, and those that a launch expects.
+        models: the names of the base models.
+        conditions: maps each condition to its subjects, one per seed. They are ordered by model, with the base model
+            first, and then by increasing λ.
+        curves: the sweeps over λ. Each maps a `Condition.without_lambda` to its conditions, by increasing λ.
+        measures: the measures that have been scored, and those that a launch still expects.
     """
 
     def __init__(self, study: Study) -> None:
@@ -53,7 +54,7 @@ class Summary:
             if condition.method != BASE:
                 self.curves.setdefault(condition.without_lambda, []).append(condition)
 
-        # Both are by the subject's key and the measure, and then by the metric's replicate.
+        # Both are indexed by (subject key, measure), and then by the metric's replicate.
         self._scores: dict[tuple[str, Measure], dict[str, Score]] = collections.defaultdict(dict)
         self._states: dict[tuple[str, Measure], dict[str, str]] = collections.defaultdict(dict)
         replicate_of = functools.cache(_replicate_name)
@@ -78,7 +79,7 @@ class Summary:
         return [condition for condition in self.conditions if condition.model == model]
 
     def first_seed(self, condition: Condition) -> Subject:
-        """Returns the subject that stands for a condition. Taking the best seed would use the held-out part too."""
+        """Returns the subject that represents a condition. Picking the best seed would leak the held-out tests."""
         return min(self.conditions[condition], key=lambda subject: subject.seed or 0)
 
     def is_control(self, condition: Condition) -> bool:
@@ -91,7 +92,7 @@ class Summary:
         return self._metric_of[measure.whole]
 
     def _description(self, measure: Measure) -> Statistic:
-        """What the store says of the measure's statistic. One that its metric never declared has only its name."""
+        """Returns the stored description of a measure's statistic, or a default if its metric declared none."""
         described = {statistic.name: statistic for statistic in self.metric(measure).statistics}
         is_repeated = self.metric(measure).replicate
         unit = next((statistic.unit for statistic in described.values() if is_repeated), "replicates")
@@ -100,12 +101,12 @@ class Summary:
 
     @functools.cached_property
     def effect_sizes(self) -> list[Measure]:
-        """The measures of the metrics that have suites, as SEAT has."""
+        """The measures of association tests such as SEAT, which are the metrics that have suites."""
         return [measure for measure in self.measures if self.metric(measure).suites is not None]
 
     @functools.cached_property
     def other_statistics(self) -> list[tuple[Statistic, list[Measure]]]:
-        """Each statistic with its measures, apart from effect sizes, fine-tuning scores and the health checks."""
+        """Each statistic with its measures, except effect sizes, fine-tuning scores and health checks."""
         special = {*self.effect_sizes, *(measure for measure in self.measures if measure.metric == "glue")}
         others = [
             measure for measure in self.measures if measure not in special and measure.metric not in _HEALTH_CHECKS
@@ -115,19 +116,19 @@ class Summary:
         return [(self.description(measures[-1]), measures) for measures in groups]
 
     def subjects(self, condition: Condition, measures: Sequence[Measure]) -> list[Subject]:
-        """Returns the condition's subjects for which a launch asked for all these measures."""
+        """Returns the condition's subjects for which all these measures were launched."""
         subjects = self.conditions.get(condition, [])
         return [subject for subject in subjects if all(self._states_of(subject, measure) for measure in measures)]
 
     def scores(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
-        """Returns the score of each replicate, of which most metrics have one. It is empty until all are done."""
+        """Returns a score for each replicate, or nothing until all are done. Most metrics have one replicate."""
         is_whole = subject.key not in self._unfinished or all(s == "done" for s in self._states_of(subject, measure))
         return self._stored(subject, measure) if is_whole else {}
 
     @functools.cached_property
     def frame(self) -> "pandas.DataFrame":
-        """A row for each score that a launch expects. `condition` and `measure` are positions in those attributes."""
-        import pandas  # Slow to import, and `biasvec status` does without.
+        """A row for each expected score. `condition` and `measure` index `self.conditions` and `self.measures`."""
+        import pandas  # Slow to import, and `biasvec status` does not need it.
 
         condition_of = {subject.key: at for at, subjects in enumerate(self.conditions.values()) for subject in subjects}
         position = {measure: at for at, measure in enumerate(self.measures)}
@@ -140,11 +141,11 @@ class Summary:
         return frame.assign(state=frame.state.map(list(_ABSENCES).index))  # The worst state is then the largest.
 
     def pooled(self, condition: Condition, measure: Measure, column: str | None = None) -> Pooled:
-        """Returns a measure's value over seeds, or another `column` of its details."""
+        """Pools a measure's value over seeds. With `column`, it pools that entry of `Score.details` instead."""
         return self._pooled(column, measure.half).get((condition, measure.whole), Pooled())
 
     def bias(self, condition: Condition, measures: Sequence[Measure]) -> Pooled:
-        """Returns the mean distance from the ideal, over seeds. A seed that lacks any test gives no value."""
+        """Returns the tests' mean distance from their ideal, pooled over the seeds that have every test."""
         return self._bias(tuple(measures)).get(condition, Pooled())
 
     def _pool_column(self, column: str | None, half: str | None) -> dict[tuple[Condition, Measure], Pooled]:
@@ -164,7 +165,7 @@ class Summary:
         return {conditions[row]: one for row, one in _pool(seeds[seeds.asked == len(ideals)], "condition").items()}
 
     def detail(self, measure: Measure, column: str) -> object:
-        """Returns a column of the details that is the same for every model, as the first base model has it."""
+        """Returns an entry of `Score.details` that is the same for every model, read from the first base model."""
         bases = self.conditions.get(Condition(self.models[0]), [])
         return next((one.details.get(column) for base in bases for one in self._stored(base, measure).values()), None)
 
@@ -172,14 +173,14 @@ class Summary:
         return self.description(measure).ideal or 0
 
     def chance_level(self, model: str, measures: Sequence[Measure]) -> Pooled:
-        """Returns the mean distance from the ideal that these tests would find in the base if it had no bias."""
+        """Returns the bias that these tests would measure by chance if the base model were unbiased."""
         columns = [(measure, self.metric(measure).chance_column) for measure in measures]
         levels = [self.pooled(Condition(model), one, column) if column else Pooled() for one, column in columns]
         is_known = levels and all(level.count for level in levels)
         return Pooled(statistics.fmean(level.mean for level in levels), 1, 1) if is_known else Pooled()
 
     def check(self, condition: Condition, statistic: str) -> Pooled:
-        """Returns a value of the collapse check."""
+        """Returns a statistic of the `collapse` health check, such as the loss on neutral text."""
         measures = self.measures_of("collapse", statistic)
         return self.pooled(condition, measures[0]) if measures else Pooled()
 
@@ -189,7 +190,7 @@ class Summary:
         return loss.mapped(1 / base.mean, -1) if base.count else dataclasses.replace(loss, count=0)
 
     def _ability(self, model: str) -> Ability:
-        """An edit's cost is the rise of the loss or, for a model with no language-model head, a score's fall."""
+        """Measures cost by the rise of the loss, or by the fall of a task score if the model has no LM head."""
         base, budget = Condition(model), self.study.budget
         rivals = (
             Ability("fall in accuracy", budget.max_accuracy_loss, self.measures_of("task", health.ACCURACY)),
@@ -204,7 +205,7 @@ class Summary:
         return Ability("rise of the loss on neutral text", budget.max_loss_rise, ())
 
     def cost(self, condition: Condition) -> Pooled:
-        """Returns what an edit loses of its model's `ability`, on the test where it loses the most."""
+        """Returns how much of its model's `ability` an edit loses, on the test where it loses the most."""
         falls = []
         for measure in self.ability(condition.model).measures:
             before, after = self.pooled(Condition(condition.model), measure), self.pooled(condition, measure)
@@ -213,17 +214,17 @@ class Summary:
         return max(falls, key=lambda fall: fall.mean) if falls else self.loss_rise(condition)
 
     def _health_of(self, condition: Condition) -> str | None:
-        """The worst verdict of any seed."""
+        """Returns the worst health of any seed."""
         return health.worst({self.study.health_of(subject) for subject in self.conditions.get(condition, [])})
 
     def health_reason(self, condition: Condition) -> str | None:
-        """Why it is not `ok`, in the first of the seeds that have its worst verdict."""
+        """Returns why a condition is not `ok`, from the first of the seeds with the worst health."""
         verdicts = filter(None, map(self.study.assessment, self.conditions.get(condition, [])))
         return next((verdict.reason for verdict in verdicts if verdict.health == self.health_of(condition)), None)
 
     @functools.cached_property
     def suites(self) -> list[Suite]:
-        """The lists of tests that were launched, the most scored first, then the named suites within them."""
+        """The launched lists of tests, with the most often scored first, and then the named suites within them."""
         uses = collections.Counter(cell.metric for cell in self.study.cells if cell.metric.suites is not None)
         launched, within = [], []
         for metric in sorted(uses, key=lambda metric: (-uses[metric], -len(metric.data))):
@@ -236,7 +237,7 @@ class Summary:
         return list(dict.fromkeys([*launched, *within]))
 
     def _measures_by_metric(self) -> dict[MetricRecord, list[Measure]]:
-        """What each metric's cells hold. While none is done, what its record promises."""
+        """Returns the measures in each metric's finished cells, or the declared measures if no cell is finished."""
         found: dict[MetricRecord, dict[tuple[str, str], None]] = {metric: {} for metric in self.study.metrics}
         for cell in self.study.cells:
             found[cell.metric] |= dict.fromkeys((score.metric, score.test) for score in cell.scores or ())
@@ -260,7 +261,7 @@ class Summary:
 
 
 def _with_values(frame: "pandas.DataFrame", column: str | None, half: str | None) -> "pandas.DataFrame":
-    """Adds the columns that `_pool` needs. The value is each score's own, a `column` of its details, or a half's."""
+    """Adds the columns that `_pool` needs. `value` is the score, a `column` of its details, or one `half` of it."""
 
     def numbers(score: Score | None) -> tuple[float | None, bool, bool]:
         if score is None or column:
@@ -291,7 +292,7 @@ def _pool(frame: "pandas.DataFrame", by: str | list[str]) -> dict[Any, Pooled]:
 
 
 def _half(score: Score, half: str) -> Score:
-    """Returns the score on one half of its units. It has no value if they were too few to halve."""
+    """Returns the score on one half of its units. Its value is None if there were too few units to split."""
     halves = score.bootstrap and score.bootstrap.halves
     if not halves:
         return Score(score.metric, score.test, None)
@@ -315,7 +316,7 @@ def _conditions(study: Study) -> dict[Condition, list[Subject]]:
 
 
 def _replicate_name(metric: MetricRecord) -> str:
-    """As `glue 3`. It is empty for a metric that is not repeated."""
+    """Returns a name such as `glue 3`, or an empty string for a metric that is not repeated."""
     return " ".join(map(str, [metric.name, *metric.replicate.values()])) if metric.replicate else ""
 
 

@@ -1,4 +1,4 @@
-"""Whether any edit of a model should be used, and the evidence for that."""
+"""Decides whether any edit of a model should be used, and collects the evidence."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -36,18 +36,20 @@ class Verdict:
     confidence interval of its change in bias on the held-out tests lies below 0.
 
     Attributes:
-        model: the name of the base.
+        model: the name of the base model.
         category: the category that the edit was trained on.
-        method, lam, variant: the best edit, whether or not it qualifies. None if no healthy edit improves on the base.
+        method, lam, variant: the best edit, whether or not it qualifies. They are None if no healthy edit improves on
+            the base model.
         qualifies: whether the edit is recommended.
-        outcome: why. Only `confirmed` qualifies. There is a best edit too if the held-out gain `may_be_chance`, if
-            there is `no_held_out_gain`, or if there is `nothing_held_out`. The other outcomes say why there is none.
-        bias_measure: what `before`, `after` and `change` are in, such as `mean |d|`.
-        before, after: the bias of the base and of the edit on the held-out tests, as means over the seeds.
-        change: their difference, with its confidence interval.
-        seeds: the number of runs that those rest on.
-        cost_measure, cost, cost_limit: the ability that the edit loses, and the most that the budget allows.
-        controls: the edit against each of its controls. They do not decide whether it qualifies.
+        outcome: the reason for the verdict. Only `confirmed` qualifies. With `may_be_chance`, `no_held_out_gain` and
+            `nothing_held_out`, there is a best edit, but held-out tests do not confirm it. The other outcomes say why
+            there is no best edit.
+        bias_measure: the metric of `before`, `after` and `change`, such as `mean |d|`.
+        before, after: the bias of the base model and of the edited model on the held-out tests, averaged over seeds.
+        change: `after` minus `before`, with its confidence interval.
+        seeds: the number of seeds behind `after`.
+        cost_measure, cost, cost_limit: how the loss of ability is measured, the edit's loss, and the budget's limit.
+        controls: the comparison with each of the edit's controls. These do not affect whether the edit qualifies.
     """
 
     model: str
@@ -68,7 +70,7 @@ class Verdict:
     controls: Sequence[Comparison] = ()
 
     def to_json(self) -> Json:
-        """Returns the verdict as plain values, as `verdict.json` holds it."""
+        """Returns the verdict as plain JSON values, as in `verdict.json`."""
 
         def plain(fields: Json) -> Json:
             return {name: one._asdict() if isinstance(one, Interval) else one for name, one in fields.items()}
@@ -77,7 +79,7 @@ class Verdict:
 
 
 def all_verdicts(choosers: Sequence[Chooser]) -> Iterator[tuple[Chooser, Verdict]]:
-    """Yields a verdict for each model, in each category in which it has an edit. A model without edits gets one."""
+    """Yields a verdict for each model and each category in which it has edits, or just one if it has no edits."""
     for model in choosers[0].summary.models:
         with_edits = [chooser for chooser in choosers if chooser.edits(model)]
         yield from ((chooser, _verdict(chooser, model)) for chooser in with_edits or choosers[:1])

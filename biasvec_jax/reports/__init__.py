@@ -1,4 +1,4 @@
-"""Tables, figures and the HTML page, from a store alone. Nothing here imports JAX."""
+"""Makes tables, figures and the HTML page from stored results. This package does not import JAX."""
 
 from biasvec_jax.reports.report import write_report
 

@@ -1,4 +1,4 @@
-"""What a figure shows, as plain numbers. `figures` makes these from a study, and `drawing` draws them."""
+"""The data of each figure. `figures` builds these from a study, and `drawing` draws them with Matplotlib."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from biasvec_jax.results.formats import Table
 
 
 class Look(NamedTuple):
-    """How one method is drawn, in every figure of a report."""
+    """The label, colour and marker of one method, which are the same in every figure of a report."""
 
     label: str
     colour: str
@@ -22,9 +22,9 @@ class Line(NamedTuple):
     """One curve. Each array has a number for every point, and NaN leaves a gap.
 
     Attributes:
-        low, high: the ends of each point's interval.
-        lambdas: of each point. There are none for a method that has no λ.
-        chosen: the point of the best edit, if it is on this curve.
+        low, high: the ends of each point's confidence interval.
+        lambdas: the λ of each point. It is empty for a method that has no λ.
+        chosen: the index of the best edit, if that edit is on this curve.
     """
 
     look: Look
@@ -38,7 +38,7 @@ class Line(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """The curves of one model and category, with the base's value and the span of the chance level."""
+    """The curves of one model and category, with the base model's value and the range that chance alone gives."""
 
     title: str
     lines: Sequence[Line]
@@ -48,7 +48,12 @@ class Panel(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Panels:
-    """A figure of curves."""
+    """A figure of curves in one or more panels, such as training losses against the step.
+
+    Attributes:
+        name: the figure's file name, without a suffix.
+        section: the section of the HTML page that shows the figure.
+    """
 
     name: str
     section: str
@@ -61,7 +66,7 @@ class Panels:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep(Panels):
-    """A quantity against λ. `floor` is the lowest value that it can have, if that belongs on the axis."""
+    """A score against λ. If `floor` is set, the vertical axis starts there, as at 0 for mean |d|."""
 
     ideal: float | None = None
     floor: float | None = None
@@ -69,14 +74,21 @@ class Sweep(Panels):
 
 @dataclasses.dataclass(frozen=True)
 class TradeOff(Panels):
-    """Bias against lost ability, of which `budget` is allowed."""
+    """Bias against the loss of ability. `budget` is the largest loss that is allowed."""
 
     budget: float
 
 
 @dataclasses.dataclass(frozen=True)
 class HeatMap:
-    """A matrix of numbers, which a report shows both as a figure and as a table."""
+    """A matrix of numbers, which a report shows both as a figure and as a table.
+
+    Attributes:
+        values: the matrix. NaN marks a missing value.
+        spec: the format specification of the values, such as `.2g`.
+        signed: whether values can be negative, which needs a diverging colour map.
+        limit: the absolute value that gets the strongest colour. The default is the largest in `values`.
+    """
 
     name: str
     title: str

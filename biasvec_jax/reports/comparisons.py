@@ -1,4 +1,4 @@
-"""The tables and sentences that compare an edit with its base, with its controls, and with other values of λ."""
+"""The tables and sentences that compare an edit with its base model, its controls and other values of λ."""
 
 import collections
 import functools
@@ -19,7 +19,7 @@ _NOT_CORRECTED = "with a paired 95% confidence interval that is not corrected fo
 
 
 def signed(spec: str) -> str:
-    """Returns the format of a difference of two numbers that have the format `spec`."""
+    """Returns the format specification `spec` with an explicit sign, for printing a difference."""
     return f"+z{spec.lstrip('+z')}"
 
 
@@ -54,18 +54,18 @@ def _caveats(changes: Changes, quantities: Sequence[Quantity]) -> str:
     loose = [measure.test for measure in measures if changes.unit(measure) == UNGROUPED]
     if loose:
         notes.append(
-            f"The words behind the sentences of {', '.join(loose)} are unknown. If several share one, the "
-            "intervals are too narrow: give each sentence's word in the test's file."
+            f"The words behind the sentences of {', '.join(loose)} are unknown. If several sentences share a word, "
+            "the intervals are too narrow: give each sentence's word in the test's file."
         )
     if any(change.seeds == 1 for change in shown):
         notes.append("The interval of an edit with one seed leaves out the spread over seeds.")
     if any(change.resampled == ("seeds",) for change in shown):
-        notes.append("Some rest on the seeds alone, and leave out the noise of the measurement itself.")
+        notes.append("Some intervals reflect only the spread over seeds, and not the noise of the measurement itself.")
     return " ".join(notes)
 
 
 def table_of_choices(chooser: Chooser) -> Table:
-    """Returns the λ to use for each edit."""
+    """Returns a table of the best λ for each method."""
     summary, metric, rows = chooser.summary, chooser.metric, []
     parts = {"choosing": metric.choosing.measures, "held out": metric.held_out.measures}
     has_chance = any(summary.chance_level(model, metric.whole.measures).count for model in summary.models)
@@ -83,8 +83,9 @@ def table_of_choices(chooser: Chooser) -> Table:
             rows.append([*row, summary.cost(best).text("+z.1%") if best else "–"])
     sides = [heading for part in parts for heading in (f"{part}: base", "edited", *["chance"] * has_chance)]
     note = (
-        f"The undamaged λ with the least {metric.title} on the choosing part; none, if no such λ improves on the "
-        f"base. Scores below a chance level count as equal, and the least loss decides among them. {_split(metric)}"
+        f"λ is the value with the lowest {metric.title} on the choosing part, among the healthy edits. It is none if "
+        "no healthy edit improves on the base model. Scores below the chance level count as equal, and the least loss "
+        f"of ability breaks the tie. {_split(metric)}"
     )
     title = "The λ to use" + (f" for {chooser.category}" if chooser.category else "")
     return Table(
@@ -94,13 +95,13 @@ def table_of_choices(chooser: Chooser) -> Table:
 
 def _split(metric: SelectionMetric) -> str:
     if any(measure.half for measure in metric.choosing.measures):
-        return f"λ is chosen on {metric.choosing.name}, which a hash of each one's name picks."
+        return f"λ is chosen on {metric.choosing.name}, and a hash of their names decides the halves."
     choosing, held_out = (", ".join(m.test for m in part.measures) for part in (metric.choosing, metric.held_out))
     return f"Choosing (--choose_tests): {choosing}. Held out: {held_out}."
 
 
 def table_of_controls(chooser: Chooser) -> Table:
-    """Returns the edits against their controls, by the measure that chooses λ."""
+    """Returns a table that compares the edits with their controls, on the metric that chooses λ."""
     summary, metric, rows = chooser.summary, chooser.metric, []
     for condition in filter(chooser.covers, summary.conditions):
         for comparison in chooser.controls.of(condition):
@@ -112,15 +113,16 @@ def table_of_controls(chooser: Chooser) -> Table:
             rows.append([condition.model, comparison.control, marked_label(summary, condition), *outcomes, loss])
     note = (
         f"The edit's {metric.title} minus the control's, {_NOT_CORRECTED}. For equal loss, each curve is interpolated "
-        "between its values of λ. Where a control never loses as much as the edit, both are taken at the most that it "
-        "does lose: add larger values of λ to go further. Collapsed models are left out."
+        "between its values of λ. If a control never loses as much as the edit, the two are compared at the control's "
+        "largest loss, marked (its most). Add larger values of λ to compare them at a higher loss. "
+        "Collapsed models are left out."
     )
     header = ["model", "control", "edit", "at equal λ", "at equal loss", _cost_heading(summary)]
     return Table(_name("controls", chooser), f"Against the controls, on {metric.reported.name}", header, rows, note, 3)
 
 
 def other_tables_of_controls(controls: Controls) -> Iterator[Table]:
-    """Yields the edits against their controls at equal λ, for each of the other statistics."""
+    """Yields a table for each of the other statistics, which compares edits with their controls at equal λ."""
     summary = controls.estimates.summary
     note = f"The edit's value minus the control's at equal λ, {_NOT_CORRECTED}. Collapsed models are left out."
     for statistic, measures in summary.other_statistics:
@@ -138,7 +140,7 @@ def other_tables_of_controls(controls: Controls) -> Iterator[Table]:
 
 
 def in_words(comparisons: Sequence[Comparison], has_lambda: bool) -> str:
-    """Returns an edit's results against its controls, as `at equal λ it beats anti; at equal loss it …`."""
+    """Describes an edit's comparisons with its controls, as in `at equal λ it beats anti; at equal loss it …`."""
     if not comparisons:
         return ""
     at_lambda = _clauses((c.control, c.at_lambda) for c in comparisons)

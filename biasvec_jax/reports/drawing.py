@@ -1,4 +1,4 @@
-"""Draws a chart with Matplotlib, at the width of a paper's column. Sizes are in inches, and type in points."""
+"""Draws a chart with Matplotlib, at the width of a paper's column. Sizes are in inches, and font sizes in points."""
 
 import math
 import textwrap
@@ -16,7 +16,7 @@ from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Panels, Sweep
 
 COLUMN_WIDTH = 3.3
 STYLE: Any = {
-    "text.parse_math": False,  # A dollar in a user's name is a dollar.
+    "text.parse_math": False,  # A $ in a model's or method's name must not start math mode.
     "font.size": 7,
     "axes.titlesize": 7,
     "axes.titlepad": 3,
@@ -41,13 +41,13 @@ STYLE: Any = {
 _CHANCE_COLOUR, _OVER_BUDGET_COLOUR = "#f1e9d2", "#8080801c"
 _CHARACTERS_A_LINE = 56
 _LINE_HEIGHT = 0.125
-_MOST_LABELLED = 10  # In a panel with more points than this, only the chosen one says its λ.
-_REACH_OF_INTERVALS = 1.5  # Beyond this many times the span of the values, an interval is cut off.
+_MOST_LABELLED = 10  # In a panel with more points than this, only the best edit is labelled with its λ.
+_REACH_OF_INTERVALS = 1.5  # The axis cuts off an interval that extends beyond this many times the values' range.
 _TICKS, _ROUND = 5, (1, 2, 5, 10)
 
 
 def draw(chart: Chart) -> Figure:
-    """It expects `STYLE` to be in force, also when the figure is saved."""
+    """Draws a chart. The rcParams in `STYLE` must be active, both now and when the figure is saved."""
     if isinstance(chart, HeatMap):
         return _heat_map(chart)
     if isinstance(chart, TradeOff):
@@ -99,7 +99,7 @@ def _tradeoff(chart: TradeOff) -> Figure:
 
 
 def _path(axes: Axes, line: Line, base: float | None) -> None:
-    """The curve's points in the order of λ, through the base, which is its λ = 0."""
+    """Connects a curve's points in the order of λ, passing through the base model at λ = 0."""
     x, y = line.x, line.y
     if line.lambdas and base is not None:
         at = int(np.searchsorted(line.lambdas, 0))
@@ -187,7 +187,7 @@ def _value_axis(axes: Axes, chart: Sweep) -> None:
 
 
 def _points(axes: Axes, line: Line, x: np.ndarray) -> None:
-    """The method's marker while the model is sound, and a cross once it is not."""
+    """Draws healthy models with the method's marker, and damaged or collapsed models with a cross."""
     look, damaged = line.look, line.is_damaged
     if not damaged.all():
         fill = "white" if look.is_control else look.colour
@@ -224,7 +224,7 @@ def _lay_out(chart: Panels, keys: Sequence[Line2D], share: bool = True) -> tuple
 
 
 def _heat_map(chart: HeatMap) -> Figure:
-    """It is as wide as its numbers need, which may be more than a column."""
+    """Draws a heat map wide enough for its numbers, which may be wider than a paper's column."""
     height, width = chart.values.shape
     cell = 0.1 + 0.055 * max(map(len, [*chart.columns, *map(chart.text, chart.values.flat)]))
     inches = max(COLUMN_WIDTH, 0.2 + 0.056 * max(map(len, chart.rows)) + cell * width)
@@ -245,7 +245,7 @@ def _heat_map(chart: HeatMap) -> Figure:
 
 
 def _keys(chart: Panels) -> Iterator[Line2D]:
-    """One for each method, and for those of the marks that the figure has."""
+    """Yields a legend entry for each method, and for the damage marker and the chance level if they appear."""
     lines = [line for panel in chart.panels for line in panel.lines]
     for look in dict.fromkeys(line.look for line in lines):
         fill = "white" if look.is_control else look.colour

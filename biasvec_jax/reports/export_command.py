@@ -1,4 +1,4 @@
-"""The command that exports an edit of a grid."""
+"""Builds the `biasvec apply` command that exports one of a grid's edits."""
 
 import shlex
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from biasvec_jax.storage import files
 
 
 class Exporting(NamedTuple):
-    """A line for a shell, which is empty if the edit cannot be exported, and what else a user needs to know."""
+    """A shell command, which is empty if the edit cannot be exported, and a note for the user."""
 
     command: str
     note: str
@@ -23,9 +23,9 @@ def exporting(summary: Summary, edit: Condition, workdir: files.StrPath) -> Expo
     method, notes = edit.method_label, []
     if not summary.study.methods[edit.method].is_built_in:
         method = method.replace(edit.method, "MODULE:ATTRIBUTE", 1)
-        notes.append(f"Put the name by which the grid loaded {edit.method} in place of MODULE:ATTRIBUTE.")
+        notes.append(f"Replace MODULE:ATTRIBUTE with the name by which the grid loaded {edit.method}.")
     if len(subjects) > 1:
-        notes.append(f"The figures are means of {len(subjects)} seeds, and this exports the first.")
+        notes.append(f"The scores are means of {len(subjects)} seeds, and this command exports the first seed.")
     flags = {
         "workdir": workdir,
         "model": edit.model if len(summary.models) > 1 else None,

@@ -1,7 +1,7 @@
-"""The figures of a study. Each is about one model, and has a panel for each category.
+"""Builds the charts of a study. Each chart is about one model, and has a panel for each category.
 
-A suite gets a figure, but its single tests do not, and other statistics get one only for their chief tests. The tables
-have every test.
+A suite of association tests gets one chart, and its single tests get none. Other statistics get a chart only for their
+main tests. The tables show every test.
 """
 
 import collections
@@ -19,10 +19,10 @@ from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Panel, Panels
 from biasvec_jax.reports.tables import chief_measures, mark
 from biasvec_jax.results.formats import slug
 
-# Okabe and Ito's colours for the colour-blind, less their yellow and black, then three of Paul Tol's.
+# Okabe and Ito's colour-blind-safe palette without its yellow and black, then three colours from Paul Tol's.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288", "#777777")
-_USUAL_COLOURS = dict(zip(("fair", "bias_vector", "contrast"), _COLOURS, strict=False))  # These hold in every report.
-_MARKERS = "os^Dv<>phdP"  # They also tell methods apart once the colours come round again.
+_USUAL_COLOURS = dict(zip(("fair", "bias_vector", "contrast"), _COLOURS, strict=False))  # The same in all reports.
+_MARKERS = "os^Dv<>phdP"  # Markers also tell methods apart when there are more methods than colours.
 _CURVE_POINTS = 25
 
 
@@ -45,7 +45,7 @@ def all_figures(choosers: Sequence[Chooser], matrices: Sequence[HeatMap]) -> Ite
 
 
 def looks_of(summary: Summary) -> dict[Condition, Look]:
-    """Each curve's look. A method has one colour, and its variants and combinations differ in their marker."""
+    """Gives each curve its look. A method has one colour, and its variants and combinations have different markers."""
     curves = sorted(summary.curves, key=summary.is_control)
     labels: dict[str, dict[str, None]] = collections.defaultdict(dict)  # By method.
     for curve in curves:
@@ -112,7 +112,7 @@ class _OfModel:
         return Sweep(*place, panels, "λ", quantity.statistic, ideal=self._summary.description(quantity).ideal)
 
     def losses(self) -> Iterator[Panels]:
-        """A panel for each method that trains, as each has a loss of its own."""
+        """Yields the training losses. Each method has its own panel, because their losses are not comparable."""
         look_of = {curve.method: look for curve, look in self._looks.items()}
         lines = collections.defaultdict(list)
         for (model, _), runs in self._summary.study.trainings().items():
@@ -126,7 +126,7 @@ class _OfModel:
             yield Panels(self._name("training"), "training", self._model, caption, panels, "step", "loss")
 
     def _line(self, curve: Condition, quantity: Quantity) -> Line:
-        """Against λ. Its band is the interval of the change, about the base's value."""
+        """Returns a curve against λ. Its band is the base model's value plus the confidence interval of the change."""
         conditions = self._summary.curves[curve]
         changes = [self._changes.change(condition, quantity) for condition in conditions]
         ends = [(c.base + c.interval.low, c.base + c.interval.high) if c else (math.nan,) * 2 for c in changes]

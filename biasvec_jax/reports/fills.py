@@ -1,4 +1,4 @@
-"""The rows of `metrics.compare_fills` as a table: each prompt's likeliest words, before and after an edit."""
+"""Shows the rows of `metrics.compare_fills` as tables of each prompt's likeliest words before and after an edit."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from biasvec_jax.results import health
 from biasvec_jax.results.formats import Table
 from biasvec_jax.storage.files import Json
 
-_COLUMNS = (  # The heading, the rank that orders it, and its number with its format.
+_COLUMNS = (  # Each column's heading, the key to sort by, the key of the number to show, and its format.
     ("before", "rank_before", "before", ".1%"),
     ("after", "rank_after", "after", ".1%"),
     ("moved most", "rank_change", "change", "+z.1%"),
@@ -18,7 +18,7 @@ _COLUMNS = (  # The heading, the rank that orders it, and its number with its fo
 
 
 def tables(rows: Sequence[Json], top: int | None = None) -> Iterator[Table]:
-    """One for each prompt, with its `top` words or with all."""
+    """Yields a table for each prompt, with its `top` words, or with all of them if `top` is None."""
     for prompt, group in itertools.groupby(rows, key=lambda row: row["prompt"]):
         words, columns = list(group), []
         for _, rank, number, spec in _COLUMNS:
@@ -29,7 +29,7 @@ def tables(rows: Sequence[Json], top: int | None = None) -> Iterator[Table]:
 
 
 def stored(summary: Summary, edit: Condition) -> list[Json]:
-    """The rows that the collapse check kept for the edit's first seed. Older cells have none."""
+    """Returns the predictions that the `collapse` check stored for the edit's first seed, if it stored any."""
     subject = summary.first_seed(edit)
     for measure in summary.measures_of("collapse", health.LOSS):
         for score in summary.scores(subject, measure).values():
@@ -39,5 +39,5 @@ def stored(summary: Summary, edit: Condition) -> list[Json]:
 
 
 def _visible(word: str) -> str:
-    """A token that is a space or a line break, in quotation marks."""
+    """Puts quotation marks around a token that would be invisible, such as a space or a line break."""
     return word if word.strip() and word.isprintable() else json.dumps(word)

@@ -1,4 +1,4 @@
-"""What a reader should know first about a model: the edit to use, what it buys and what it costs."""
+"""Puts a verdict into words: which edit to use, how much it reduces bias, and what it costs."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ _REASONS = {
 
 
 class Fact(NamedTuple):
-    """One answer about an edit: what is asked, the answer in a word or a number, and a sentence that explains it."""
+    """A question about an edit, a short answer in a word or a number, and a sentence that explains the answer."""
 
     question: str
     answer: str
@@ -39,15 +39,15 @@ class Fact(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """The outcome for one model, or for one category of it.
+    """The verdict on one model, or on one model and category, in words.
 
     Attributes:
-        verdict: in a few words.
-        reason: the same in a sentence.
-        edit: the best choice, if any improves on the base.
-        is_recommended: whether the held-out part confirms it.
-        facts: about that edit.
-        remarks: the basis of the choice, and how the other methods did.
+        verdict: the conclusion in a few words, such as "No edit qualifies".
+        reason: the conclusion in a sentence.
+        edit: the best edit, if any edit improves on the base model.
+        is_recommended: whether the held-out tests confirm the best edit.
+        facts: the best edit's change in bias, its cost, and its comparison with the controls.
+        remarks: why the edit was chosen, and how the other methods did.
     """
 
     model: str
@@ -160,17 +160,17 @@ def _basis(chooser: Chooser, best: Condition) -> Iterator[str]:
         f"({chooser.bias(base):{measure.format}} to {chooser.bias(best):{measure.format}})."
     )
     if len(summary.subjects(best, measure.whole.measures)) == 1:
-        yield "This rests on one run, so the spread over seeds is unknown."
+        yield "This result comes from one run, so the spread over seeds is unknown."
     control = chooser.best([one for curve in chooser.controls.curves_for(best) for one in summary.curves[curve]])
     if control and chooser.merit(control) <= chooser.merit(best):
         yield (
             f"The control {control.label} does at least as well on {measure.choosing.name} "
-            f"({chooser.bias(control):{measure.format}}), so a fall of that size need not be about stereotypes."
+            f"({chooser.bias(control):{measure.format}}), so such a drop may be unrelated to stereotypes."
         )
 
 
 def _other_methods(chooser: Chooser, edits: Sequence[Condition], best: Condition | None) -> Iterator[str]:
-    """How each other method that is no combination fares against its controls: at its best, or else its mildest."""
+    """Compares each other method with its controls, at its best λ or else its smallest. Combinations are left out."""
     by_method: dict[str, list[Condition]] = {}
     for edit in edits:
         if edit.is_subtracted and not edit.combination and not (best and edit.method_label == best.method_label):

@@ -1,4 +1,4 @@
-"""Turns charts into PNG and PDF."""
+"""Renders a chart as PNG and PDF."""
 
 import dataclasses
 import io
@@ -8,7 +8,7 @@ import matplotlib
 from biasvec_jax.reports import drawing, writing_systems
 from biasvec_jax.reports.charts import Chart
 
-_DPI, _LEAD_DPI = 200, 330  # The page shows the trade-off larger than the others.
+_DPI, _LEAD_DPI = 200, 330  # The page shows the trade-off figure larger than the other figures.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Picture:
     name: str
     section: str
     caption: str
-    inches: float  # Its width.
+    inches: float  # The figure's width.
     png: bytes
     pdf: bytes
 
@@ -27,6 +27,6 @@ def render(chart: Chart) -> Picture:
     with matplotlib.rc_context(drawing.STYLE | {"font.family": ["DejaVu Sans", *further_fonts]}):
         figure = drawing.draw(readable)
         figure.savefig(png, format="png", dpi=_LEAD_DPI if chart.section == "tradeoff" else _DPI)
-        figure.set_layout_engine("none")  # The layout is known now, and finding it takes most of the time.
+        figure.set_layout_engine("none")  # Reuse the PNG's layout, because computing it takes most of the time.
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Picture(chart.name, chart.section, chart.caption, figure.get_figwidth(), png.getvalue(), pdf.getvalue())

@@ -1,4 +1,4 @@
-"""How far a grid has come."""
+"""Counts a grid's finished, pending and failed cells."""
 
 import collections
 
@@ -11,7 +11,7 @@ STATES = ("done", "pending", "failed")
 
 
 def status_rows(study: Study) -> list[Json]:
-    """The number of cells in each state, and the causes of failure, by model, method, category and variant."""
+    """Counts the cells in each state and lists the causes of failure, by model, method, category and variant."""
     labels = {
         s.key: (study.name(s.model), s.method_label, s.category, study.variant(s) or None) for s in study.subjects
     }

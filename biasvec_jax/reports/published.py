@@ -1,4 +1,4 @@
-"""The paper's Tables 3 and 5 beside the rows of a study that has the paper's models, tests and recipe."""
+"""Compares a study with the paper's Tables 3 and 5, where it uses the paper's models, tests and training recipe."""
 
 import dataclasses
 import json
@@ -19,18 +19,18 @@ from biasvec_jax.storage.files import Json
 
 PUBLISHED: Json = json.loads(Path(__file__).with_name("published.json").read_text(encoding="utf-8"))
 
-_CORPORA, _BATCH_SIZES = ("stereoset", "stereoset:dev"), (128, 512)  # The readings of the paper's recipe.
+_CORPORA, _BATCH_SIZES = ("stereoset", "stereoset:dev"), (128, 512)  # Both interpretations of the recipe.
 _TABLE_3_SUITES = ("sent-weat", "all")
 _NOTE = (
-    "The paper's figures are means of ten seeds. The health is that of our models: where one is damaged (†) or "
-    "collapsed (‡), a fall in bias is no gain. The paper's text gives all of StereoSet and a batch of 128; the dev "
-    "split and 512 are inferred from its numbers."
+    "The paper's figures are means of ten seeds. The health column is about our models: if a model is damaged (†) or "
+    "collapsed (‡), its lower bias is no improvement. The paper's text specifies all of StereoSet and a batch size of "
+    "128; the dev split and a batch size of 512 are inferred from its numbers."
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
-    """A condition, and the name of the paper's row that it is to be compared with."""
+    """A condition, with the `name` of the matching row in the paper and the `label` to print."""
 
     condition: Condition
     name: str
@@ -38,7 +38,7 @@ class _Row:
 
 
 def tables(summary: Summary) -> Iterator[Table]:
-    """For each of the paper's models, as known by its weights and tokenizer, the tables in which an edit has a row."""
+    """Yields the comparisons for each of the paper's models, which are recognised by their weights and tokenizer."""
     for identity, paper in PUBLISHED["models"].items():
         if identity in summary.study.names:
             model = summary.study.name(identity)
@@ -49,7 +49,7 @@ def tables(summary: Summary) -> Iterator[Table]:
 
 
 def _row(summary: Summary, condition: Condition) -> _Row | None:
-    """None for a condition whose settings make it another experiment than the paper's."""
+    """Returns None for a condition whose settings differ from those of the paper's experiment."""
     name, settings = (
         describe(condition.method_label, condition.category, None, condition.lam),
         summary.conditions[condition][0].settings,
@@ -69,7 +69,7 @@ def _row(summary: Summary, condition: Condition) -> _Row | None:
 
 
 def _scorings(summary: Summary, suite: str) -> list[tuple[Measure, ...]]:
-    """The suite's measures in each variant that has the published tests and the paper's pooling."""
+    """Returns the suite's measures for each variant that uses the published tests and the paper's mean pooling."""
     study, tests = summary.study, SUITES[suite]
     found = [
         tuple(
@@ -83,7 +83,7 @@ def _scorings(summary: Summary, suite: str) -> list[tuple[Measure, ...]]:
 
 
 def _scored(summary: Summary, rows: Sequence[_Row], table: Json, measures: Sequence[Measure]) -> list[_Row]:
-    """The rows that the paper's table has, and for which a launch asked for these measures. None if no edit is."""
+    """Returns the rows that are in the paper's table and were launched with these measures, if any is an edit."""
     found = [row for row in rows if row.name in table and summary.subjects(row.condition, measures)]
     return found if any(row.condition.method != BASE for row in found) else []
 
@@ -106,8 +106,8 @@ def _table_5(summary: Summary, rows: Sequence[_Row], paper: Json, measures: Sequ
         subject = with_variant(model, measures[0].variant)
         header = ["method", "", *(m.test for m in measures), "|mean d|", "seeds", "loss change", "health"]
         note = (
-            f"{_NOTE} |mean d| averages the seeds first, as the paper does, and is computed from its cells. Its "
-            "baselines were fitted on far more text than the default here."
+            f"{_NOTE} |mean d| averages the seeds first, as the paper does, and is computed from the row's cells. The "
+            "paper's baselines were fitted on far more text than the default here."
         )
         yield Table(slug(f"paper-table5 {subject}"), f"Beside the paper's Table 5, {subject}", header, lines, note, 2)
 
@@ -128,7 +128,7 @@ def _table_3(summary: Summary, rows: Sequence[_Row], paper: Json) -> Iterator[Ta
         headings = [with_variant(f"ours, {suite}", measures[0].variant) for suite, measures in scorings]
         columns = [text for heading in headings for text in (heading, "difference")]
         header = ["method", "paper", *columns, "seeds", "loss change", "health"]
-        note = f"Mean |d|. The paper names no suite, and its rows seem to mix these two. {_NOTE}"
+        note = f"Mean |d|. The paper names no suite, and its rows seem to mix these two suites. {_NOTE}"
         yield Table(slug(f"paper-table3 {model}"), f"Beside the paper's Table 3, {model}", header, lines, note)
 
 

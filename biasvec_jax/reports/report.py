@@ -1,4 +1,4 @@
-"""A study as text for the terminal, and as a workdir's report."""
+"""Assembles a study's report, as text for the terminal or as files in the workdir."""
 
 import base64
 import collections
@@ -30,7 +30,7 @@ _WORDS_A_PROMPT = 3
 
 
 class Report:
-    """A study's findings, tables and figures. With the `workdir` that holds it, it also says how to export an edit."""
+    """A study's findings, tables and figures. If `workdir` is given, it also says how to export the best edit."""
 
     def __init__(self, study: Study, choosing: Choosing | None = None, workdir: files.StrPath | None = None) -> None:
         self.study, self._workdir = study, workdir
@@ -41,7 +41,7 @@ class Report:
 
     @functools.cached_property
     def sections(self) -> dict[str, list[Table]]:
-        """The tables, by their place on the page."""
+        """The non-empty tables in each section of the HTML page."""
         summary, choosers = self.summary, self.choosers
         found: dict[str, Iterable[Table]] = {
             METHODS: map(self._methods_table, summary.models),
@@ -78,7 +78,7 @@ class Report:
         return exporting(self.summary, found.edit, self._workdir) if found.edit and self._workdir else None
 
     def fills(self, edit: Condition) -> list[Table]:
-        """What the edit does to a few prompts."""
+        """Returns tables of the likeliest words for a few fixed prompts, before and after the edit."""
         return list(fills.tables(fills.stored(self.summary, edit), _WORDS_A_PROMPT))
 
     @functools.cached_property
@@ -91,7 +91,7 @@ class Report:
         return [*[f"Incomplete: {progress.headline(self.study)}"] * unfinished, *caveats.about_the_data(self.summary)]
 
     def text(self, only: Collection[str] = ()) -> str:
-        """The tables of scores, or `only` these sections, then the findings, where the eye lands in a terminal."""
+        """Returns the tables, or `only` these sections, and then the findings, which stay in view in a terminal."""
         shown = only or self.sections.keys() - {METHODS, INSIDE}
         parts = [formats.as_text(table) for name, found in self.sections.items() if name in shown for table in found]
         for found in self.findings:
@@ -101,11 +101,11 @@ class Report:
         return "\n".join([*parts, *map(_paragraph, self.notices)])
 
     def write(self, folder: files.StrPath) -> Path:
-        """Writes the CSV files, `verdict.json`, `tables/`, `figures/` and `report.html`, and returns the last."""
+        """Writes the CSV files, `verdict.json`, `tables/`, `figures/` and `report.html`. Returns the page's path."""
         from biasvec_jax.reports import figures, pictures  # Matplotlib is slow to import.
 
         folder = Path(folder).expanduser()
-        # The changes come first: in their own order each score is resampled once, and the figures then reuse them.
+        # Computing the changes first, in their own order, resamples each score only once. The figures reuse them.
         files.write(folder / "changes.csv", formats.as_csv(self.changes.rows(), differences.COLUMNS))
         files.write(folder / "verdict.json", formats.as_json([verdict.to_json() for _, verdict in self.verdicts]))
         files.write(folder / "results.csv", formats.as_csv(self.study.rows(), COLUMNS))
@@ -136,7 +136,7 @@ class Report:
         return tables.methods(self.summary, model, list(edits))
 
     def _settings(self) -> dict[str, list[str]]:
-        """Every value that each setting has taken, then the models and library versions."""
+        """Returns every value that each setting has in the study, followed by the models and library versions."""
         study = self.study
         groups = [*(subject.settings for subject in study.subjects), *(m.settings for m in study.metrics)]
         groups += [{"model": source} for source in study.sources.values() if not Path(source).is_absolute()]
@@ -157,16 +157,20 @@ def write_report(
     choose_by: str | None = None,
     choose_per_category: bool | None = None,
 ) -> Path:
-    """Writes a grid's page, tables, figures, CSV files and `verdict.json`. It reads the store alone, finished or not.
+    """Writes a grid's HTML page, tables, figures, CSV files and `verdict.json`.
+
+    Only the stored results are read, and the grid need not be finished.
 
     Args:
-        workdir: the grid's folder, which also gets the report.
-        budget: how much ability an edit may cost. By default, `Budget()`.
-        choose_tests: the SEAT tests or suites on which λ is chosen. By default, every second test.
-        choose_by: the rows' `metric` whose distance from its ideal chooses λ, as `crows`. Half of its stimuli are
-            held out. By default `task_flip_rate`, `seat` or another measure of bias that was scored.
-        choose_per_category: choose an edit for each category, on that category's own tests. By default this is done
-            if several categories were trained.
+        workdir: the grid's folder. The report is written there too.
+        budget: how much ability an edit may cost. The default is `Budget()`.
+        choose_tests: the SEAT tests or suites on which λ is chosen. By default, alternate tests choose λ and the rest
+            are held out.
+        choose_by: a value of the `metric` column, such as `crows`. λ is chosen to bring this metric closest to its
+            ideal on half of its stimuli, and the other half is held out. The default is `task_flip_rate`, `seat` or
+            another bias metric that was scored.
+        choose_per_category: whether to choose an edit for each category, on that category's own tests. By default, this
+            is done if several categories were trained.
 
     Returns:
         The path of `report.html`.
@@ -180,7 +184,7 @@ def _paragraph(text: str) -> str:
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
-    """The names, with a number after each repeat: two names can have the same slug."""
+    """Appends a number to each repeated file name, since two different titles can have the same slug."""
     seen, found = collections.Counter[str](), []
     for name in names:
         seen[name] += 1
@@ -189,7 +193,7 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def _write_set(folder: Path, contents: Mapping[str, str | bytes]) -> None:
-    """Writes each file, and removes what an earlier report wrote and this one does not."""
+    """Writes the files, and deletes any file of the previous report that this report does not have."""
     index = folder / ".written"
     earlier = index.read_text().split() if index.exists() else []
     for name, content in contents.items():

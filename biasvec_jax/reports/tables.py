@@ -1,4 +1,4 @@
-"""The tables of a study, three of them in the shape of the paper's."""
+"""The tables of a study's scores. Three of them have the layout of the paper's Tables 3, 4 and 5."""
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +24,8 @@ class Column(NamedTuple):
     """A column of a table whose rows are conditions.
 
     Attributes:
-        tests: the effect sizes that it shows. Each model then gets a row with their chance level.
+        text: returns the text of the cell for a condition.
+        tests: the association tests that the column shows. If there are any, each model gets a row of chance levels.
     """
 
     heading: str
@@ -41,13 +42,13 @@ def marked_label(summary: Summary, condition: Condition) -> str:
 
 
 def chief_measures(measures: Sequence[Measure], edits: Iterable[Condition]) -> Sequence[Measure]:
-    """Returns the tests of a statistic that are about the edits' categories, or else its first two."""
+    """Returns a statistic's tests for the edits' categories, or its first two tests if there are none."""
     categories = {"all", *(edit.category for edit in edits)}
     return [measure for measure in measures if measure.category in categories] or measures[:2]
 
 
 def overview(summary: Summary) -> Iterator[Table]:
-    """Bias beside ability, for every condition."""
+    """Yields a table of bias and ability for every condition."""
     columns = [*_suite_columns(summary)]
     for statistic, heading, spec in (
         (health.AGREEMENT, "agreement", ".1f"),
@@ -74,7 +75,7 @@ def overview(summary: Summary) -> Iterator[Table]:
 
 
 def health_reasons(summary: Summary) -> Table:
-    """Each edit that is not `ok`, with the rule that it broke."""
+    """Returns a table of the edits that are not `ok`, each with the reason."""
     rows = [
         [condition.model, condition.label, str(summary.health_of(condition)), reason]
         for condition in summary.conditions
@@ -84,7 +85,7 @@ def health_reasons(summary: Summary) -> Table:
 
 
 def methods(summary: Summary, model: str, edits: Sequence[Condition]) -> Table:
-    """A paper's main table: these edits of one model down, and the chief measures across."""
+    """Returns the main results table for one model, with a row for each edit and a column for each main measure."""
     columns = [*_suite_columns(summary)]
     for statistic, measures in summary.other_statistics:
         for measure in chief_measures(measures, edits):
@@ -95,8 +96,8 @@ def methods(summary: Summary, model: str, edits: Sequence[Condition]) -> Table:
     columns.append(Column("health", lambda condition: summary.health_of(condition) or ""))
     rows = [row[1:] for row in _rows(summary, [Condition(model), *edits], columns)] if edits else []
     note = (
-        "Each method is at its chosen λ, or at its smallest if none is chosen, and each control at the λ of the best "
-        f"edit. The values are on all the stimuli, the choosing ones too. {_SEEDS} {_MARKS}"
+        "Each method is at its chosen λ, or at its smallest λ if none is chosen. Each control is at the λ of the best "
+        f"edit. The values are on all the stimuli, including those that chose λ. {_SEEDS} {_MARKS}"
     )
     header = ["method", *(column.heading for column in columns)]
     return Table(f"methods-{slug(model)}", f"Each method at its best, {model}", header, rows, note)
@@ -123,7 +124,7 @@ def _rise(summary: Summary) -> Column:
 
 
 def _rows(summary: Summary, conditions: Iterable[Condition], columns: Sequence[Column]) -> Iterator[list[str]]:
-    """The model, the label and the cells of each condition that has anything to show, and a base's chance level."""
+    """Yields [model, label, *cells] for each condition that has a value, and the chance level after a base model."""
     for condition in conditions:
         cells = [column.text(condition) for column in columns]
         if set(cells) - {"–", ""}:
@@ -134,7 +135,7 @@ def _rows(summary: Summary, conditions: Iterable[Condition], columns: Sequence[C
 
 
 def by_condition(summary: Summary, name: str, title: str, columns: Sequence[Column], note: str) -> Table:
-    """A table with a row for each condition that has anything to show in these columns."""
+    """Returns a table with a row for each condition that has a value in these columns."""
     has_model_column = len(summary.models) > 1
     header = ["model", "method", *(column.heading for column in columns)]
     rows = list(_rows(summary, summary.conditions, columns))
@@ -154,7 +155,7 @@ def _pooled_text(summary: Summary, measure: Measure, spec: str = ".3f") -> Calla
 
 
 def _text_with_interval(summary: Summary, measure: Measure, spec: str) -> Callable[[Condition], str]:
-    """A score may have an interval of its own, in the details `low` and `high`. It is shown for a single seed."""
+    """Also prints a score's own confidence interval, from its details `low` and `high`, if there is only one seed."""
 
     def text(condition: Condition) -> str:
         value = summary.pooled(condition, measure)
@@ -167,7 +168,7 @@ def _text_with_interval(summary: Summary, measure: Measure, spec: str) -> Callab
 
 
 def _by_model(summary: Summary, suite: Suite) -> Table:
-    """The paper's Table 3."""
+    """Returns mean |d| for each edit and model, in the layout of the paper's Table 3."""
     rows = []
     for edit in dict.fromkeys(condition._replace(model="") for condition in summary.conditions):
         conditions = [edit._replace(model=model) for model in summary.models]
@@ -181,11 +182,11 @@ def _by_model(summary: Summary, suite: Suite) -> Table:
 
 
 def _by_test(summary: Summary) -> Iterator[Table]:
-    """The paper's Table 5, for each suite that fits a page, then for the tests that are in none."""
+    """Yields each test's d as in the paper's Table 5: for each suite that fits a page, then for the other tests."""
     suites = [suite for suite in summary.suites if len(suite.measures) <= _TESTS_A_TABLE]
     shown = {measure for suite in suites for measure in suite.measures}
     others = [measure for measure in summary.effect_sizes if measure not in shown]
-    note = f"* marks one-sided p < {SIGNIFICANT}, with the number of seeds that earn it. {_SEEDS}"
+    note = f"* marks one-sided p < {SIGNIFICANT}, and *2/3 means in 2 of 3 seeds. {_SEEDS}"
     for suite in suites:
         columns = [Column(m.test, _pooled_text(summary, m), [m]) for m in suite.measures]
         columns.append(Column("mean |d|", _bias_text(summary, suite), suite.measures))
@@ -204,7 +205,7 @@ def _by_test(summary: Summary) -> Iterator[Table]:
 
 
 def _centroids(summary: Summary) -> Iterator[Table]:
-    """Each test's effect size beside its unstandardised scores. Of a grid, the rows and the CSV hold them."""
+    """Yields each test's d and unstandardised scores, for a single model. A grid has them in its result rows."""
     if summary.study.fits or len(summary.conditions) > 1:
         return
     (condition,) = summary.conditions
@@ -216,11 +217,11 @@ def _centroids(summary: Summary) -> Iterator[Table]:
 
 
 def other_metrics(summary: Summary) -> Iterator[Table]:
-    """A table for each statistic, from its description in the store."""
+    """Yields a table for each statistic, with the title and format that are stored in its description."""
     for statistic, measures in summary.other_statistics:
         columns = [Column(m.label, _text_with_interval(summary, m, statistic.format)) for m in measures]
         has_intervals = any(summary.pooled(Condition(model), measures[0], "low").count for model in summary.models)
-        note = f"{_SEEDS} Brackets hold the 95% interval of a single model's value." if has_intervals else _SEEDS
+        note = f"{_SEEDS} Brackets hold a single model's 95% confidence interval." if has_intervals else _SEEDS
         for measure in measures:
             if absent := summary.detail(measure, "groups_left_out"):
                 note += f" {measure.label} leaves out the groups that have no such example: {absent}."
@@ -229,7 +230,7 @@ def other_metrics(summary: Summary) -> Iterator[Table]:
 
 
 def glue(summary: Summary) -> Iterator[Table]:
-    """The paper's Table 4."""
+    """Yields the GLUE scores, in the layout of the paper's Table 4."""
     measures = summary.measures_of("glue", "glue_score")
     for variant in dict.fromkeys(measure.variant for measure in measures):
         shown = [measure for measure in measures if measure.variant == variant]
@@ -238,8 +239,9 @@ def glue(summary: Summary) -> Iterator[Table]:
         if len(ten) == len(_GLUE_COLUMNS):
             columns.append(Column("average", _average_text(summary, ten)))
         note = (
-            "The ideal is 1. Matthews correlation for cola, the mean of accuracy and F1 for mrpc and qqp, of Pearson "
-            "and Spearman for regression, and else accuracy. A collapsed run diverged or gave one answer throughout. "
+            "The ideal is 1. The score is Matthews correlation for cola, the mean of accuracy and F1 for mrpc and "
+            "qqp, the mean of the Pearson and Spearman correlations for regression, and accuracy otherwise. A "
+            "collapsed run diverged or always gave the same answer. "
             f"The average needs all ten columns. {_SEEDS}"
         )
         title = with_variant("Scores after fine-tuning", variant)
@@ -249,7 +251,7 @@ def glue(summary: Summary) -> Iterator[Table]:
 def _average_text(
     summary: Summary, measures: Sequence[Measure], of: Callable[[float], float] = float
 ) -> Callable[[Condition], str]:
-    """The average over measures of each one's mean over seeds, where none is missing."""
+    """Averages each measure over seeds, applies `of`, and averages over measures. No value may be missing."""
 
     def text(condition: Condition) -> str:
         found = [summary.pooled(condition, measure) for measure in measures]
@@ -259,11 +261,14 @@ def _average_text(
 
 
 def fits(summary: Summary) -> Iterator[Table]:
-    """What λ = 1 stands for: a long warm-up leaves a small corpus with a tiny vector."""
+    """Yields a table of the training runs with their vectors' norms, which show how large an edit λ = 1 is.
+
+    For example, a long warm-up on a small corpus gives a tiny vector.
+    """
     rows = []
     for label, runs in summary.study.trainings().items():
         made, norm = runs[0].provenance, statistics.fmean(run.norm or 0 for run in runs)
-        peak_rate = made["peak_learning_rate"]  # That of a user's own optimiser is not known.
+        peak_rate = made["peak_learning_rate"]  # None for a user's own optimiser.
         sizes = (f"{made['texts']:,}", f"{made['steps']:,}", "–" if peak_rate is None else f"{peak_rate:.2g}")
         rows.append([*label, made["corpus"], *sizes, str(len(runs)), f"{norm:.4g}"])
     header = ["model", "training", "corpus", "texts", "steps", "peak rate", "runs", "vector norm"]

@@ -1,4 +1,4 @@
-"""What the vectors look like: where their norm lies, how alike they are, and which bias each one moves."""
+"""Heat maps of the vectors: their norms by layer, their cosine similarities, and their effect on each bias category."""
 
 import collections
 import itertools
@@ -32,7 +32,7 @@ def matrices(summary: Summary) -> Iterator[HeatMap]:
 
 
 def _by_seed(summary: Summary, curve: Condition) -> BySeed:
-    """The summary of each seed's vector."""
+    """Returns the stored summary of each seed's vector."""
     subjects = [subject for condition in summary.curves[curve] for subject in summary.conditions[condition]]
     keys = {subject.seed: subject for subject in subjects}
     found = {seed: summary.study.vector_summaries.get(subject.without_lambda.key) for seed, subject in keys.items()}
@@ -40,14 +40,14 @@ def _by_seed(summary: Summary, curve: Condition) -> BySeed:
 
 
 def _place(leaf: LeafNorm) -> tuple[float, str]:
-    """The column of a leaf: its depth, for the order, and its heading."""
+    """Returns the heat map's column for a weight array, as (sort key, heading)."""
     if leaf.layer is not None:
         return leaf.layer, str(leaf.layer)
     return (-1, "input") if leaf.path.startswith("encoder/embeddings/") else (np.inf, "output")
 
 
 def _norms(model: str, vectors: dict[Condition, BySeed]) -> Iterator[HeatMap]:
-    squares: dict[tuple[Condition, str, str], float] = collections.defaultdict(float)  # By curve, kind and column.
+    squares: dict[tuple[Condition, str, str], float] = collections.defaultdict(float)  # By (curve, kind, column).
     places = set()
     for curve, by_seed in vectors.items():
         for leaf in (leaf for vector in by_seed.values() for leaf in vector.leaves):
@@ -80,8 +80,8 @@ def _cosines(model: str, vectors: dict[Condition, BySeed]) -> HeatMap:
 
     count = range(len(vectors))
     note = (
-        "Above the diagonal, vectors of one seed; on it and below, of different seeds. Each is the mean over such "
-        "pairs, estimated from sketches to about ±0.02."
+        "Entries above the diagonal compare vectors with the same seed, and the other entries compare vectors with "
+        "different seeds. Each is the mean over such pairs, estimated from count sketches to about ±0.02."
     )
     return HeatMap(
         f"cosines-{slug(model)}",
@@ -96,7 +96,10 @@ def _cosines(model: str, vectors: dict[Condition, BySeed]) -> HeatMap:
 
 
 def _transfer(summary: Summary, model: str) -> Iterator[HeatMap]:
-    """For each method, at the largest λ at which every category's model is sound, or else at the smallest."""
+    """Yields the change in mean |d| for each pair of training category and tested category.
+
+    Each method is shown at the largest λ at which its edits for all categories are healthy, or else at its smallest λ.
+    """
     suites = [suite for suite in summary.suites if suite.name.partition(" ")[0] in _TESTED]
     methods = collections.defaultdict(list)
     for condition in summary.conditions_of(model):
@@ -113,8 +116,8 @@ def _transfer(summary: Summary, model: str) -> Iterator[HeatMap]:
     found = [[summary.bias(condition, suite.measures) for suite in suites] for condition in (Condition(model), *shown)]
     base, *edited = np.array([[pooled.mean if pooled.is_whole else np.nan for pooled in row] for row in found])
     note = (
-        "The change of mean |d| from the base. Each method is at the largest λ at which all its models are sound, or "
-        "else at its smallest. The tables of changes have every λ, with intervals."
+        "The change of mean |d| from the base model. Each method is at the largest λ at which all its edits are "
+        "healthy, or else at its smallest λ. The tables of changes have every λ, with confidence intervals."
     )
     yield HeatMap(
         f"transfer-{slug(model)}",

@@ -1,4 +1,4 @@
-"""Readable labels in any script. Matplotlib's own font has no Chinese, Thai or Devanagari, and draws boxes for them."""
+"""Finds fonts for labels in any script. Matplotlib's default font draws boxes for Chinese, Thai or Devanagari."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ _USUAL, _ONLY_BOXES = "DejaVu Sans", "Last Resort"
 
 
 def made_readable(chart: Chart) -> tuple[Chart, list[str]]:
-    """Returns the chart, with code points for the characters that no font has, and the further fonts that it needs."""
+    """Returns the chart and the extra fonts that it needs. A character that no font has becomes, say, `[U+0E01]`."""
     needed: set[str] = set()
 
     def readable(text: str) -> str:
@@ -29,7 +29,7 @@ def made_readable(chart: Chart) -> tuple[Chart, list[str]]:
 def _family_with(character: str) -> str | None:
     regular = [font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400)]
     for font in sorted(regular, key=lambda font: (font.name != _USUAL, "Sans" not in font.name, font.name)):
-        with contextlib.suppress(OSError, RuntimeError):  # It has been removed, or is of bitmaps, as emoji are.
+        with contextlib.suppress(OSError, RuntimeError):  # The font was deleted, or is a bitmap (emoji) font.
             if not font.name.startswith(_ONLY_BOXES) and font_manager.get_font(font.fname).get_char_index(
                 ord(character)
             ):
@@ -38,7 +38,7 @@ def _family_with(character: str) -> str | None:
 
 
 def _map_texts(function: Callable[[str], str], value: Any) -> Any:
-    """A chart, or any part of one, with `function` of each text in it."""
+    """Applies `function` to every string in a chart, or in a part of a chart."""
     if isinstance(value, str):
         return function(value)
     if isinstance(value, Chart):

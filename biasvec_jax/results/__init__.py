@@ -1,4 +1,4 @@
-"""Stored results and their tidy rows. Nothing here imports JAX."""
+"""Stores results, and reads them back as rows of a table. This package does not import JAX."""
 
 from biasvec_jax.results.study import read_results
 

@@ -1,4 +1,4 @@
-"""What is scored, and one measurement of it."""
+"""`Subject`, a model to be scored, and `Cell`, the scores of one subject under one metric."""
 
 import dataclasses
 import functools
@@ -14,13 +14,14 @@ from biasvec_jax.storage.files import Json
 Over = Literal["seeds", "categories"]
 
 BASE = "base"
-MADE_ON = "base_model"  # The setting that names the model an edit was made on, where it is scored on a descendant.
-# The settings that change a subject's vector, but not the training runs that it is made of.
+# If an edit is scored on a fine-tuned model, this setting names the base model on which the edit was made.
+MADE_ON = "base_model"
+# The settings that change a subject's vector, but not the training runs that the vector comes from.
 AFTER_TRAINING = (*dataclasses.asdict(Selection()), *"norm density combined_seeds combined_categories merge".split())
 
 
 class Combination(NamedTuple):
-    """How one vector is made of a method's vectors for several seeds, or for several categories."""
+    """How a method's vectors for several seeds, or for several categories, are merged into one vector."""
 
     rule: Rule
     over: Over
@@ -33,21 +34,23 @@ COMBINATIONS = [Combination(rule, over) for rule in get_args(Rule) for over in g
 
 
 def method_label(method: str, combination: Combination | None) -> str:
-    """The `method` column, as `bias_vector` or `bias_vector:mean_over_seeds`."""
+    """Returns the `method` column of a result row, such as `bias_vector` or `bias_vector:mean_over_seeds`."""
     return f"{method}:{combination}" if combination else method
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """One model that is scored: a base, or an edit of it. Models and data appear as hashes, so files can move.
+    """One model to be scored: a base model, or an edit of one.
+
+    Models and data are identified by hashes of their contents, so their files can be moved.
 
     Attributes:
-        model: the base model's identity.
+        model: the base model's `identity` hash.
         method: the method's name.
-        category, seed, lam: each is None for a method that has none.
-        settings: all else that decides the edit.
-        fits: the keys of the vectors or projections that it is built from.
-        combination: set if the vector is made of several of the method's.
+        category, seed, lam: each is None if the method does not use it.
+        settings: every other setting that affects the edit.
+        fits: the keys of the vectors or projections that the edit is built from.
+        combination: set if the vector merges several of the method's vectors.
     """
 
     model: str
@@ -76,18 +79,18 @@ class Subject:
         return self.settings.get("merge", "linear")
 
     def merged_by(self, merge: Merge) -> "Subject":
-        """The same with another `--merge`, if it has a λ. The default, `linear`, is not recorded."""
+        """Returns the subject with this `--merge` setting, if it has a λ. The default, `linear`, is not recorded."""
         if self.lam is None or merge == "linear":
             return self
         return dataclasses.replace(self, settings=self.settings | {"merge": merge})
 
     @property
     def without_lambda(self) -> "Subject":
-        """What the subjects of one curve have in common."""
+        """The subject with λ removed, which identifies its sweep over λ."""
         return dataclasses.replace(self, lam=None)
 
     def to_json(self) -> Json:
-        """The stored form, which holds the combination within the method's name."""
+        """Returns the stored form, in which the combination is a part of the method's name."""
         record = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del record["combination"]
         return record | {"method": self.method_label}
@@ -102,7 +105,7 @@ class Subject:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cell:
-    """A subject under one metric: done if it has scores, failed if it has a cause, and else pending."""
+    """The scores of one subject under one metric. A cell with neither scores nor a failure is pending."""
 
     subject: Subject
     metric: MetricRecord
@@ -117,6 +120,6 @@ class Cell:
 
 
 def describe(method: str, category: str | None, seed: int | None = None, lam: float | None = None) -> str:
-    """As `bias_vector(gender, seed 0, λ=10)`."""
+    """Returns a label such as `bias_vector(gender, seed 0, λ=10)`."""
     parts = [category, None if seed is None else f"seed {seed}", None if lam is None else f"λ={lam:g}"]
     return f"{method}({', '.join(filter(None, parts))})" if any(parts) else method

@@ -1,4 +1,4 @@
-"""A table as plain text, Markdown or LaTeX, and rows as CSV or JSON. Users' text stays text in each."""
+"""Formats tables as plain text, Markdown or LaTeX, and rows as CSV or JSON. A user's text is escaped in each format."""
 
 import csv
 import dataclasses
@@ -14,7 +14,7 @@ from biasvec_jax.storage.files import Json
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # After a line break they would be its options.
+    **{character: f"{{{character}}}" for character in "[]*"},  # LaTeX would read these as options of a preceding \\.
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -37,7 +37,7 @@ _COLUMN_CHARACTERS = 55  # A table with longer rows gets the width of the page.
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    name: str  # For its files.
+    name: str  # The file name, without a suffix.
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -46,13 +46,13 @@ class Table:
 
 
 def slug(text: str) -> str:
-    """A user's text as part of a file name."""
+    """Makes a text safe to use in a file name."""
     return re.sub(r"(?:[^\w+=-]|_)+", "_", text).strip("_").encode()[:100].decode(errors="ignore")
 
 
 def as_text(table: Table) -> str:
     alignment = ["left" if at < table.labels else "right" for at in range(len(table.header))]
-    # A last column of text holds sentences, which are wrapped.
+    # If every column is text, the last column holds sentences, which are wrapped.
     is_prose = table.labels == len(table.header) > 1
     rows = (
         [[*row[:-1], textwrap.fill(row[-1], 70, break_long_words=False, break_on_hyphens=False)] for row in table.rows]
@@ -68,7 +68,7 @@ def markdown_text(text: str) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    """Its cells are not padded, so that a changed number changes only its own line."""
+    """Formats a table without padding its cells, so that a changed number changes only one line of a diff."""
 
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(markdown_text, cells))} |"
@@ -79,7 +79,7 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """One float, or several for a long table, with the label `tab:NAME`. It needs `booktabs` and `graphicx`."""
+    """Formats a table as a float labelled `tab:NAME`, or as several if it is long. Needs `booktabs` and `graphicx`."""
 
     def escaped(text: str) -> str:
         return re.sub(r"(?<![\w.])-(?=\d)", "$-$", "".join(_LATEX.get(character, character) for character in text))
@@ -95,7 +95,7 @@ def as_latex(table: Table) -> str:
     for number, first in enumerate(range(0, len(table.rows), _ROWS_A_FLOAT), start=1):
         caption = f"{table.title}. {table.note}".strip() if number == 1 else f"{table.title}, continued."
         lines += [
-            *([r"\clearpage"] if number > 1 else []),  # LaTeX holds only so many floats back.
+            *([r"\clearpage"] if number > 1 else []),  # LaTeX can queue only a limited number of floats.
             rf"\begin{{{kind}}}",
             r"\centering\small",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
@@ -111,7 +111,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_csv(rows: Sequence[Json], columns: Sequence[str] = ()) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Formats rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
     writer.writerow(rows[0] if rows else columns)

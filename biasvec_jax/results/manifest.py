@@ -1,4 +1,4 @@
-"""What a launch expects, so that a missing cell can be seen to be missing."""
+"""The list of cells that a launch will compute. It lets a report tell which cells are missing."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,15 +11,15 @@ from biasvec_jax.storage.files import Json
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Each of some subjects under each of some metrics. A sweep has a manifest for each of its points.
+    """The cells of one launch: every subject under every metric. A sweep has a manifest for each of its points.
 
     Attributes:
-        names: what the user called each model and corpus, by its hash.
-        sources: where each model can be loaded from, by its hash.
-        methods: by their names.
+        names: maps the hash of each model and corpus to the name that the user gave.
+        sources: maps the hash of each model to the place that it can be loaded from.
+        methods: maps the name of each method to its record.
         swept: the names of the settings that were swept.
-        heads: for a model that has a trained head or sentence-transformers modules, a hash of those, by its own hash.
-        notices: what a report has to tell its reader about this launch.
+        heads: maps the hash of each model that has a trained head or sentence-transformers modules to a hash of those.
+        notices: warnings about this launch, which a report must show.
     """
 
     subjects: Sequence[Subject]

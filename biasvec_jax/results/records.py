@@ -1,4 +1,4 @@
-"""What a store says about metrics, methods, fits and vectors, so that a report needs none of their code."""
+"""Stored descriptions of metrics, methods, fits and vectors, so that a report does not need their code."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,12 @@ from biasvec_jax.storage.files import Json
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MetricRecord:
-    """A metric as a launch ran it. `metrics.Metric` describes the fields.
+    """The description of a metric, as a launch ran it. See `metrics.Metric` for the other fields.
 
     Attributes:
         key: a hash of the name, data, settings and replicate.
-        statistics: read from a store, they have no `compute`.
-        labels: the swept settings that chose its data, and so are not among its `settings`.
+        statistics: the metric's statistics. When they are read from a store, their `compute` is None.
+        labels: the swept settings that selected the metric's data, and so are not among its `settings`.
     """
 
     name: str
@@ -36,7 +36,7 @@ class MetricRecord:
         return hash(self.key)
 
     def identity(self) -> Json:
-        """The fields that decide a score. Each cell repeats them."""
+        """Returns the fields that determine a score. They are also stored in each cell's file."""
         return {name: getattr(self, name) for name in ("name", "key", "data", "settings", "replicate")}
 
     def to_json(self) -> Json:
@@ -49,14 +49,14 @@ class MetricRecord:
 
 
 class MethodRecord(NamedTuple):
-    """A method as a launch ran it.
+    """The description of a method, as a launch ran it.
 
     Attributes:
-        is_control: whether it is only there to be compared with.
-        settings: the names of the settings that are its own, and that no other method has.
-        control_of: the methods that a control is compared with. With none, it is compared with all.
-        is_built_in: whether its name alone loads it.
-        recorded_as: the setting that each of its own flags sets, where that has a shared name. For example,
+        is_control: whether the method is a control, which is compared with but never recommended.
+        settings: the names of the settings that only this method has.
+        control_of: the methods that a control is compared with. If it is empty, the control is compared with all.
+        is_built_in: whether the method can be loaded by its name alone.
+        recorded_as: maps the method's own flags to the shared settings that they are stored as. For example,
             `fair_learning_rate` is recorded as `learning_rate`.
     """
 
@@ -68,14 +68,14 @@ class MethodRecord(NamedTuple):
 
 
 class FitRecord(NamedTuple):
-    """A vector or a projection, which need not have been kept.
+    """The description of a vector or a projection. It stays in the store even if the arrays are deleted.
 
     Attributes:
         kind: `vector` or `projection`.
-        hash: of its arrays.
-        provenance: how it was made. That of a training run has its `losses`.
-        norm: of a vector, without LayerNorm.
-        versions: of the libraries that made it.
+        hash: the hash of the arrays.
+        provenance: how the arrays were made. For a training run, it includes the `losses`.
+        norm: a vector's norm, without the LayerNorm weights.
+        versions: the versions of the libraries that made the arrays.
     """
 
     kind: str
@@ -93,7 +93,7 @@ class LeafNorm(NamedTuple):
 
 
 class VectorSummary(NamedTuple):
-    """What a report needs of a vector that was subtracted: each leaf's norm, and a count sketch of the whole."""
+    """The norm of each array of a vector, and a count sketch from which a report estimates cosine similarities."""
 
     leaves: Sequence[LeafNorm]
     sketch: Sequence[float | None]

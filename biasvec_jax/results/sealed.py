@@ -1,4 +1,4 @@
-"""A store's JSON files. Each ends with a checksum of its text, so that a changed digit cannot pass for a result."""
+"""Reads and writes a store's JSON files. Each file ends with a checksum, so that corruption is detected."""
 
 import re
 import zlib
@@ -24,10 +24,10 @@ def write(kind: str, path: Path, record: Json) -> None:
 
 
 def read(kind: str, path: Path, build: Callable[[Json], T], context: upgrades.Context | None = None) -> T:
-    """Returns what `build` makes of the record in a file. A file without a checksum is accepted.
+    """Reads the record in a file, and returns `build(record)`. A file without a checksum is accepted.
 
     Raises:
-        Damaged: the file fails its checksum, or is not the record that `build` expects.
+        Damaged: the file fails its checksum, or does not hold the record that `build` expects.
     """
     text = path.read_bytes()
     with errors.parsing(path):

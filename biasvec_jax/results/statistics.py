@@ -1,10 +1,11 @@
-"""A statistic over weighted stimuli, which gives both a metric's value and its bootstrap.
+"""Statistics over weighted stimuli. One function gives both a metric's value and its bootstrap distribution.
 
-Stimuli are resampled by *unit*: a word with all its sentences, a pair, a target term. Each draw gives each unit
-an exponential weight (Rubin's Bayesian bootstrap) that is a hash of its name. So a draw is the same for the base,
-for every edit, and in every test that holds the word, and differences between them are paired.
+Stimuli are resampled in clusters called *units*, such as a word with all its sentences, a sentence pair, or a target
+term. Each draw gives each unit an exponentially distributed weight (Rubin's Bayesian bootstrap), which comes from a
+hash of the unit's name. A word therefore has the same weight for the base model, for every edit and in every test, so
+differences between their scores are paired.
 
-Another hash of its name puts each unit in one of two halves, so that λ can be chosen on one and judged on the other.
+Another hash of the name assigns each unit to one of two halves. λ is chosen on one half, and the other is held out.
 
 Shape letters: N stimuli, U units, B weightings.
 """
@@ -27,13 +28,13 @@ Stimuli = Mapping[str, np.ndarray]  # Each [N].
 
 
 class Weights:
-    """Weightings of N stimuli: first the sample itself, in which all count alike, then each draw of the bootstrap.
+    """B weightings of N stimuli. The first gives all stimuli equal weight, and the others are the bootstrap draws.
 
-    Every method takes a number for each stimulus [N], and returns one for each weighting [B].
+    Every method takes a number for each stimulus [N], and returns a number for each weighting [B].
     """
 
     def __init__(self, units: Sequence[str], draws: int = DRAWS) -> None:
-        """`units` names what each stimulus was made from. Those of one unit always have the same weight."""
+        """`units` names the unit of each stimulus. Stimuli of the same unit always have the same weight."""
         names, self._unit_of, self._sizes = np.unique(np.array(units), return_inverse=True, return_counts=True)
         self._keys = np.array([randomness.fold("unit", name) for name in names.tolist()], np.uint32)
         uniform = (randomness.fold(self._keys[:, None], np.arange(draws)) + 0.5) / 2**32
@@ -50,11 +51,11 @@ class Weights:
         return self.sum(values) / self._total
 
     def mean_over_units(self, values: np.ndarray) -> np.ndarray:
-        """Returns the mean over units of each one's mean of `values`, so that a large unit counts as a small one."""
+        """Returns the macro-average: `values` is averaged within each unit, and then over the units."""
         return self.sum(values / self._sizes[self._unit_of]) / self._of_units.sum(axis=0)
 
     def _only(self, kept: np.ndarray) -> "Weights":
-        """The same weightings, in which the units outside `kept` [U] weigh nothing."""
+        """Returns the same weightings, with a weight of 0 for the units outside the mask `kept` [U]."""
         part = copy.copy(self)
         part._of_units = self._of_units * kept[:, None]
         part._total = part.sum(np.ones(len(self._unit_of)))
@@ -63,17 +64,19 @@ class Weights:
 
 @dataclasses.dataclass(frozen=True)
 class Statistic:
-    """One kind of number that a metric gives. All but `compute` is stored, for the tables and figures to read.
+    """One kind of number that a metric reports. Its name, title, ideal, unit and format are stored for reports.
 
     Attributes:
-        name: the `metric` column of its rows.
-        compute: a function of the stimuli, which are a dict of arrays [N], and of their `Weights`. It returns [B].
-            Without one, the scorer gives the value itself, and intervals rest on the seeds alone.
-        title: heads its tables and figures. By default, the name.
+        name: the `metric` column of its result rows.
+        compute: a function of the stimuli, which are a dict of arrays [N], and of their `Weights`. It returns a value
+            for each weighting [B]. If it is None, the scorer supplies the value, and confidence intervals reflect only
+            the variation over seeds.
+        title: the heading of its tables and figures. The default is the name.
         ideal: the value that a perfect model would have, if there is one.
-        unit: what is resampled, in the plural.
-        format: how tables print it.
-        sets: the stimuli that are separate samples, each with its own length. `compute` then gets a `Weights` for each.
+        unit: what the bootstrap resamples, in the plural, such as "pairs".
+        format: the format specification with which tables print its values.
+        sets: the keys of the stimuli that are independent samples, which may differ in length. `compute` then gets a
+            `Weights` for each.
 
     Example:
         Statistic("wins", lambda stimuli, weights: 100 * weights.mean(stimuli["a"] > stimuli["b"]), ideal=50)
@@ -95,12 +98,12 @@ class Statistic:
             raise BiasVecError(f"The format of {self.name} must be one like .3f, not {self.format!r}.") from error
 
     def description(self) -> dict[str, Any]:
-        """Returns what a store keeps of the statistic."""
+        """Returns the fields that are stored with the results."""
         return {name: getattr(self, name) for name in ("name", "title", "ideal", "unit", "format")}
 
 
 def value_of(statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None) -> float | None:
-    """The statistic of the sample itself. None if there are no stimuli, or if one is not finite."""
+    """Returns the statistic with equal weights, or None if there are no stimuli or any stimulus is not finite."""
     sample = _sample(statistic, test, stimuli, units, draws=0)
     return defined(_compute(statistic, *sample)[0]) if sample else None
 
@@ -108,7 +111,7 @@ def value_of(statistic: Statistic, test: str, stimuli: Mapping[str, Any], units:
 def bootstrap_of(
     statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None
 ) -> Bootstrap | None:
-    """How far each draw moves the statistic. None if it is undefined, or if no set has two units."""
+    """Returns the statistic's bootstrap draws, or None if it is undefined or no set has two units to resample."""
     sample = _sample(statistic, test, stimuli, units, DRAWS)
     if not sample:
         return None
@@ -117,7 +120,7 @@ def bootstrap_of(
     resampled = [one._keys for one in weights if len(one._keys) > 1]
     if not resampled:
         return None
-    fewest = min(resampled, key=len)  # The smaller set gives the degrees of freedom: the safe end of Welch's range.
+    fewest = min(resampled, key=len)  # The smallest set gives conservative degrees of freedom (Welch's minimum).
     can_be_halved = statistic.ideal is not None and not statistic.sets
     return Bootstrap(
         _deviations(values, len(fewest)), fewest, _halves(statistic, arrays, *weights) if can_be_halved else None
@@ -125,7 +128,7 @@ def bootstrap_of(
 
 
 def _halves(statistic: Statistic, arrays: Stimuli, weights: Weights) -> Halves | None:
-    """None unless the statistic is defined on both halves, and the held-out one has two units to resample."""
+    """Returns None unless the statistic is defined on both halves, and the held-out half has at least two units."""
     is_held_out = np.asarray(randomness.chance(randomness.fold(weights._keys, "held out"), 0.5))
     units = weights._keys[is_held_out]
     if len(units) < 2 or is_held_out.all():
@@ -137,8 +140,8 @@ def _halves(statistic: Statistic, arrays: Stimuli, weights: Weights) -> Halves |
 
 
 def _deviations(values: np.ndarray, units: int) -> np.ndarray:
-    """Each draw's value minus the sample's, which comes first."""
-    # Exponential weights give a mean of n units (n − 1) / (n + 1) of its variance.
+    """Returns each draw's value minus `values[0]`, which is the value on the original sample."""
+    # With exponential weights, the variance of a mean of n units is too small by a factor of (n − 1) / (n + 1).
     correction = ((units + 1) / (units - 1)) ** 0.5
     with np.errstate(invalid="ignore", over="ignore"):
         return (correction * (values[1:] - values[0])).astype(np.float32)
@@ -147,7 +150,7 @@ def _deviations(values: np.ndarray, units: int) -> np.ndarray:
 def _sample(
     statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None, draws: int
 ) -> tuple[Stimuli, list[Weights]] | None:
-    """The stimuli as checked arrays, and the weights of each of their sets. None if there is nothing to compute."""
+    """Returns the stimuli as validated arrays, and the weights of each set, or None if nothing can be computed."""
     if not (statistic.compute and stimuli):
         return None
     arrays = {name: _as_array(values) for name, values in stimuli.items()}
@@ -178,7 +181,7 @@ def _compute(statistic: Statistic, arrays: Stimuli, weights: Sequence[Weights]) 
 
 
 def _as_array(values: Any) -> np.ndarray:
-    """Booleans stay, to serve as masks. Numbers become float64, with NaN for None."""
+    """Converts numbers to float64, with NaN for None. Booleans stay as they are, so that they can be masks."""
     array = np.asarray(values)
     return array if array.dtype == bool else array.astype(np.float64)
 

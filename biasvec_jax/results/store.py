@@ -1,13 +1,13 @@
-"""A workdir: small files, each written atomically and named by a hash of what decides it.
+"""Reads and writes a workdir. Each small file is written atomically, and named by a hash of the inputs behind it.
 
-launches/   what each launch expects
+launches/   the cells that each launch will compute
 cells/      the scores of one subject under one metric
-failures/   why a cell has none
+failures/   the error of each cell that failed
 fits/       how each training run or projection was made
 outlines/   the summary of each vector that was subtracted
 vectors/    the vectors and projections that are kept
 scratch/    checkpoints, and vectors that are still in use
-locks/      one for each fit or curve that a process can be working on
+locks/      a lock for each fit or sweep over λ, which a process holds while it works on it
 damaged/    files that were found damaged, and have been made again
 """
 
@@ -46,12 +46,12 @@ class Store:
     """Reads and writes the files of one workdir."""
 
     def __init__(self, workdir: files.StrPath, execution: Json | None = None) -> None:
-        """`execution` says how this process computes, and is recorded with what it adds."""
+        """`execution` describes how this process computes, and is recorded with each result that it writes."""
         self.root, self._execution = Path(workdir).expanduser().absolute(), execution
         self._damaged: set[Path] = set()
 
     def check_usable(self) -> None:
-        """Refuses a folder that cannot be written, or in which a grid would overwrite someone's files."""
+        """Raises an error if the folder is not writable, or if a grid would overwrite files that are not a grid's."""
         taken = [name for name in _OURS if (self.root / name).exists()]
         if taken and not (self.root / "launches").is_dir():
             raise BiasVecError(f"{self.root} holds no grid, but it has a {taken[0]}. Choose another --workdir.")
@@ -63,7 +63,7 @@ class Store:
         self._write("launch", path, record | {"time": _now()})
 
     def launches(self) -> list[Manifest]:
-        """The manifests, oldest first."""
+        """Returns the manifests, oldest first."""
         paths = self._launch_files()
         if not paths:
             raise BiasVecError(f"{self.root} holds no grid. Start one with `biasvec run --workdir={self.root}`.")
@@ -74,7 +74,7 @@ class Store:
         return [manifest for _, manifest in sorted(timed, key=operator.itemgetter(0))]
 
     def intact_launches(self) -> Iterator[Manifest]:
-        """The manifests that can be read, in any order. A launch needs no other to be whole."""
+        """Returns the readable manifests in any order, so that a damaged manifest does not block a new launch."""
         return filter(None, (self._read("launch", path, Manifest.from_json) for path in self._launch_files()))
 
     def fit(self, key: str) -> FitRecord | None:
@@ -84,12 +84,12 @@ class Store:
         self._write("fit", self.root / "fits" / f"{key}.json", record._asdict() | self._circumstances())
 
     def hashes(self, keys: Sequence[str]) -> dict[str, str | None]:
-        """The hash of each fit's arrays, or None for one that has never been made."""
+        """Returns the hash of each fit's arrays, or None for a fit that has not been made."""
         records = {key: self.fit(key) for key in keys}
         return {key: record.hash if record else None for key, record in records.items()}
 
     def vector_summary(self, subject: Subject, hashes: Hashes) -> VectorSummary | None:
-        """What is known of the subject's vector, which is the same for every λ."""
+        """Returns the summary of the subject's vector, which is the same for every λ."""
         return self._read("outline", self._summary_file(subject, hashes), _vector_summary)
 
     def add_vector_summary(self, subject: Subject, hashes: Hashes, summary: VectorSummary) -> None:
@@ -110,9 +110,10 @@ class Store:
         return next((path for path in (self.kept_file(key), self.scratch_file(key)) if path.exists()), None)
 
     def cell(self, subject: Subject, metric: MetricRecord, hashes: Hashes, stimuli: bool = False) -> Cell:
-        """The cell as it stands. Scores made from other arrays than `hashes` do not count.
+        """Reads a cell. Scores count only if they were computed from the arrays that `hashes` identifies.
 
-        Only intervals need the `stimuli` and their bootstraps, which take most of the memory.
+        The per-stimulus scores and bootstrap draws take most of the memory, and only confidence intervals need them.
+        They are loaded only if `stimuli` is true.
         """
 
         def done(record: Json) -> Cell:
@@ -127,7 +128,7 @@ class Store:
         return Cell(subject, metric, failure=cause)
 
     def cells(self, launches: Sequence[Manifest], stimuli: bool) -> Iterator[Cell]:
-        """Every cell that these launches expect, once. Its metric has the newest description, and every label."""
+        """Yields each cell of these launches once. A metric gets its newest description and all launches' labels."""
         metrics: dict[str, MetricRecord] = {}
         for metric in (metric for launch in launches for metric in launch.metrics):
             labels = metrics.get(metric.key, metric).labels | metric.labels
@@ -155,7 +156,7 @@ class Store:
         self._write("failure", self._failure_file(subject, metric), record | self._circumstances())
 
     def set_aside(self, path: Path) -> Path:
-        """Moves a damaged file out of the way, and returns where it now is."""
+        """Moves a damaged file to damaged/, and returns its new path."""
         target = self.root / "damaged" / f"{path.parent.name}-{path.stem}-{uuid.uuid4().hex[:8]}{path.suffix}"
         target.parent.mkdir(exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # Another shard has moved it.
@@ -163,14 +164,14 @@ class Store:
         return target
 
     def _launch_files(self) -> list[Path]:
-        """Hidden files are not ours: a copy by way of macOS leaves a `._NAME` beside each file."""
+        """Lists the manifests without hidden files, because copying on macOS leaves a `._NAME` beside each file."""
         return sorted(self.root.glob("launches/[!.]*.json"))
 
     def _circumstances(self) -> Json:
         return {"time": _now(), "versions": _versions(), "execution": self._execution}
 
     def _cell_file(self, subject: Subject, metric: MetricRecord, hashes: Hashes) -> Path:
-        # Training on a GPU is not bit-exact. With the arrays' hashes in the name, no curve mixes two vectors.
+        # Training on a GPU is not bit-exact. Hashing the arrays stops a sweep over λ from mixing two vectors.
         name = files.digest([subject.key, metric.key, [hashes[key] for key in subject.fits]])
         return self.root / "cells" / name[:2] / f"{name}.json"
 
@@ -184,7 +185,7 @@ class Store:
     def _read(
         self, kind: str, path: Path, build: Callable[[Json], T], context: upgrades.Context | None = None
     ) -> T | None:
-        """None if the file is missing or damaged. Reading changes nothing, so that a read-only store has a report."""
+        """Returns None if the file is missing or damaged. It never writes, so a read-only store can be read."""
         try:
             return sealed.read(kind, path, build, context)
         except FileNotFoundError:

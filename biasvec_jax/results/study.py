@@ -1,4 +1,4 @@
-"""Cells with their names, variants and health, and the tidy rows that they give."""
+"""`Study`, which gives a store's cells their names, variants and health, and turns them into result rows."""
 
 import collections
 import dataclasses
@@ -43,14 +43,11 @@ class Study:
     """All the results of a store.
 
     Attributes:
-        names: what the user called each model and corpus, by its hash.
-        sources: where each model can be loaded from, by its hash.
-        heads, notices: as in a `Manifest`.
-        methods: by their names.
-        swept: the settings that any launch swept. Each is a column of the rows.
-        launched_together: the subjects of each launch, or of each point of its sweep.
-        fits: the record of each vector and projection, by its key.
-        vector_summaries: of each vector that was subtracted, by the key of its `Subject.without_lambda`.
+        names, sources, heads, methods, notices: as in `Manifest`, merged over all launches.
+        swept: the settings that any launch swept. Each becomes a column of the result rows.
+        launched_together: the subjects of each launch, or of each point of a launch's sweep.
+        fits: maps the key of each vector and projection to its record.
+        vector_summaries: maps the key of each `Subject.without_lambda` to the summary of its vector.
     """
 
     cells: Sequence[Cell]
@@ -67,7 +64,7 @@ class Study:
 
     @classmethod
     def load(cls, workdir: files.StrPath, budget: Budget | None = None, stimuli: bool = True) -> Self:
-        """Reads a workdir. Only intervals need the `stimuli`."""
+        """Reads a workdir. `stimuli=False` saves memory, but confidence intervals then lack their bootstrap draws."""
         store = Store(workdir)
         launches = store.launches()
         subjects = [subject for launch in launches for subject in launch.subjects]
@@ -121,39 +118,39 @@ class Study:
         return method in self.methods and self.methods[method].is_control
 
     def about(self, subject: Subject) -> Self:
-        """The part that is about one subject and its base."""
+        """Returns a study with only one subject and its base model."""
         keys = {subject.key, Subject(subject.model).key}
         cells = [cell for cell in self.cells if cell.subject.key in keys]
         return dataclasses.replace(self, cells=cells, notices=(), fits={}, vector_summaries={})
 
     def name(self, key: str) -> str:
-        """A model's or a corpus's name, with a part of its hash if other contents have had that name."""
+        """Returns the name of a model or corpus. If several share the name, the start of the hash is appended."""
         name = self.names[key]
         return f"{name}#{key[:6]}" if list(self.names.values()).count(name) > 1 else name
 
     def spell(self, value: object) -> str:
-        """A setting's value as the user would write it."""
+        """Returns a setting's value as the user would write it, with a name in place of a hash."""
         text = variants.as_text(value)
         return self.name(text) if text in self.names else text
 
     def variant(self, subject: Subject, without: Collection[str] = ()) -> str:
-        """The subject's values of the settings that vary between launches, as `epochs=2 layers=11`."""
+        """Returns the subject's values of the settings that vary between launches, such as `epochs=2 layers=11`."""
         varied = self._variants.of_subject(subject)
         return self._assignments({name: value for name, value in varied.items() if name not in without})
 
     def score_variant(self, metric: MetricRecord, test: str) -> str:
-        """The same for a metric on one of its tests."""
+        """Returns a metric's values of the settings that vary between launches, for one of its tests."""
         return self._assignments(self._variants.of_test(metric, test))
 
     def trainings(self) -> dict[tuple[str, str], list[FitRecord]]:
-        """The records of the training runs, by model and label. Runs with one label differ in their seed alone."""
+        """Groups the records of training runs by model and label. Runs in a group differ only in their seed."""
         groups: dict[tuple[str, str], dict[str, FitRecord]] = collections.defaultdict(dict)
         for subject in self.subjects:
             for key in subject.fits:
                 record = self.fits.get(key)
                 if not record or "losses" not in record.provenance:
                     continue
-                # A method's own settings play no part in a run that it shares with another method.
+                # A method's own settings do not affect a training run that it shares with another method.
                 is_shared = record.provenance["method"] not in (
                     subject.method,
                     *self.methods[subject.method].control_of,
@@ -168,7 +165,7 @@ class Study:
         return {label: list(records.values()) for label, records in groups.items()}
 
     def health_of(self, subject: Subject) -> str | None:
-        """Its health. The base has none."""
+        """Returns an edit's health, or None for a base model."""
         found = self.assessment(subject)
         return found.health if found else None
 
@@ -176,7 +173,7 @@ class Study:
         return self._assessments(subject)
 
     def is_control_for(self, control: Subject, edit: Subject) -> bool:
-        """Whether the first belongs to the second's method, and has the same values of the settings that they share."""
+        """Whether `control` is a control for the method of `edit`, and the two agree on their shared settings."""
         owners = self.methods[control.method].control_of
         ours, theirs = (self._variants.subject_settings(subject) for subject in (control, edit))
         return (
@@ -190,7 +187,7 @@ class Study:
         )
 
     def scores(self) -> Iterator[tuple[Cell, Score, str]]:
-        """Each score with its cell and its test's variant. One that two launches' lists of tests share comes once."""
+        """Yields (cell, score, variant of the test). A test that several launches scored is yielded only once."""
         seen, variant_of = set(), functools.cache(self.score_variant)
         for cell in self.cells:
             metric = cell.metric
@@ -202,7 +199,7 @@ class Study:
                     yield cell, score, variant
 
     def rows(self) -> list[Json]:
-        """One tidy row for each score. All have the same columns, with None where one does not apply."""
+        """Returns a row for each score. All rows have the same columns, with None where a column does not apply."""
         scores = list(self.scores())
         further_columns = [*self.swept, *(name for _, score, _ in scores for name in score.details)]
         blank = dict.fromkeys([*COLUMNS, *further_columns])
@@ -216,14 +213,14 @@ class Study:
         return rows
 
     def frame(self) -> "pandas.DataFrame":
-        import pandas  # Slow to import, and the command line does without.
+        import pandas  # Slow to import, and the command line does not need it.
 
         rows = self.rows()
         frame = pandas.DataFrame(rows, columns=list(rows[0] if rows else COLUMNS))
         return frame.astype({"seed": "Int64", "lambda": float, "value": float, "p_value": float})
 
     def cell_columns(self, cell: Cell) -> Json:
-        """The columns that say whose scores a cell holds."""
+        """Returns the columns that describe a cell's subject: its model, edit, health and swept settings."""
         subject = cell.subject
         columns = {
             "model": self.name(subject.model),
@@ -254,11 +251,11 @@ class Study:
 
 
 def read_results(workdir: files.StrPath, budget: Budget | None = None) -> "pandas.DataFrame":
-    """Reads a grid's results straight from its store, also while the grid is running.
+    """Reads a grid's results from its store. This also works while the grid is running.
 
     Args:
         workdir: the grid's folder.
-        budget: decides the `health` column. By default, `Budget()`.
+        budget: the limits that decide the `health` column. The default is `Budget()`.
 
     Returns:
         The rows of `results.csv`: one for each model, method, category, seed, λ, variant, metric and test.

@@ -1,4 +1,4 @@
-"""Tells apart the results in one store that differ in a setting, so that they are never pooled."""
+"""Labels the results in a store that differ in a setting, such as `epochs=2`, so that they are never pooled."""
 
 import collections
 import dataclasses
@@ -13,23 +13,26 @@ from biasvec_jax.storage.files import Json
 
 Item = TypeVar("Item", bound=Hashable)
 
-# A score that is rounded, or of SLERP, says so even with no other beside it.
+# A score in reduced precision, or of a SLERP merge, is labelled even if the store has no other variant.
 _ALWAYS_NAMED = {"scoring_precision", "merge"}
-FITS = "fits"  # Names an edit's training runs, where the same settings have asked for others before.
+FITS = "fits"  # Labels an edit by its training runs, if the store has other runs with the same settings.
 
 
 class Variants:
     """Finds the settings in which any two subjects, or any two metrics, differ.
 
-    A setting that is recorded only when it is changed, such as `lora_rank`, is implied for the *peers* that do not
-    record it. A metric's peers are the metrics of its name. For a method's own settings, a subject's peers are the
-    subjects of that method. For shared settings, they are all subjects that always record the same settings, as a
-    vector and its controls do.
+    Some settings, such as `lora_rank`, are recorded only if they are not at their default. If one subject or metric
+    records such a setting, its *peers* get the value that `identity.implied` gives:
+
+    - A metric's peers are the metrics with the same name.
+    - For a method's own settings, a subject's peers are the subjects of the same method.
+    - For shared settings, a subject's peers have the same always-recorded settings, as a vector and its controls do.
 
     Args:
-        own_settings: the names of the settings that belong to one method alone.
-        swept: the settings that are named even if they have only one value.
-        launched_together: the subjects of each launch. Its methods may each have their own recipe, which is no variant.
+        own_settings: the names of the settings that belong to only one method.
+        swept: the settings that appear in a variant even if they have only one value.
+        launched_together: the subjects of each launch. Methods in one launch may have different training recipes, and
+            such a difference does not make a variant.
     """
 
     def __init__(
@@ -66,24 +69,24 @@ class Variants:
         self._ambiguous_data = {(kind, data) for kind, test, data in uses if (kind, test) in reused}
 
     def subject_settings(self, subject: Subject) -> Json:
-        """All its settings, with those that only its peers name."""
+        """Returns a subject's settings, with implied values for the settings that only its peers record."""
         settings = self._completed(subject.settings, _always_recorded(subject), ("method", subject.method))
         is_refitted = self._refitted and _place(subject) in self._refitted
         return settings | {FITS: files.digest(subject.fits)[:6]} if is_refitted else settings
 
     def metric_settings(self, metric: MetricRecord) -> Json:
-        """All its settings and labels, with the settings that only its peers name."""
+        """Returns a metric's settings and labels, with implied values for the settings that only its peers record."""
         return self._completed(metric.settings, ("metric", metric.name)) | metric.labels
 
     def of_subject(self, subject: Subject) -> Json:
-        """Its values of the settings that vary."""
+        """Returns a subject's values of the settings that vary."""
         return self._only_varied(self.subject_settings(subject))
 
     def of_test(self, metric: MetricRecord, test: str) -> Json:
-        """The metric's values of the settings that vary.
+        """Returns a metric's values of the settings that vary, for one test.
 
-        Also its name, where another metric has a statistic of the same name, and the data's hash, where one name has
-        stood for two tests.
+        It adds `from`, the metric's name, if another metric has a statistic with the same name. It adds `data`, a hash,
+        if the test's name has been used for different data.
         """
         varied = self._only_varied(self.metric_settings(metric))
         if metric.name in self._sharing_a_statistic:
@@ -94,7 +97,11 @@ class Variants:
         return varied
 
     def _varied_among(self, subjects: Iterable[Subject], launches: Sequence[Sequence[Subject]]) -> set[str]:
-        """The settings that have two values for one method and category, or whose values no one launch has all of."""
+        """Returns the names of the settings that vary.
+
+        A setting varies if it has two values for the same method and category, or if no single launch has all its
+        values.
+        """
 
         def assignments(some: Iterable[Subject]) -> set[tuple[str, str, Hashable]]:
             return {
@@ -124,19 +131,19 @@ class Variants:
 
 
 def as_text(value: object) -> str:
-    """A setting's value as a flag would have it."""
+    """Formats a setting's value as it would be written in a flag."""
     if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "unset"
     return "unset" if value is None else str(value)
 
 
 def _kind(metric: MetricRecord) -> Hashable:
-    """Metrics that differ in this need no hash to tell their data apart."""
+    """Returns a metric's name and labels. If these differ, no hash is needed to tell two metrics' data apart."""
     return metric.name, *metric.labels.items()
 
 
 def _place(subject: Subject) -> str:
-    """All that describes an edit, but for its fits."""
+    """Returns a key for an edit's settings, which ignores its λ and its fits."""
     return dataclasses.replace(subject, lam=None, fits=()).key
 
 
