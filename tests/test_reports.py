@@ -201,6 +201,12 @@ def test_a_report_removes_its_own_outdated_files_only(tmp_path, monkeypatch):
     assert (tmp_path / "tables/mine.md").exists()
 
 
+def test_a_grid_will_not_overwrite_someones_verdict_file(tmp_path):
+    (tmp_path / "verdict.json").touch()
+    with pytest.raises(BiasVecError, match=r"has a verdict\.json"):
+        Store(tmp_path).check_usable()
+
+
 def test_json_has_nulls_and_no_nan():
     assert json.loads(formats.as_json([{"value": None}])) == [{"value": None}]
     with pytest.raises(ValueError, match="not JSON compliant"):

@@ -36,7 +36,7 @@ from biasvec_jax.storage.files import Json
 log = logging.getLogger(__name__)
 
 _LIBRARIES = ("biasvec_jax", "jax", "jaxlib", "flax", "optax", "transformers", "tokenizers", "numpy", "scikit-learn")
-_OURS = ("results.csv", "changes.csv", "assessment.json", "report.html", "tables", "figures", "scratch")
+_OURS = ("results.csv", "changes.csv", "verdict.json", "report.html", "tables", "figures", "scratch")
 
 T = TypeVar("T")
 Hashes = Mapping[str, str | None]  # The hash of each fit's arrays, by its key.
