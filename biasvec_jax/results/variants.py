@@ -22,7 +22,7 @@ class Variants:
     """Finds the settings in which any two subjects, or any two metrics, differ.
 
     Some settings, such as `lora_rank`, are recorded only if they are not at their default. If one subject or metric
-    records such a setting, its *peers* get the value that `identity.implied` gives:
+    records such a setting, those of its *peers* that lack the setting get the value from `identity.implied`:
 
     - A metric's peers are the metrics with the same name.
     - For a method's own settings, a subject's peers are the subjects of the same method.
