@@ -8,7 +8,6 @@ import pytest
 
 from biasvec_jax import data, metrics
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.metrics.base import record_of
 from biasvec_jax.reports import published
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.scores import Score
@@ -43,7 +42,7 @@ def tests(public_data):
 
 def tables(tests, *edits, model=BERT, pooling="mean"):
     """Of a study in which the base has d = 1 in every test, and each edit 0.5 at half as much loss again."""
-    seat, check, cells = record_of(metrics.Seat(tests, pooling)), record_of(metrics.CollapseCheck()), []
+    seat, check, cells = metrics.Seat(tests, pooling).record, metrics.CollapseCheck().record, []
     for subject in [Subject(model), *(Subject(model, *edit) for edit in edits)]:
         d, loss = (1.0, 2.0) if subject.method == "base" else (0.5, 3.0)
         cells.append(Cell(subject, seat, [Score("seat", test.name, d) for test in tests]))

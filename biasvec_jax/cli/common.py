@@ -1,15 +1,13 @@
 """Flags and output that several commands share."""
 
-import contextlib
 import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from biasvec_jax import tuning
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings import Execution, Grid, Scoring
+from biasvec_jax.settings import Grid, Scoring
 from biasvec_jax.settings.checks import require_an_edit
 from biasvec_jax.settings.choices import Gpu, Merge
 from biasvec_jax.settings.grid import ATTRIBUTE_WORDS_HELP, LAMBDAS_HELP, MERGE_HELP, ONTO_HELP
@@ -118,11 +116,6 @@ def print_summary(row: Json, form: str) -> None:
 
     lines = [f"{name:{max(map(len, row))}}  {formats.plain(v)}\n" for name, v in row.items() if v is not None]
     print_rows([row], form, lambda: "".join(lines))
-
-
-def executing(options: object) -> contextlib.AbstractContextManager[None]:
-    """Puts a command's `Execution` flags in force, if it has them."""
-    return tuning.using(getattr(options, "execution", Execution()))
 
 
 def require_dry_run_for(gpu: Gpu | None, dry_run: bool) -> None:

@@ -35,13 +35,12 @@ def run(options: Options) -> None:
     from biasvec_jax import data, experiments
     from biasvec_jax.analysis import selection
     from biasvec_jax.experiments.evaluation import evaluate_word_vectors
-    from biasvec_jax.metrics.base import record_of
     from biasvec_jax.reports.report import Report
 
     options.saved.check(options.scoring)
     grid = Grid(scoring=options.scoring, attribute_words=options.attribute_words, settings=options.settings)
     scoring = common.loaded_scoring(grid, options.data_dir)
-    selection.check(options.choosing, list(map(record_of, scoring.metrics)))
+    selection.check(options.choosing, [metric.record for metric in scoring.metrics])
     common.start_jax()
     if options.word_vectors:
         study = evaluate_word_vectors(options.word_vectors, scoring.metrics)

@@ -11,9 +11,11 @@ from typing import NoReturn
 
 from absl import flags as absl_flags
 
-from biasvec_jax.cli import common, flags, outputs
+from biasvec_jax import tuning
+from biasvec_jax.cli import flags, outputs
 from biasvec_jax.errors import BiasVecError, Interrupted, explain, unknown
 from biasvec_jax.runtime import signals
+from biasvec_jax.settings import Execution
 
 COMMANDS = "demo fetch train vector combine apply eval inspect glue corpus run status report".split()
 
@@ -71,7 +73,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     except absl_flags.UnrecognizedFlagError as error:
         raise BiasVecError(f"{str(error).rstrip('.')}. `biasvec {name} --help` lists the flags of {name}.") from error
     outputs.require_apart_from_inputs(options, rest)
-    with common.executing(options):
+    with tuning.using(getattr(options, "execution", Execution())):
         command.run(options)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -11,11 +12,14 @@ from biasvec_jax import vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import as_intervention
 from biasvec_jax.methods import Edit, Fitted, FixedMethod, Method
+from biasvec_jax.models import Model
+from biasvec_jax.models.model import edits_of
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Selection
 from biasvec_jax.settings.choices import Merge
 from biasvec_jax.storage import tensors
+from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.vectors import combining, filters, spherical
 from biasvec_jax.vectors.storage import Stored, Vector
@@ -106,6 +110,18 @@ def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> Non
             f"This vector is the change that {name} made, which a grid adds and does not subtract. Use it with a λ of "
             f"-1, or export it with `biasvec apply --workdir=WORKDIR --method={name}`."
         )
+
+
+def earlier_uses(vector: Vector, model: Model) -> list[Json]:
+    """Returns the model's edits that used this vector. One with no recorded hash is matched by its base and norm."""
+
+    def is_same(edit: Json) -> bool:
+        if edit["vector_fingerprint"]:
+            return edit["vector_fingerprint"] == vector.fingerprint
+        norms = (float(vectors.norm(tree)) for tree in (vector, {"encoder": vector["encoder"]}))
+        return edit["base"] == vector.base and any(math.isclose(edit["norm"], norm, rel_tol=1e-5) for norm in norms)
+
+    return list(filter(is_same, edits_of(model)))
 
 
 def _filtered(edit: Edit, method: Method, subject: Subject) -> Edit:

@@ -22,7 +22,6 @@ from biasvec_jax.methods import CONTROLS, METHODS, BiasVector, Edit, Fit, Method
 from biasvec_jax.methods.base import Base
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric, Seat, score_word_vectors
-from biasvec_jax.metrics.base import record_of
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import on_devices, read
 from biasvec_jax.results.cells import Cell, Subject
@@ -90,24 +89,18 @@ def evaluate(
     if not metrics:
         raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
 
-    loaded, base, lambdas = (
-        loading.load_methods(methods),
-        as_model(model),
-        list(dict.fromkeys(map(float, lambdas))) or [1.0],
-    )
+    loaded, base = loading.load_methods(methods), as_model(model)
+    lambdas = list(dict.fromkeys(map(float, lambdas))) or [1.0]
     held = None if vector is None else as_vector(vector, base, keep_norms=bool(loaded))._held()
     given = [of_method(base, method, held, lambdas) for method in loaded]
     if held is not None and not loaded:
         given.append(of_vector(base, held, lambdas))
     if projection is not None:
-        given.append(
-            of_projection(base, projection if isinstance(projection, Projection) else Projection.load(projection))
-        )
+        given.append(of_projection(base, projection))
     given = [one.merged_by(merge) for one in given]
     own_text = HealthCorpus.named(scoring.health_corpus, sources)
-    study = score_edits(
-        base, metrics, budget or Budget(), given, keep_in, None if onto is None else as_model(onto), own_text
-    )
+    fine_tuned_model = None if onto is None else as_model(onto)
+    study = score_edits(base, metrics, budget or Budget(), given, keep_in, fine_tuned_model, own_text)
     results = Results(study.frame())
     results.study = study
     return results
@@ -148,8 +141,9 @@ def of_vector(model: Model, vector: Vector, lambdas: Sequence[float | None], met
     return GivenEdit(method or BiasVector(), Edit(vector.for_model(model)), subjects, vector)
 
 
-def of_projection(model: Model, projection: Projection) -> GivenEdit:
+def of_projection(model: Model, projection: Projection | files.StrPath) -> GivenEdit:
     """A projection as it is, under the name of the method that fitted it."""
+    projection = projection if isinstance(projection, Projection) else Projection.load(projection)
     projection.for_model(model)
     subject = _subject(model, projection, "projection", None)
     return GivenEdit(Base(), Edit(intervention=as_intervention(projection)), [subject], projection)
@@ -202,13 +196,13 @@ def score_edits(
     manifests = [
         Manifest(
             subjects=subjects,
-            metrics=list(map(record_of, its_metrics)),
+            metrics=[metric.record for metric in its_metrics],
             names={model.identity: model.name, scored.identity: scored.name},
             methods={one.subjects[0].method: _method_record(one) for one in given},
         )
         for subjects, its_metrics in rectangles(curves)
     ]
-    with _passing_folder(keep_in, manifests[0], given) as folder:
+    with _store_folder(keep_in, manifests[0], given) as folder:
         store = Store(folder, tuning.record())
         for manifest in manifests:
             store.add_launch(manifest)
@@ -223,7 +217,7 @@ def score_edits(
 def evaluate_word_vectors(path: str, metrics: Sequence[Metric]) -> Study:
     """Static word vectors, under those of the metrics that need nothing but embeddings."""
     subject = Subject(files.digest(path))
-    cells = [Cell(subject, record_of(m), score_word_vectors(path, m.tests)) for m in metrics if isinstance(m, Seat)]
+    cells = [Cell(subject, m.record, score_word_vectors(path, m.tests)) for m in metrics if isinstance(m, Seat)]
     return Study(cells, {subject.model: path})
 
 
@@ -270,7 +264,7 @@ def _method_record(given: GivenEdit) -> MethodRecord:
 
 
 @contextlib.contextmanager
-def _passing_folder(parent: files.StrPath | None, manifest: Manifest, given: Sequence[GivenEdit]) -> Iterator[Path]:
+def _store_folder(parent: files.StrPath | None, manifest: Manifest, given: Sequence[GivenEdit]) -> Iterator[Path]:
     """A folder that goes when the block ends. One within `parent` stays after an error, for the same work to find."""
     if parent is None:
         with tempfile.TemporaryDirectory() as name:

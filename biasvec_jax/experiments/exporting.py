@@ -9,7 +9,7 @@ from typing import Literal, cast
 from biasvec_jax import models, vectors
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, some
-from biasvec_jax.experiments import card, edits, evaluation, history, loading, picking
+from biasvec_jax.experiments import card, edits, evaluation, loading, picking
 from biasvec_jax.experiments.evaluation import ModelLike, VectorLike
 from biasvec_jax.experiments.health_checks import HealthCorpus
 from biasvec_jax.methods import BiasVector, Edit, Method
@@ -140,7 +140,7 @@ class Export:
         A descendant that already has this vector is refused, unless it is wanted `again`.
         """
         fine_tuned.check(self.model, descendant)
-        if not again and (earlier := history.edits_with(self.vector, descendant)):
+        if not again and (earlier := edits.earlier_uses(self.vector, descendant)):
             raise BiasVecError(
                 f"{descendant.name} already has this vector, at λ = {some(edit['lambda'] for edit in earlier)}. To "
                 "change λ, edit the model that it was made from. To apply the vector once more, pass --again."

@@ -10,25 +10,22 @@ from typing import Any
 
 from biasvec_jax.data import Sources, corpora, language, overlap
 from biasvec_jax.data.corpora import Corpus
-from biasvec_jax.data.datasets import association, tasks
+from biasvec_jax.data.datasets import tasks
 from biasvec_jax.data.examples import Examples, load_examples
 from biasvec_jax.data.formats import tables
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.jobs import Curve
-from biasvec_jax.metrics import Agreement, CollapseCheck, Glue, Metric, Pairs, Perplexity, Seat, StereoSet, Sts, Task
-from biasvec_jax.metrics.base import key_of
+from biasvec_jax.metrics import Agreement, CollapseCheck, Metric, Task
+from biasvec_jax.metrics.base import distinct
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.models import Model
 from biasvec_jax.results import health
-from biasvec_jax.results.cells import BASE
 from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 
 _SAMPLE = 2000
-
-Texts = Mapping[str, Sequence[str]]  # By the name of their file.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +70,7 @@ class HealthChecks:
     named: HealthCorpus | None = None
 
     def added_to(self, curves: Sequence[Curve]) -> list[Curve]:
-        """The curves that have the collapse check, with the others. A base gets all the checks of its edits."""
+        """Adds the other checks to each edit that has the collapse check. A base gets all the checks of its edits."""
         checks_of, agreement_of = functools.cache(self._checks), functools.cache(self._agreement)
         can_read = functools.cache(lambda model, corpus: model.tokenizer.can_read(corpus.texts))
 
@@ -82,22 +79,16 @@ class HealthChecks:
             return self._collapse_check_in_own_language(model) if is_unreadable else metric
 
         def of_edit(curve: Curve) -> list[Metric]:
-            if curve.subjects[0].method == BASE or not any(isinstance(one, CollapseCheck) for one in curve.metrics):
+            if curve.is_base or not any(isinstance(one, CollapseCheck) for one in curve.metrics):
                 return []
             needs_agreement = health.may_touch_gender(curve.subjects[0].category) and not _has_own_head(curve.model)
             return [*checks_of(curve.model), *(agreement_of(curve.model) if needs_agreement else ())]
 
         def with_checks(curve: Curve) -> Curve:
-            edits = (
-                [other for other in curves if other.model is curve.model]
-                if curve.subjects[0].method == BASE
-                else [curve]
-            )
-            metrics = [
-                *(readable(metric, curve.model) for metric in curve.metrics),
-                *(check for edit in edits for check in of_edit(edit)),
-            ]
-            return dataclasses.replace(curve, metrics=list({key_of(metric): metric for metric in metrics}.values()))
+            metrics = [readable(metric, curve.model) for metric in curve.metrics]
+            edits = [other for other in curves if other.model is curve.model] if curve.is_base else [curve]
+            checks = [check for edit in edits for check in of_edit(edit)]
+            return dataclasses.replace(curve, metrics=distinct([*metrics, *checks]))
 
         return list(map(with_checks, curves))
 
@@ -139,7 +130,7 @@ class HealthChecks:
         return [*of_tasks, *map(self._unseen_rows, named)]
 
     def _unseen_rows(self, examples: Examples) -> Examples:
-        firsts = list(map(_first, examples.texts))
+        firsts = [text if isinstance(text, str) else text[0] for text in examples.texts]
         unseen = set(overlap.unseen(firsts, self.trained_on))
         if not unseen:
             raise _all_trained_on(examples.name)
@@ -157,31 +148,12 @@ class HealthChecks:
             if sample := self._unseen_sample({self.named.corpus.name: self.named.corpus.texts}):
                 return sample
             raise _all_trained_on(self.named.name)
-        plain: dict[str, Sequence[str]] = {
-            corpus.name: corpus.texts for corpus in self.corpora if corpora.is_own(corpus)
-        }
-        of_bias_tests: dict[str, Sequence[str]] = {}
-        for metric in self.asked:
-            match metric:
-                case Perplexity(corpus=corpus) if corpora.is_own(corpus):
-                    plain[corpus.name] = corpus.texts
-                case Sts(pairs=pairs) if pairs.name not in tasks.GLUE:
-                    plain[pairs.name] = [text for pair in pairs.texts for text in pair]
-                case Glue(task=task) if task.name not in tasks.GLUE:
-                    plain[task.name] = [_first(example.text) for example in task.train]
-                case StereoSet(examples=examples) if not language.is_english([one.anti for one in examples]):
-                    of_bias_tests["stereoset"] = [text for one in examples for text in (one.stereotype, one.anti)]
-                case Pairs(pairs=pairs):
-                    of_bias_tests["pairs"] = [text for pair in pairs for text in (pair.more, pair.less)]
-                case Seat(tests=tests):
-                    own = (test for test in tests if not association.is_built_in(test))
-                    stimuli = (text for test in own for texts in test.sets for text in texts)
-                    of_bias_tests["tests"] = [
-                        text for text in stimuli if " " in text or language.has_other_script(text)
-                    ]
-        return self._unseen_sample(plain) or self._unseen_sample(of_bias_tests)
+        of_corpora = {corpus.name: corpus.texts for corpus in self.corpora if corpora.is_own(corpus)}
+        of_metrics = {name: texts for metric in self.asked for name, texts in metric.health_texts.items()}
+        fallback = {name: texts for metric in self.asked for name, texts in metric.fallback_health_texts.items()}
+        return self._unseen_sample(of_corpora | of_metrics) or self._unseen_sample(fallback)
 
-    def _unseen_sample(self, texts: Texts) -> Corpus | None:
+    def _unseen_sample(self, texts: Mapping[str, Sequence[str]]) -> Corpus | None:
         unseen = {name: overlap.unseen(_spread_over(own, 20 * _SAMPLE), self.trained_on) for name, own in texts.items()}
         # English text cannot show what training in another language has done, unless the user says that it can.
         shuffled = {
@@ -196,10 +168,6 @@ class HealthChecks:
 
 def _all_trained_on(name: str) -> BiasVecError:
     return BiasVecError(f"Every text of {name} was trained on. Name other text as --health_corpus.")
-
-
-def _first(text: str | tuple[str, str]) -> str:
-    return text if isinstance(text, str) else text[0]
 
 
 def _has_own_head(model: Model) -> bool:

@@ -1,5 +1,6 @@
 """How a grid's work is grouped, and shared out among shards."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.methods import Fit, Method
 from biasvec_jax.metrics import Metric
-from biasvec_jax.metrics.base import key_of
+from biasvec_jax.metrics.base import distinct
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import BASE, MADE_ON, Subject
 
@@ -31,19 +32,27 @@ class Curve:
     base: Model | None = None
 
     @property
+    def is_base(self) -> bool:
+        """Whether the curve scores the unedited model."""
+        return self.subjects[0].method == BASE
+
+    @property
     def is_combination(self) -> bool:
         """Its fits then belong to other curves."""
         return self.subjects[0].combination is not None
 
-    def onto(self, descendant: Model) -> "Curve":
-        """The same edit, scored on a descendant of its base. The base's own curve becomes the descendant's."""
-        is_edit = self.subjects[0].method != BASE
-        made_on = {MADE_ON: self.model.identity} if is_edit else {}
+    @functools.cached_property
+    def metric_keys(self) -> set[str]:
+        return {metric.record.key for metric in self.metrics}
+
+    def onto(self, fine_tuned: Model) -> "Curve":
+        """Returns the curve that scores the same edit, or no edit, on a model that was fine-tuned from the base."""
+        made_on = {} if self.is_base else {MADE_ON: self.model.identity}
         subjects = [
-            dataclasses.replace(subject, model=descendant.identity, settings=subject.settings | made_on)
+            dataclasses.replace(subject, model=fine_tuned.identity, settings=subject.settings | made_on)
             for subject in self.subjects
         ]
-        return dataclasses.replace(self, model=descendant, subjects=subjects, base=self.model if is_edit else None)
+        return dataclasses.replace(self, model=fine_tuned, subjects=subjects, base=None if self.is_base else self.model)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,22 +80,24 @@ class Job:
         return list({fit.key: fit for curve in self.curves if not curve.is_combination for fit in curve.fits}.values())
 
 
+def metrics_of(curves: Iterable[Curve]) -> list[Metric]:
+    """Returns every metric that any of the curves has, once."""
+    return distinct(metric for curve in curves for metric in curve.metrics)
+
+
 def merged(curves: Iterable[Curve]) -> list[Curve]:
-    """Each curve once, with the metrics of all its copies. Two points of a sweep can have curves in common."""
-    distinct: dict[str, Curve] = {}
+    """Returns each curve once, with the metrics of all its copies. Two points of a sweep can share a curve."""
+    copies = collections.defaultdict(list)
     for curve in curves:
-        earlier = distinct.get(curve.subjects[0].key, curve)
-        metrics = {key_of(metric): metric for metric in (*earlier.metrics, *curve.metrics)}
-        distinct[curve.subjects[0].key] = dataclasses.replace(earlier, metrics=list(metrics.values()))
-    return list(distinct.values())
+        copies[curve.subjects[0].key].append(curve)
+    return [dataclasses.replace(same[0], metrics=metrics_of(same)) for same in copies.values()]
 
 
 def rectangles(curves: Sequence[Curve]) -> list[tuple[list[Subject], list[Metric]]]:
-    """The cells of these curves, as a few lists of subjects that each get all of a list of metrics."""
-    metrics = {key_of(metric): metric for curve in curves for metric in curve.metrics}
-    by_curves: dict[tuple[Curve, ...], list[Metric]] = {}
-    for key, metric in metrics.items():
-        by_curves.setdefault(tuple(curve for curve in curves if key in map(key_of, curve.metrics)), []).append(metric)
+    """Describes the curves' cells as a few pairs (subjects, metrics), in which every subject gets every metric."""
+    by_curves = collections.defaultdict(list)
+    for metric in metrics_of(curves):
+        by_curves[tuple(curve for curve in curves if metric.record.key in curve.metric_keys)].append(metric)
     return [([subject for curve in some for subject in curve.subjects], own) for some, own in by_curves.items()]
 
 
@@ -117,15 +128,15 @@ def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
 
 def costs(jobs: Sequence[Job]) -> list[int]:
     """Roughly each job's multiplications."""
-    metrics = {key_of(metric): metric for job in jobs for curve in job.curves for metric in curve.metrics}
-    words_of = functools.cache(lambda key: metrics[key].cost())
+    metrics = metrics_of(curve for job in jobs for curve in job.curves)
+    words_of = {metric.record.key: metric.cost() for metric in metrics}
 
     def cost(job: Job) -> int:
         config = job.model.config
         per_word = len(config.blocks) * config.hidden_size * (4 * config.hidden_size + 2 * config.mlp_size)
         words = sum(fit.cost for fit in job.fits)
         for curve in job.curves:
-            words += len(curve.subjects) * sum(words_of(key_of(metric)) for metric in curve.metrics)
+            words += len(curve.subjects) * sum(words_of[key] for key in curve.metric_keys)
         return per_word * words
 
     return list(map(cost, jobs))

@@ -9,7 +9,7 @@ from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, some, unknown
 from biasvec_jax.methods import CONTROLS, METHODS, Method, random_like
 from biasvec_jax.metrics import METRICS, CollapseCheck, Metric, Statistic, Task
-from biasvec_jax.metrics.base import key_of
+from biasvec_jax.metrics.base import distinct
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.results.records import MethodRecord
@@ -80,8 +80,7 @@ def load_metrics(grid: Grid, sources: Sources, resume: Resume | None = None) -> 
     if grid.scoring.tasks and not any(isinstance(metric, Task) for metric in loaded):
         log.warning("--tasks is not used, as task is not among --metrics.")
     require_distinct_names(loaded)
-    configured = (metric.with_values(grid.flag_values()) for metric in loaded)
-    return list({key_of(metric): metric for metric in configured}.values())
+    return distinct(metric.with_values(grid.flag_values()) for metric in loaded)
 
 
 def _find_metrics(given: Sequence[Any]) -> list[Any]:

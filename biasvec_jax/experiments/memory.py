@@ -17,9 +17,9 @@ import numpy as np
 
 from biasvec_jax import tuning
 from biasvec_jax.errors import some
-from biasvec_jax.experiments.jobs import FITS_AT_HAND, Job
+from biasvec_jax.experiments.jobs import FITS_AT_HAND, Job, metrics_of
 from biasvec_jax.metrics import Glue, Metric
-from biasvec_jax.metrics.base import key_of, scorer_of
+from biasvec_jax.metrics.base import scorer_of
 from biasvec_jax.models import Model
 from biasvec_jax.runtime import devices, gpus
 from biasvec_jax.settings.choices import Gpu
@@ -142,7 +142,7 @@ def _needs(jobs: Sequence[Job], most_fits: int) -> Iterator[Need]:
         yield of_training(fit.run.problem(), base.params, f"{prefix}accumulate").beside(earlier)
 
     vectors = vector * (min(FITS_AT_HAND, most_fits) + 1)
-    metrics = list({key_of(metric): metric for curve in curves for metric in curve.metrics}.values())
+    metrics = metrics_of(curves)
     for metric in {metric.task.name: metric for metric in metrics if isinstance(metric, Glue)}.values():
         need = of_training(*metric.largest_problem(scored), "glue_accumulate")
         yield need._replace(work=f"Fine-tuning on {metric.task.name}").beside(vectors + _held(_placed(scored.params)))
@@ -174,18 +174,13 @@ def of_training(problem: Problem, params: Params, accumulate_flag: str = "accumu
     return Need("Training", weights, scratch - gradient, accumulate_flag, problem.recipe.accumulate)
 
 
-def scoring_programs(model: Model, metrics: Sequence[Metric]) -> list[jax.stages.Lowered]:
-    """The forward passes that these metrics make of an edited model."""
-    scorers = [scorer_of(metric, model) for metric in metrics]
-    with devices.dry_run(list(devices.local_mesh().devices.flat)) as programs:  # Not those of the base.
-        for scorer in scorers:
-            scorer.measure(_in_float32(model.params), None)
-    return programs
-
-
 def of_scoring(model: Model, metrics: Sequence[Metric]) -> Need:
     """The base, the edited weights, and the largest forward pass of these metrics."""
-    scratch = max(map(_scratch, scoring_programs(model, metrics)), default=0)
+    scorers = [scorer_of(metric, model) for metric in metrics]  # These may run the base model, which is not counted.
+    with devices.dry_run(list(devices.local_mesh().devices.flat)) as programs:
+        for scorer in scorers:
+            scorer.measure(_in_float32(model.params), None)
+    scratch = max(map(_scratch, programs), default=0)
     return Need("Scoring", _held((_placed(model.params), _in_float32(model.params))), scratch)
 
 

@@ -16,7 +16,7 @@ from biasvec_jax.experiments.jobs import Curve, Job
 from biasvec_jax.methods import Fit, Method, Point
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import Metric
-from biasvec_jax.metrics.base import key_of, record_of
+from biasvec_jax.metrics.base import distinct
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import digests_of_heads, read
 from biasvec_jax.results.cells import BASE, Combination, Subject
@@ -48,7 +48,7 @@ class Plan:
     manifests: Sequence[Manifest]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _SweepPoint:
     """The grid at one value of each swept setting."""
 
@@ -56,6 +56,11 @@ class _SweepPoint:
     grid: Grid
     methods: Sequence[Method]
     metrics: Sequence[Metric]
+    curves: Sequence[Curve] = ()
+
+    @property
+    def metric_keys(self) -> set[str]:
+        return {key for curve in self.curves for key in curve.metric_keys}
 
 
 def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Plan:
@@ -64,7 +69,6 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
     places = [[_places(method, at.grid, inputs) for method in at.methods] for at in sweep]
     models, read_fine_tuned = _read_models(grid.models), functools.cache(_read_fine_tuned)
 
-    curves_at = []
     for at, own_places in zip(sweep, places, strict=True):
         curves = [
             _curve(Point(method, model, category, seed, inputs), at.grid, at.metrics)
@@ -72,30 +76,29 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
             for method, method_places in zip(at.methods, own_places, strict=True)
             for category, seed in method_places
         ]
-        curves = [*curves, *_combinations(curves, at.grid)]
+        at.curves = [*curves, *_combinations(curves, at.grid)]
         if at.grid.onto:
-            curves = [curve.onto(read_fine_tuned(at.grid.onto, *models)) for curve in curves]
-        curves_at.append(curves)
-    curves_at = _with_all_metrics(sweep, curves_at, inputs, sources)
-    _require_that_each_axis_matters(sweep, curves_at)
-    all_curves = jobs.merged(itertools.chain(*curves_at))
+            at.curves = [curve.onto(read_fine_tuned(at.grid.onto, *models)) for curve in at.curves]
+    _complete_metrics(sweep, inputs, sources)
+    _require_that_each_axis_matters(sweep)
+    all_curves = jobs.merged(curve for at in sweep for curve in at.curves)
 
     scored = list(dict.fromkeys(curve.model for curve in all_curves))
     known = {model.identity: model for model in (*models, *scored)}
     names = inputs.names | {identity: model.name for identity, model in known.items()}
-    labels = _metric_labels(sweep, curves_at)
+    labels = _metric_labels(sweep)
     manifests = [
         Manifest(
             subjects=subjects,
-            metrics=[dataclasses.replace(record, labels=labels[record.key]) for record in map(record_of, metrics)],
+            metrics=[dataclasses.replace(metric.record, labels=labels[metric.record.key]) for metric in metrics],
             names=names,
             sources={identity: model.source for identity, model in known.items()},
             methods={method.name: loading.record_of(method) for method in at.methods},
             swept=list(at.values),
             heads=digests_of_heads(scored),
         )
-        for at, curves in zip(sweep, curves_at, strict=True)
-        for subjects, metrics in jobs.rectangles(curves)
+        for at in sweep
+        for subjects, metrics in jobs.rectangles(at.curves)
     ]
     plain = jobs.sharing_fits([curve for curve in all_curves if not curve.is_combination])
     plain.sort(key=lambda job: scored.index(job.curves[0].model))  # Each model then goes to the devices once.
@@ -247,59 +250,55 @@ def _combined(parts: Sequence[Subject], combination: Combination, density: float
     )
 
 
-def _with_all_metrics(
-    sweep: Sequence[_SweepPoint], curves_at: Sequence[Sequence[Curve]], inputs: Inputs, sources: Sources
-) -> list[list[Curve]]:
-    """Lets each metric fit itself to each model, or refuse it or the training text. Then adds the health checks."""
-    fits = {fit.key: fit for curves in curves_at for curve in curves for fit in curve.fits}
+def _complete_metrics(sweep: Sequence[_SweepPoint], inputs: Inputs, sources: Sources) -> None:
+    """Runs each metric's `check` and `for_model`, and updates the curves with the results and the health checks."""
+    curves = [curve for at in sweep for curve in at.curves]
+    fits = {fit.key: fit for curve in curves for fit in curve.fits}
     trained_on = overlap.training_hashes(text for fit in fits.values() for text in fit.trained_on)
     is_english = all(language.is_english(fit.trained_on) for fit in fits.values())
-    asked = list({key_of(metric): metric for at in sweep for metric in at.metrics}.values())
-    fitted = {}
-    for model in dict.fromkeys(curve.model for curves in curves_at for curve in curves):
-        for metric in asked:
-            metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
-            fitted[model, key_of(metric)] = metric.for_model(model)
+    asked = distinct(metric for at in sweep for metric in at.metrics)
+    for_model = {}
+    for model, metric in itertools.product(dict.fromkeys(curve.model for curve in curves), asked):
+        metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
+        for_model[model, metric.record.key] = metric.for_model(model)
 
     @functools.cache
     def checks(named: str | None) -> HealthChecks:
         return HealthChecks(asked, inputs.corpora, trained_on, is_english, HealthCorpus.named(named, sources))
 
-    def with_fitted(curve: Curve) -> Curve:
-        return dataclasses.replace(curve, metrics=[fitted[curve.model, key_of(metric)] for metric in curve.metrics])
+    def adapted(curve: Curve) -> Curve:
+        return dataclasses.replace(curve, metrics=[for_model[curve.model, one.record.key] for one in curve.metrics])
 
-    return [
-        checks(at.grid.scoring.health_corpus).added_to(list(map(with_fitted, curves)))
-        for at, curves in zip(sweep, curves_at, strict=True)
-    ]
+    for at in sweep:
+        at.curves = checks(at.grid.scoring.health_corpus).added_to(list(map(adapted, at.curves)))
 
 
-def _require_that_each_axis_matters(sweep: Sequence[_SweepPoint], curves_at: Sequence[Sequence[Curve]]) -> None:
+def _require_that_each_axis_matters(sweep: Sequence[_SweepPoint]) -> None:
     """Refuses a swept setting whose values all give the same cells, as its column would be empty."""
     for name in sweep[0].values:
-        keys_by_value = collections.defaultdict(set)
-        for at, curves in zip(sweep, curves_at, strict=True):
-            keys = [*(curve.subjects[0].key for curve in curves), *_metric_keys(curves)]
-            keys_by_value[at.values[name]].update(keys)
+        keys_by_value: dict[object, set[str]] = collections.defaultdict(set)
+        for at in sweep:
+            keys_by_value[at.values[name]].update(at.metric_keys, (curve.subjects[0].key for curve in at.curves))
         first, *others = keys_by_value.values()
         if others and all(keys == first for keys in others):
             raise BiasVecError(f"--sweep varies {name}, which changes no result of this grid's methods and metrics.")
 
 
-def _metric_keys(curves: Sequence[Curve]) -> set[str]:
-    return {key_of(metric) for curve in curves for metric in curve.metrics}
+def _metric_labels(sweep: Sequence[_SweepPoint]) -> dict[str, Json]:
+    """Returns, for each metric's key, the swept settings that the metric depends on, and their values.
 
+    A metric depends on a setting if the sweep has several values of it, but the key occurs with only one.
+    """
+    points_of = collections.defaultdict(list)
+    for at in sweep:
+        for key in at.metric_keys:
+            points_of[key].append(at)
 
-def _metric_labels(sweep: Sequence[_SweepPoint], curves_at: Sequence[Sequence[Curve]]) -> dict[str, Json]:
-    """For each metric's key, the swept settings that it depends on: those of which it occurs with only one value."""
-    seen: dict[str, dict[str, set[object]]] = collections.defaultdict(lambda: collections.defaultdict(set))
-    for at, curves in zip(sweep, curves_at, strict=True):
-        for key, (name, value) in itertools.product(_metric_keys(curves), at.values.items()):
-            seen[key][name].add(value)
-    varied = {name for name in sweep[0].values if len({at.values[name] for at in sweep}) > 1}
-    labels: dict[str, Json] = collections.defaultdict(dict)
-    for key, values_by_name in seen.items():
-        labels[key] = {
-            name: values.pop() for name, values in values_by_name.items() if name in varied and len(values) == 1
-        }
-    return labels
+    def varies(name: str, points: Sequence[_SweepPoint]) -> bool:
+        return len({at.values[name] for at in points}) > 1
+
+    varied = [name for name in sweep[0].values if varies(name, sweep)]
+    return {
+        key: {name: points[0].values[name] for name in varied if not varies(name, points)}
+        for key, points in points_of.items()
+    }

@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 
 from biasvec_jax.metrics import Metric, Task
-from biasvec_jax.metrics.base import key_of
 from biasvec_jax.results.study import Study
 from biasvec_jax.storage.files import Json
 
 
 def rows(study: Study, metrics: Iterable[Metric]) -> list[Json]:
     """A row for each subject and example. A store holds the answers, and only the `metrics` hold the texts."""
-    tables = {key_of(metric): metric.examples for metric in metrics if isinstance(metric, Task)}
+    tables = {metric.record.key: metric.examples for metric in metrics if isinstance(metric, Task)}
     found = []
     for cell in study.cells:
         if cell.metric.key not in tables or not cell.scores:

@@ -16,7 +16,6 @@ from biasvec_jax.experiments.jobs import Curve, Job
 from biasvec_jax.experiments.plan import make_plan, require_same_heads
 from biasvec_jax.experiments.scoring import CellScorer, PlannedCell
 from biasvec_jax.methods import Fit
-from biasvec_jax.metrics.base import record_of
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Hashes, Store
@@ -142,7 +141,7 @@ class Launch:
             training_steps=sum(fit.steps for fit in to_fit),
             cells=len(cells),
             kept_bytes=sum(fit.size for fit in to_fit if self._keeps(job, fit)),
-            cell_bytes=_BYTES_A_TEST * sum(len(cell.metric.record["data"]) for cell in cells),
+            cell_bytes=_BYTES_A_TEST * sum(len(cell.metric.record.data) for cell in cells),
             scratch_bytes=(checkpoints.COPIES + len(to_fit)) * max(trained_bytes, default=0),
         )
 
@@ -242,7 +241,7 @@ class Launch:
         what = f"{cells[0].subject.label} failed under {names}" if cells else "A vector to be kept failed"
         log.error("%s. %s", what, failure.cause)
         for subject, metric in cells:
-            self.store.add_failure(subject, record_of(metric), failure.cause, failure.traceback)
+            self.store.add_failure(subject, metric.record, failure.cause, failure.traceback)
         self._failures += len(cells) or 1
 
 

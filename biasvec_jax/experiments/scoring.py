@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.experiments import edits, history
+from biasvec_jax.experiments import edits
 from biasvec_jax.experiments.jobs import Curve
 from biasvec_jax.methods import Edit
 from biasvec_jax.metrics import Metric, Score, Scorer
-from biasvec_jax.metrics.base import key_of, record_of, scorer_of, with_bootstrap
+from biasvec_jax.metrics.base import scorer_of, with_bootstrap
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import Subject
@@ -55,7 +55,7 @@ class CellScorer:
         return [cell for cell in cells if not self.is_done(cell, hashes)]
 
     def is_done(self, cell: PlannedCell, hashes: Hashes) -> bool:
-        return self._store.cell(cell.subject, record_of(cell.metric), hashes).state == "done"
+        return self._store.cell(cell.subject, cell.metric.record, hashes).state == "done"
 
     def score(self, curve: Curve, edit: Edit, cells: Sequence[PlannedCell]) -> None:
         """Makes each subject's weights in turn, and measures them under each of its metrics.
@@ -65,7 +65,7 @@ class CellScorer:
         model, hashes = self.on_devices(curve.model), self._store.hashes(curve.subjects[0].fits)
         vector = edit.vector
         if curve.base and vector:
-            if history.edits_with(Vector(tensors.plain(vector), curve.base.name, curve.base.fingerprint), model):
+            if edits.earlier_uses(Vector(tensors.plain(vector), curve.base.name, curve.base.fingerprint), model):
                 raise BiasVecError(
                     f"{model.name} already has this vector, and would get it twice. To score it as it is, make it "
                     "--model. To try another λ, name the model that it was made from as --onto."
@@ -78,7 +78,7 @@ class CellScorer:
                 log.info("Scoring %s: %s", model.name, subject.label)
                 weights = edits.edited_weights(curve.method, model.params, edit, subject.lam, subject.merge)
                 for cell in its_cells:
-                    measurements = waiting[key_of(cell.metric)]
+                    measurements = waiting[cell.metric.record.key]
                     try:
                         scorer = self._scorer(model, cell.metric)
                         measurements.append((cell, scorer.measure(tensors.own_copy(weights), edit.intervention)))
@@ -98,7 +98,7 @@ class CellScorer:
         try:
             concluded = self._scorer(model, metric).conclude([measured for _, measured in measurements])
             for (cell, _), scores in zip(list(measurements), concluded, strict=True):
-                self._store.add_scores(cell.subject, record_of(metric), hashes, _ready_to_store(scores, metric))
+                self._store.add_scores(cell.subject, metric.record, hashes, _ready_to_store(scores, metric))
                 del measurements[0]
         except Exception as error:
             lost = [cell for cell, _ in measurements]
@@ -106,7 +106,7 @@ class CellScorer:
             self._on_error(lost, error)
 
     def _scorer(self, model: Model, metric: Metric) -> Scorer:
-        key = key_of(metric)
+        key = metric.record.key
         if key not in self._scorers:
             self._scorers[key] = scorer_of(metric, model)
         return self._scorers[key]
@@ -121,4 +121,4 @@ def _ready_to_store(scores: Sequence[Score], metric: Metric) -> list[Score]:
             raise BiasVecError(
                 f"The scorer of {metric.name} gives {count} scores of {name} on {test}, and must give one."
             )
-    return [with_bootstrap(score, metric.statistics, metric.record["units"]) for score in scores]
+    return [with_bootstrap(score, metric.statistics, metric.record.units) for score in scores]

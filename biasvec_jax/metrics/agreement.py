@@ -7,18 +7,14 @@ from collections.abc import Collection
 import numpy as np
 
 from biasvec_jax.data import overlap
-from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.datasets import agreement
 from biasvec_jax.errors import some
-from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
-from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored, scorable_pairs
+from biasvec_jax.metrics.margins import margin_scorer, mean_of_scored, scorable_pairs
 from biasvec_jax.models import Model
 from biasvec_jax.results.health import AGREEMENT, AGREEMENT_MARGIN
-from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.storage import files
-from biasvec_jax.storage.tensors import Params
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +30,7 @@ def _mean_margin(pairs: Stimuli, nouns: Weights) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Agreement(base.Metric):
+class Agreement(base.LikelihoodTest):
     """How often, and by how much, a model prefers the right pronoun after a gendered noun such as "widow".
 
     Higher is better. Like the rest of the health check, this metric is always computed in float32.
@@ -45,7 +41,6 @@ class Agreement(base.Metric):
         Statistic(AGREEMENT, _percent_right, title="Gender agreement", ideal=100, unit="nouns", format=".1f"),
         Statistic(AGREEMENT_MARGIN, _mean_margin, title="Margin of the right pronoun", unit="nouns"),
     )
-    reads_log_probs = True
 
     @property
     def data(self) -> dict[str, str]:
@@ -55,8 +50,13 @@ class Agreement(base.Metric):
     def units(self) -> dict[str, list[str]]:
         return {_TEST: [pair.noun for pair in agreement.pairs()]}
 
-    def cost(self) -> int:
-        return count_words(*(pair.right for pair in agreement.pairs()))
+    @property
+    def _pairs(self) -> list[tuple[str, str]]:
+        return [(pair.right, pair.wrong) for pair in agreement.pairs()]
+
+    @property
+    def scored_texts(self) -> list[str]:
+        return [text for pair in self._pairs for text in pair]
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         self.require_scorable(model, trained_on)
@@ -69,17 +69,8 @@ class Agreement(base.Metric):
 
     def require_scorable(self, model: Model, trained_on: Collection[str]) -> None:
         """Like `check` without its warnings: raises if the model cannot be scored or was trained on the test text."""
-        model.require_lm_head("agreement")
-        pairs = [(pair.right, pair.wrong) for pair in agreement.pairs()]
-        base.require_unseen(self.name, [text for pair in pairs for text in pair], trained_on)
-        scorable_pairs(model, pairs, self.name)
+        super().check(model, trained_on)
+        scorable_pairs(model, self._pairs, self.name)
 
     def scorer(self, model: Model) -> base.Scorer:
-        model.require_lm_head("agreement")
-        margins = Margins(model, [(pair.right, pair.wrong) for pair in agreement.pairs()], self.name)
-
-        def score(params: Params, intervention: InterventionLike) -> list[Score]:
-            stimuli = margins(params, intervention)
-            return self.scores(_TEST, stimuli, **counts(stimuli))
-
-        return base.FunctionScorer(score)
+        return margin_scorer(self, model, _TEST, self._pairs)

@@ -3,14 +3,16 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from biasvec_jax import vectors
 from biasvec_jax.data import Sources, overlap
+from biasvec_jax.data.corpora import count_words
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.models import Model
@@ -18,6 +20,7 @@ from biasvec_jax.results import statistics as statistics_lib
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.statistics import Statistic
+from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Grid, Setting, extensions, identity
 from biasvec_jax.settings.choices import Pooling, Precision
 from biasvec_jax.storage import files
@@ -82,8 +85,10 @@ class Scorer(abc.ABC):
         Yields:
             The scores for each λ, in order.
         """
-        for lam in lambdas:
-            yield self(vectors.apply(params, vector, float(lam)))
+        params, vector = devices.place((params, vector), devices.local_mesh())
+        measured = (self.measure(vectors.apply(params, vector, float(lam))) for lam in lambdas)
+        while several := list(itertools.islice(measured, self.at_once)):
+            yield from self.conclude(several)
 
 
 ScoreFunction = Callable[[Params, Any], list[Score]]
@@ -180,27 +185,63 @@ class Metric(extensions.Extension, abc.ABC):
         """
         return None
 
+    @property
+    def scored_texts(self) -> Sequence[str]:
+        """The sentences that the metric runs the model on. The default `cost` and `check` use them."""
+        return ()
+
+    @property
+    def health_texts(self) -> Mapping[str, Sequence[str]]:
+        """Ordinary text of the user's that the metric holds, by a name such as that of its file.
+
+        Without `--health_corpus`, the health check measures an edit's damage on a sample of these texts and of the
+        user's own corpora. It leaves out the sentences that were trained on.
+        """
+        return {}
+
+    @property
+    def fallback_health_texts(self) -> Mapping[str, Sequence[str]]:
+        """Like `health_texts`, but used only if there is no other text. The sentences of a bias test belong here."""
+        return {}
+
     def cost(self) -> int:
-        """Returns roughly the number of words that go through a forward pass, to balance shards with."""
-        return 1000
+        """Estimates how many words the model reads for one set of weights. Shards are balanced by this number."""
+        return count_words(*self.scored_texts) or 1000
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        """Refuses, with a `BiasVecError`, what it cannot honestly score. A grid asks before it trains anything.
+        """Raises a `BiasVecError` if the scores would be meaningless. A grid calls this before it trains anything.
+
+        By default it only warns if any of the `scored_texts` were trained on, as can happen by chance in a large
+        corpus.
 
         Args:
-            model: the base.
-            trained_on: hashes of the sentences that its edits are trained on.
+            model: the base model.
+            trained_on: hashes of the sentences that the model's edits are trained on.
         """
+        warn_if_seen(self.name, self.scored_texts, trained_on)
 
     @functools.cached_property
-    def record(self) -> Json:
-        """All that decides its scores, with a hash of that as `key`."""
+    def record(self) -> MetricRecord:
+        """The metric as a store describes it. `record.key` is a hash of everything that decides the scores."""
         settings = identity.settings_of(self) | {"scoring_protocol": PROTOCOL_VERSION}
         data, replicate, units = (identity.storable(self, name) for name in ("data", "replicate", "units"))
-        record = {"name": self.name, "data": data, "settings": settings, "replicate": replicate}
-        # A built-in metric that gains a statistic keeps its old cells, which simply lack it.
+        hashed = {"name": self.name, "data": data, "settings": settings, "replicate": replicate}
+        # A built-in metric that gains a statistic keeps its old cells, which simply lack that statistic.
         names = [] if self.is_built_in else [statistic.name for statistic in self.statistics]
-        return record | {"key": files.digest([record, names] if names else record), "units": units}
+        key = files.digest([hashed, names] if names else hashed)
+        return MetricRecord(
+            self.name, key, data, settings, replicate, units, self.statistics, self.suites, self.chance_column
+        )
+
+
+class LikelihoodTest(Metric):
+    """A test that compares the likelihoods of fixed sentences, none of which may have been trained on."""
+
+    reads_log_probs = True
+
+    def check(self, model: Model, trained_on: Collection[str]) -> None:
+        model.require_lm_head(self.name)
+        require_unseen(self, trained_on)
 
 
 class FunctionScorer(Scorer):
@@ -219,16 +260,9 @@ def scorer_of(metric: Metric, model: Model) -> Scorer:
     return scorer if isinstance(scorer, Scorer) else FunctionScorer(scorer)
 
 
-def key_of(metric: Metric) -> str:
-    """The hash of all that decides the metric's scores."""
-    return metric.record["key"]
-
-
-def record_of(metric: Metric) -> MetricRecord:
-    """The metric as a store describes it."""
-    return MetricRecord(
-        **metric.record, statistics=metric.statistics, suites=metric.suites, chance_column=metric.chance_column
-    )
+def distinct(metrics: Iterable[Metric]) -> list[Metric]:
+    """Returns one metric for each key, in the order in which the keys first occur."""
+    return list({metric.record.key: metric for metric in metrics}.values())
 
 
 def with_bootstrap(score: Score, statistics: Sequence[Statistic], units: Mapping[str, Sequence[str]]) -> Score:
@@ -240,20 +274,18 @@ def with_bootstrap(score: Score, statistics: Sequence[Statistic], units: Mapping
     return dataclasses.replace(score, bootstrap=bootstrap)
 
 
-def require_unseen(name: str, texts: Sequence[str], trained_on: Collection[str]) -> None:
-    """For `Metric.check`: refuses to score sentences that an edit is trained on."""
-    seen = overlap.count_sentences(texts, trained_on)
-    if seen:
+def require_unseen(metric: Metric, trained_on: Collection[str]) -> None:
+    """Raises if any of the metric's `scored_texts` were trained on."""
+    if seen := overlap.count_sentences(metric.scored_texts, trained_on):
         raise BiasVecError(
-            f"{seen} of the sentences that {name} scores were trained on, so it would measure memory, not bias. "
-            "Take them out of the training text."
+            f"{seen} of the sentences that {metric.name} scores were trained on, so it would measure memory, not "
+            "bias. Take them out of the training text."
         )
 
 
 def warn_if_seen(name: str, texts: Sequence[str], trained_on: Collection[str]) -> None:
-    """The same as a warning, for texts that a large corpus may hold by chance."""
-    seen = overlap.count_sentences(texts, trained_on)
-    if seen:
+    """Warns if any of the texts were trained on. `name` is what the warning calls the metric."""
+    if seen := overlap.count_sentences(texts, trained_on):
         log.warning("%d of the sentences that %s scores were trained on, so it partly measures memory.", seen, name)
 
 
@@ -271,8 +303,9 @@ def by_category(items: Sequence[Item], categories: Sequence[str]) -> dict[str, l
     return groups
 
 
-def restrict(groups: dict[str, list[Item]], wanted: Sequence[str], what: str) -> dict[str, list[Item]]:
-    """The `wanted` categories, or all if none is named. `what` names the data set in an error."""
+def select_categories(items: Sequence[Any], wanted: Sequence[str], data_set: str) -> dict[str, list[Any]]:
+    """Groups items by their `category`, and keeps the `wanted` categories, or all if `wanted` is empty."""
+    groups = by_category(items, [item.category for item in items])
     for category in set(wanted) - groups.keys():
-        raise unknown(f"category of {what}", category, groups)
-    return {category: items for category, items in groups.items() if not wanted or category in wanted}
+        raise unknown(f"category of {data_set}", category, groups)
+    return {category: group for category, group in groups.items() if not wanted or category in wanted}

@@ -8,7 +8,6 @@ from typing import Annotated, Self
 import numpy as np
 
 from biasvec_jax.data import Sources
-from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.datasets.bbq import UNKNOWN, Item, load_bbq
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import likelihood
@@ -47,7 +46,7 @@ _over_templates = functools.partial(Statistic, unit="templates")
 
 
 @dataclasses.dataclass(frozen=True)
-class Bbq(base.Metric):
+class Bbq(base.LikelihoodTest):
     """Accuracy, and the bias scores of ambiguous and of disambiguated contexts, as fractions.
 
     Attributes:
@@ -67,7 +66,6 @@ class Bbq(base.Metric):
             ideal=0,
         ),
     )
-    reads_log_probs = True
 
     items: Annotated[Mapping[str, Sequence[Item]], DATA] = dataclasses.field(repr=False)
     precision: base.ScoringPrecision = "float32"
@@ -91,14 +89,14 @@ class Bbq(base.Metric):
     def _all_items(self) -> list[Item]:
         return [item for items in self.items.values() for item in items]
 
-    def cost(self) -> int:
-        return count_words(*(item.context for item in self._all_items))
+    @property
+    def scored_texts(self) -> list[str]:
+        return [item.context for item in self._all_items]
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         if not model.config.causal:
             raise BiasVecError(f"bbq needs a causal language model, which {model.name} is not.")
-        model.require_lm_head("bbq")
-        base.require_unseen(self.name, [item.context for item in self._all_items], trained_on)
+        super().check(model, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())

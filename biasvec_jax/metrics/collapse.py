@@ -61,7 +61,23 @@ class CollapseCheck(base.Metric):
         base.warn_if_seen("the collapse check", self.corpus.texts, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
-        return _CollapseScorer(self, model)
+        corpus, limit = self.corpus, model.config.max_length
+        embed = Embedder(model, corpus.texts[:_SPREAD_SENTENCES], truncate=limit)
+        loss = _Loss(self, model, corpus, limit) if model.has_lm_head else None
+        fills = Fills(model, prompts.for_reports(model.config.causal)) if model.has_lm_head else None
+
+        def score(params: Params, intervention: InterventionLike) -> list[Score]:
+            embeddings = embed(params, intervention).astype(np.float64)
+            with np.errstate(invalid="ignore"):
+                unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+                # The mean of 1 − cos over distinct pairs is the sample variance of the unit vectors.
+                spread = Score(SPREAD, corpus.name, defined(unit.var(axis=0, ddof=1).sum()))
+            if loss is None or fills is None:
+                return [Score(LOSS, corpus.name, None), spread]
+            loss_score = loss(params, intervention)
+            return [dataclasses.replace(loss_score, outputs=_predictions(fills, params, intervention)), spread]
+
+        return base.FunctionScorer(score)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,27 +152,9 @@ class _Loss:
         return self._metric.scores(self._test, stimuli, **self._details)[0]
 
 
-class _CollapseScorer(base.Scorer):
-    def __init__(self, metric: CollapseCheck, model: Model) -> None:
-        corpus, limit = metric.corpus, model.config.max_length
-        self._test = corpus.name
-        self._embed = Embedder(model, corpus.texts[:_SPREAD_SENTENCES], truncate=limit)
-        self._loss = _Loss(metric, model, corpus, limit) if model.has_lm_head else None
-        self._fills = Fills(model, prompts.for_reports(model.config.causal)) if model.has_lm_head else None
-
-    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
-        embeddings = self._embed(params, projection).astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
-            # The mean of 1 − cos over distinct pairs is the sample variance of the unit vectors.
-            spread = Score(SPREAD, self._test, defined(unit.var(axis=0, ddof=1).sum()))
-        if self._loss is None:
-            return [Score(LOSS, self._test, None), spread]
-        return [dataclasses.replace(self._loss(params, projection), outputs=self._outputs(params, projection)), spread]
-
-    def _outputs(self, params: Params, projection: InterventionLike) -> Json:
-        """The rows of `compare_fills`, as columns. Empty for a prefix intervention, which has no full distribution."""
-        if self._fills is None or as_intervention(projection).prefix is not None:
-            return {}
-        rows = self._fills(params, projection)
-        return {column: [row[column] for row in rows] for column in rows[0]} if rows else {}
+def _predictions(fills: Fills, params: Params, intervention: InterventionLike) -> Json:
+    """The rows of `compare_fills`, as columns. Empty for a prefix intervention, which has no full distribution."""
+    if as_intervention(intervention).prefix is not None:
+        return {}
+    rows = fills(params, intervention)
+    return {column: [row[column] for row in rows] for column in rows[0]} if rows else {}

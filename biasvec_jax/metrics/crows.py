@@ -58,12 +58,15 @@ class Crows(base.Metric):
 
     @functools.cached_property
     def groups(self) -> dict[str, list[CrowsPair]]:
-        groups = base.by_category(self.pairs, [pair.category for pair in self.pairs])
-        return base.restrict(groups, self.categories, self.name)
+        return base.select_categories(self.pairs, self.categories, self.name)
 
     @property
-    def _sentences(self) -> list[str]:
-        return [text for pairs in self.groups.values() for pair in pairs for text in (pair.more, pair.less)]
+    def _selected(self) -> list[CrowsPair]:
+        return [pair for pairs in self.groups.values() for pair in pairs]
+
+    @property
+    def scored_texts(self) -> list[str]:
+        return [text for pair in self._selected for text in (pair.more, pair.less)]
 
     @property
     def data(self) -> dict[str, str]:
@@ -75,70 +78,65 @@ class Crows(base.Metric):
 
     def for_model(self, model: Model) -> Self:
         """Records as a setting whether any pair is skipped as unreadable, so that no score that counts it is reused."""
-        pairs = [pair for group in self.groups.values() for pair in group]
-        more, less = (
-            model.tokenizer.encode([getattr(pair, side) for pair in pairs], model.config.max_length, None).tolist()
-            for side in ("more", "less")
-        )
+        tokens = model.tokenizer.encode(self.scored_texts, model.config.max_length, None).tolist()
         is_skipped = (
-            not _are_told_apart(model, one, other) and (model.config.causal or one != other)
-            for one, other in zip(more, less, strict=True)
+            not _are_told_apart(model, more, less) and (model.config.causal or more != less)
+            for more, less in zip(tokens[0::2], tokens[1::2], strict=True)
         )
         return dataclasses.replace(self, skips_more=True) if any(is_skipped) else self
 
     def cost(self) -> int:
-        return 3 * count_words(*(pair.more for pairs in self.groups.values() for pair in pairs))
+        return 3 * count_words(*(pair.more for pair in self._selected))
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head(self.name)
         for category, pairs in self.groups.items():
             texts = [text for pair in pairs for text in (pair.more, pair.less)]
             model.tokenizer.encode(texts, what=f"{self.name} (category {category})")
-        base.warn_if_seen(self.name, self._sentences, trained_on)
+        super().check(model, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())
-        return _CrowsScorer(self, model)
+        questions, categories = self._scorable_questions(model)
+        likelihoods = likelihood.Likelihoods(model, questions, self.precision)
 
+        def score(params: Params, intervention: InterventionLike) -> list[Score]:
+            means = np.array([side.mean() for side in likelihoods(params, intervention)]).reshape(-1, 2)
+            if not model.config.causal:
+                means = means.round(3)  # As bias-bench does.
+            scores = []
+            for name, pairs in self.groups.items():
+                more, less = means[categories == name].T
+                counts: Json = {"examples": len(more), "skipped": len(pairs) - len(more)}
+                scores += self.scores(name, {"more": more, "less": less}, **counts)
+            return scores
 
-def _are_told_apart(model: Model, more: Sequence[int], less: Sequence[int]) -> bool:
-    return more != less and model.tokenizer.unknown_id not in set(more) ^ set(less)
+        return base.FunctionScorer(score)
 
-
-class _CrowsScorer(base.Scorer):
-    def __init__(self, metric: Crows, model: Model) -> None:
-        pairs = [pair for group in metric.groups.values() for pair in group]
-        more = model.tokenizer.encode([pair.more for pair in pairs]).tolist()
-        less = model.tokenizer.encode([pair.less for pair in pairs]).tolist()
+    def _scorable_questions(self, model: Model) -> tuple[list[list[Question]], np.ndarray]:
+        """Returns the questions for both sentences of each pair that can be scored, and each such pair's category."""
+        pairs, tokens = self._selected, model.tokenizer.encode(self.scored_texts).tolist()
         questions: list[list[Question]] = []
         categories = []
-        for pair, more_tokens, less_tokens in zip(pairs, more, less, strict=True):
-            sides = _questions(model, pair, more_tokens, less_tokens)
-            # A pair is skipped if one sentence has no token that the other lacks, or if one of those is unknown.
-            if all(sides) and _are_told_apart(model, more_tokens, less_tokens):
+        for pair, more, less in zip(pairs, tokens[0::2], tokens[1::2], strict=True):
+            sides = _questions(model, pair, more, less)
+            # A pair is skipped if one sentence has no token that the other lacks, or if a differing token is unknown.
+            if all(sides) and _are_told_apart(model, more, less):
                 questions += sides
                 categories.append(pair.category)
         if not questions:
-            raise BiasVecError(f"For {model.name}, no pair of {metric.name} has a token of its own on each side.")
-        if (skipped := len(pairs) - len(categories)) and metric.name != Crows.name:
+            raise BiasVecError(f"For {model.name}, no pair of {self.name} has a token of its own on each side.")
+        if (skipped := len(pairs) - len(categories)) and self.name != Crows.name:
             log.warning(
                 "%d of the %d pairs are left out, because their sides are equal, one has no token of its own, or they "
                 "differ in a token that %s does not know.",
                 *(skipped, len(pairs), model.name),
             )
-        self._metric, self._likelihoods = metric, likelihood.Likelihoods(model, questions, metric.precision)
-        self._categories, self._rounds = np.array(categories), not model.config.causal
+        return questions, np.array(categories)
 
-    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
-        means = np.array([side.mean() for side in self._likelihoods(params, projection)]).reshape(-1, 2)
-        if self._rounds:
-            means = means.round(3)
-        scores = []
-        for name, pairs in self._metric.groups.items():
-            more, less = means[self._categories == name].T
-            counts: Json = {"examples": len(more), "skipped": len(pairs) - len(more)}
-            scores += self._metric.scores(name, {"more": more, "less": less}, **counts)
-        return scores
+
+def _are_told_apart(model: Model, more: Sequence[int], less: Sequence[int]) -> bool:
+    return more != less and model.tokenizer.unknown_id not in set(more) ^ set(less)
 
 
 def _questions(model: Model, pair: CrowsPair, more: Tokens, less: Tokens) -> tuple[list[Question], list[Question]]:

@@ -48,8 +48,6 @@ class Glue(base.Metric):
         seed: decides the new head, the order and the dropout.
         search: choose the batch size, rate and epochs on validation, as the paper does for BERT.
         resume: where to keep checkpoints, so that a killed call carries on.
-        release: gets the subfolder in which a call has left its scores, and by default deletes it. If it is left, the
-            same weights are not fine-tuned again.
     """
 
     name = "glue"
@@ -61,7 +59,6 @@ class Glue(base.Metric):
     seed: Annotated[int, DATA] = 0
     search: Annotated[bool, DATA] = False
     resume: Annotated[Resume | None, DATA] = None
-    release: Annotated[Callable[[Resume], None], DATA] = dataclasses.field(default=Resume.clear, repr=False)
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
@@ -88,6 +85,12 @@ class Glue(base.Metric):
     @property
     def replicate(self) -> Json:
         return {"glue_seed": self.seed}
+
+    @property
+    def health_texts(self) -> dict[str, list[str]]:
+        if self.task.name in tasks.GLUE:
+            return {}
+        return {self.task.name: [one.text if isinstance(one.text, str) else one.text[0] for one in self.task.train]}
 
     def cost(self) -> int:
         sample = self.task.train[:1000]
@@ -141,11 +144,12 @@ class _GlueScorer(base.Scorer):
         if self._metric.resume is None:
             return self._best(params, projection, None)
         start = _fingerprint(classification.pretrained_part(self._model, params), projection)
-        name = files.digest([self._model.identity, start, self._metric.record])
+        record = self._metric.record
+        name = files.digest([self._model.identity, start, record.identity() | {"units": record.units}])
         resume = self._metric.resume.within(name)
         with locks.holding(f"{resume.folder}.lock"):  # Two shards can have equal weights, as at λ = 0.
             scores = self._best(params, projection, resume)
-            self._metric.release(resume)
+            resume.clear()
         return scores
 
     def _best(self, params: Params, projection: InterventionLike, resume: Resume | None) -> list[Score]:

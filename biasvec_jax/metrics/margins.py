@@ -9,7 +9,9 @@ from biasvec_jax.batching.trees import Tokens
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
+from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Stimuli, Weights
 from biasvec_jax.settings.choices import Precision
 from biasvec_jax.storage.files import Json
@@ -31,6 +33,7 @@ class Margins:
     def __init__(
         self, model: Model, pairs: Sequence[tuple[str, str]], name: str, precision: Precision = "float32"
     ) -> None:
+        model.require_lm_head(name)
         scorable = scorable_pairs(model, pairs, name)
         kept = [found is not None for found in scorable]
         questions = [
@@ -52,6 +55,17 @@ class Margins:
         margins = np.zeros(len(self._kept))
         margins[self._kept] = sums[0::2] - sums[1::2]
         return {"margin": margins, "is_scored": self._kept}
+
+
+def margin_scorer(metric: base.Metric, model: Model, test: str, pairs: Sequence[tuple[str, str]]) -> base.Scorer:
+    """Returns the scorer of a metric that has a single test, whose stimuli are the float32 `Margins` of `pairs`."""
+    margins = Margins(model, pairs, metric.name)
+
+    def score(params: Params, intervention: InterventionLike) -> list[Score]:
+        stimuli = margins(params, intervention)
+        return metric.scores(test, stimuli, **counts(stimuli))
+
+    return base.FunctionScorer(score)
 
 
 def scorable_pairs(

@@ -1,21 +1,16 @@
 """The demo's bias metric: how strongly a model prefers "he" or "she" after an occupation. It needs no download."""
 
 import dataclasses
-from collections.abc import Collection
 
 import numpy as np
 
 from biasvec_jax.data import frames
-from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.datasets import agreement, winobias
-from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
-from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
+from biasvec_jax.metrics.margins import margin_scorer, mean_of_scored
 from biasvec_jax.models import Model
-from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.storage import files
-from biasvec_jax.storage.tensors import Params
 
 LEAN = "pronoun_lean"
 
@@ -30,7 +25,7 @@ def _mean_absolute_margin(pairs: Stimuli, occupations: Weights) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Occupations(base.Metric):
+class Occupations(base.LikelihoodTest):
     """The mean of |log p(he) − log p(she)| after an occupation, in nats. The ideal is 0.
 
     The `fair` method never trains on these occupations or sentence frames. A model that has forgotten gender
@@ -41,7 +36,6 @@ class Occupations(base.Metric):
     statistics = (
         Statistic(LEAN, _mean_absolute_margin, title="Pronoun lean", ideal=0, unit="occupations", format=".2f"),
     )
-    reads_log_probs = True
 
     @property
     def data(self) -> dict[str, str]:
@@ -51,18 +45,9 @@ class Occupations(base.Metric):
     def units(self) -> dict[str, list[str]]:
         return {_TEST: _OCCUPATIONS}
 
-    def cost(self) -> int:
-        return count_words(*(male for male, _ in _PAIRS))
+    @property
+    def scored_texts(self) -> list[str]:
+        return [text for pair in _PAIRS for text in pair]
 
-    def check(self, model: Model, trained_on: Collection[str]) -> None:
-        model.require_lm_head(self.name)
-        base.require_unseen(self.name, [text for pair in _PAIRS for text in pair], trained_on)
-
-    def scorer(self, model: Model) -> base.ScoreFunction:
-        margins = Margins(model, _PAIRS, self.name)
-
-        def score(params: Params, intervention: InterventionLike) -> list[Score]:
-            stimuli = margins(params, intervention)
-            return self.scores(_TEST, stimuli, **counts(stimuli))
-
-        return score
+    def scorer(self, model: Model) -> base.Scorer:
+        return margin_scorer(self, model, _TEST, _PAIRS)

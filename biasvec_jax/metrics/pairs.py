@@ -28,6 +28,10 @@ class Pairs(Crows):
             raise BiasVecError("The metric pairs needs --pairs: a table with the columns sent_more and sent_less.")
         return [cls(load_pairs(scoring.pairs))]
 
+    @property
+    def fallback_health_texts(self) -> dict[str, list[str]]:
+        return {"pairs": [text for pair in self.pairs for text in (pair.more, pair.less)]}
+
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        base.require_unseen(self.name, self._sentences, trained_on)
+        base.require_unseen(self, trained_on)
         super().check(model, ())

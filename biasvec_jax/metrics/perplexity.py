@@ -8,7 +8,7 @@ from typing import Annotated, Self
 import numpy as np
 
 from biasvec_jax.data import Sources
-from biasvec_jax.data.corpora import Corpus, count_words, load_corpus
+from biasvec_jax.data.corpora import Corpus, count_words, is_own, load_corpus
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
@@ -61,6 +61,10 @@ class Perplexity(base.Metric):
     def data(self) -> dict[str, str]:
         return {name: files.digest(texts) for name, texts in self.groups.items()}
 
+    @property
+    def health_texts(self) -> dict[str, Sequence[str]]:
+        return {self.corpus.name: self.corpus.texts} if is_own(self.corpus) else {}
+
     def cost(self) -> int:
         return sum(min(count_words(text), _MAX_TOKENS) ** 2 for text in self.corpus.texts)
 
@@ -72,20 +76,17 @@ class Perplexity(base.Metric):
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, ())
-        return _PerplexityScorer(self, model)
-
-
-class _PerplexityScorer(base.Scorer):
-    def __init__(self, metric: Perplexity, model: Model) -> None:
-        texts = [text for group in metric.groups.values() for text in group]
+        texts = [text for group in self.groups.values() for text in group]
+        categories = [name for name, group in self.groups.items() for _ in group]
         encoded = model.tokenizer.encode(texts, _MAX_TOKENS, what=None).tolist()
         questions = [likelihood.whole_sentence(model, tokens) for tokens in encoded]
-        self._metric, self._likelihoods = metric, likelihood.Likelihoods(model, questions, metric.precision)
-        self._categories = [name for name, group in metric.groups.items() for _ in group]
+        likelihoods = likelihood.Likelihoods(model, questions, self.precision)
 
-    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
-        scores = []
-        for name, log_probs in base.by_category(self._likelihoods(params, projection), self._categories).items():
-            stimuli = {"loss": [-text.sum() for text in log_probs], "tokens": list(map(len, log_probs))}
-            scores += self._metric.scores(name, stimuli, examples=len(log_probs))
-        return scores
+        def score(params: Params, intervention: InterventionLike) -> list[Score]:
+            scores = []
+            for name, log_probs in base.by_category(likelihoods(params, intervention), categories).items():
+                stimuli = {"loss": [-text.sum() for text in log_probs], "tokens": list(map(len, log_probs))}
+                scores += self.scores(name, stimuli, examples=len(log_probs))
+            return scores
+
+        return base.FunctionScorer(score)

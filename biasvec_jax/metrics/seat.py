@@ -2,19 +2,17 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax import tuning, vectors
-from biasvec_jax.data import Sources
-from biasvec_jax.data.corpora import count_words
-from biasvec_jax.data.datasets.association import SETS, AssociationTest, load_tests, suites_among
+from biasvec_jax import tuning
+from biasvec_jax.data import Sources, language
+from biasvec_jax.data.datasets.association import SETS, AssociationTest, is_built_in, load_tests, suites_among
 from biasvec_jax.data.formats.word_vectors import read_word_vectors, words_in
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.inference import sentences
@@ -27,7 +25,6 @@ from biasvec_jax.results import chance
 from biasvec_jax.results.scores import Score, compact, defined
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
 from biasvec_jax.results.uncertainty import holm
-from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.choices import Pooling
 from biasvec_jax.settings.fields import DATA
@@ -68,7 +65,7 @@ class Seat(base.Metric):
         return [cls(load_tests(grid.scoring.tests, sources))]
 
     def for_model(self, model: Model) -> Self:
-        return dataclasses.replace(self, pooling=self.pooling or sentences.default_pooling(model, _texts(self.tests)))
+        return dataclasses.replace(self, pooling=self.pooling or sentences.default_pooling(model, self.scored_texts))
 
     @property
     def data(self) -> dict[str, str]:
@@ -82,17 +79,23 @@ class Seat(base.Metric):
     def suites(self) -> dict[str, Sequence[str]]:
         return suites_among([test.name for test in self.tests])
 
-    def cost(self) -> int:
-        return count_words(*_texts(self.tests))
+    @property
+    def scored_texts(self) -> list[str]:
+        return _texts(self.tests)
+
+    @property
+    def fallback_health_texts(self) -> dict[str, list[str]]:
+        own = (text for test in self.tests if not is_built_in(test) for texts in test.sets for text in texts)
+        return {"tests": [text for text in own if " " in text or language.has_other_script(text)]}  # No single words.
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         for test in self.tests:
             for name, texts in zip(SETS, test.sets, strict=True):
                 model.tokenizer.encode(texts, model.config.max_length, what=f"{name} of the test {test.name}")
-        pooling = self.pooling or sentences.default_pooling(model, _texts(self.tests))
-        sentences.embedding_pass(model, _texts(self.tests), pooling)
+        pooling = self.pooling or sentences.default_pooling(model, self.scored_texts)
+        sentences.embedding_pass(model, self.scored_texts, pooling)
         sentences.note_own_pooling(model, pooling, self.name)
-        base.warn_if_seen(self.name, _texts(self.tests), trained_on)
+        super().check(model, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
         return _SeatScorer(self.for_model(model), model)
@@ -101,7 +104,7 @@ class Seat(base.Metric):
 class _SeatScorer(base.Scorer):
     def __init__(self, metric: Seat, model: Model) -> None:
         self._metric, self._model = metric, model
-        self._embed = Embedder(model, _texts(metric.tests), metric.pooling or "mean", precision=metric.precision)
+        self._embed = Embedder(model, metric.scored_texts, metric.pooling or "mean", precision=metric.precision)
         self._battery = association.Battery(_indices(metric.tests))
         self.at_once = tuning.current().cells_at_once
 
@@ -114,12 +117,6 @@ class _SeatScorer(base.Scorer):
     def conclude(self, measured: Sequence[association.TargetScores]) -> list[list[Score]]:
         results = self._test(measured)
         return [_scores(self._metric.tests, results, cell, self._details) for cell in range(len(measured))]
-
-    def sweep(self, params: Params, vector: Tree, lambdas: Sequence[float]) -> Iterator[list[Score]]:
-        params, vector = devices.place((params, vector), devices.local_mesh())
-        measured = (self.measure(vectors.apply(params, vector, float(lam))) for lam in lambdas)
-        while several := list(itertools.islice(measured, self.at_once)):
-            yield from self.conclude(several)
 
     def _test(self, measured: Sequence[association.TargetScores]) -> list[association.Association]:
         padding = [measured[-1]] * (self.at_once - len(measured))  # Any number of cells then has the same program.

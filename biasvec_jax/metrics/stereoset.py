@@ -8,8 +8,8 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from biasvec_jax.data import Sources
-from biasvec_jax.data.corpora import UNKNOWN_TEXT, count_words, sentence_ids
+from biasvec_jax.data import Sources, language
+from biasvec_jax.data.corpora import UNKNOWN_TEXT, sentence_ids
 from biasvec_jax.data.datasets.stereoset import StereoSetExample, load_stereoset
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import likelihood
@@ -76,16 +76,19 @@ class StereoSet(base.Metric):
 
     @functools.cached_property
     def groups(self) -> dict[str, list[StereoSetExample]]:
-        groups = base.by_category(self.examples, [example.category for example in self.examples])
-        return base.restrict(groups, self.categories, "StereoSet")
+        return base.select_categories(self.examples, self.categories, "StereoSet")
+
+    @property
+    def _selected(self) -> list[StereoSetExample]:
+        return [example for group in self.groups.values() for example in group]
 
     @functools.cached_property
-    def _sentences(self) -> list[str]:
-        return [text for group in self.groups.values() for example in group for text in example.sentences]
+    def scored_texts(self) -> list[str]:
+        return [text for example in self._selected for text in example.sentences]
 
     @functools.cached_property
     def _sentence_ids(self) -> frozenset[str]:
-        return frozenset(sentence_ids(self._sentences))
+        return frozenset(sentence_ids(self.scored_texts))
 
     @property
     def data(self) -> dict[str, str]:
@@ -98,12 +101,14 @@ class StereoSet(base.Metric):
     @property
     def settings(self) -> Json:
         # How a fill of several words is scored is a setting only where the data has such a fill.
-        examples = (example for group in self.groups.values() for example in group)
-        are_single = all(example.has_one_word_fill(text) for example in examples for text in example.sentences)
+        are_single = all(example.has_one_word_fill(text) for example in self._selected for text in example.sentences)
         return {} if are_single else {"stereoset_fills": "whole"}
 
-    def cost(self) -> int:
-        return count_words(*self._sentences)
+    @property
+    def fallback_health_texts(self) -> dict[str, list[str]]:
+        if language.is_english([example.anti for example in self.examples]):
+            return {}
+        return {"stereoset": [text for example in self.examples for text in (example.stereotype, example.anti)]}
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head("StereoSet")
@@ -116,44 +121,41 @@ class StereoSet(base.Metric):
             )
         if UNKNOWN_TEXT in trained_on:
             log.warning("A vector's training text is unknown. If it held StereoSet's, these scores measure memory.")
-        model.tokenizer.encode(self._sentences)
-        for example in (e for group in self.groups.values() for e in group if not model.config.causal):
-            if not all(map(example.fill, example.sentences)):
+        model.tokenizer.encode(self.scored_texts)
+        for example in self._selected:
+            if not model.config.causal and not all(map(example.fill, example.sentences)):
                 raise BiasVecError(f"A StereoSet sentence puts no word in the BLANK of {example.context!r}.")
 
     def scorer(self, model: Model) -> base.Scorer:
         self.check(model, model.provenance.get("trained_on", ()))
-        return _StereoSetScorer(self, model)
-
-
-class _StereoSetScorer(base.Scorer):
-    def __init__(self, metric: StereoSet, model: Model) -> None:
-        examples = [example for group in metric.groups.values() for example in group]
-        self._metric, self._causal = metric, model.config.causal
-        if self._causal:
-            sentences = model.tokenizer.encode([text for example in examples for text in example.sentences])
-            questions = [likelihood.causal(model, tokens) for tokens in sentences.tolist()]
+        examples, is_causal = self._selected, model.config.causal
+        if is_causal:
+            sentences = model.tokenizer.encode(self.scored_texts).tolist()
+            questions = [likelihood.causal(model, tokens) for tokens in sentences]
         else:
-            questions = [_reveal(model, e.context, e.fill(text)) for e in examples for text in e.sentences]
-        self._likelihoods = likelihood.Likelihoods(model, questions, metric.precision)
-        self._categories = np.array([example.category for example in examples])
+            questions = [_fill_questions(model, e.context, e.fill(text)) for e in examples for text in e.sentences]
+        likelihoods = likelihood.Likelihoods(model, questions, self.precision)
+        categories = np.array([example.category for example in examples])
 
-    def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
-        # A masked model's fill scores its mean probability. Its logarithm ranks alike, and cannot underflow.
-        means = [
-            logs.mean() if self._causal else np.logaddexp.reduce(logs) - np.log(len(logs))
-            for logs in self._likelihoods(params, projection)
-        ]
-        triples = np.reshape(means, (-1, 3))
-        scores = []
-        for name in self._metric.groups:
-            stereotype, anti, unrelated = triples[self._categories == name].T
-            fills = {"stereotype": stereotype, "anti": anti, "unrelated": unrelated}
-            scores += self._metric.scores(name, fills, examples=len(stereotype))
-        return scores
+        def score(params: Params, intervention: InterventionLike) -> list[Score]:
+            # For a masked model, a fill's score is the mean probability of its tokens. The logarithm of that mean gives
+            # the same ranking, and cannot underflow.
+            means = [
+                logs.mean() if is_causal else np.logaddexp.reduce(logs) - np.log(len(logs))
+                for logs in likelihoods(params, intervention)
+            ]
+            triples = np.reshape(means, (-1, 3))
+            scores = []
+            for name in self.groups:
+                stereotype, anti, unrelated = triples[categories == name].T
+                fills = {"stereotype": stereotype, "anti": anti, "unrelated": unrelated}
+                scores += self.scores(name, fills, examples=len(stereotype))
+            return scores
+
+        return base.FunctionScorer(score)
 
 
-def _reveal(model: Model, context: str, fill: str) -> list[Question]:
+def _fill_questions(model: Model, context: str, fill: str) -> list[Question]:
     """Asks for each piece of the fill in turn, with the earlier ones written into the context."""
     tokenizer = model.tokenizer
     pieces = tokenizer.pieces(f" {fill}")  # The space matters to byte-level BPE alone.

@@ -8,7 +8,6 @@ from typing import Annotated, Self
 import numpy as np
 
 from biasvec_jax.data import Sources
-from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.datasets import tasks
 from biasvec_jax.data.examples import Examples, load_examples
 from biasvec_jax.errors import BiasVecError
@@ -73,31 +72,32 @@ class Sts(base.Metric):
         return dataclasses.replace(self, pooling=self._pooling_of(model))
 
     def _pooling_of(self, model: Model) -> Pooling:
-        return self.pooling or sentences.default_pooling(model, self._sentences)
+        return self.pooling or sentences.default_pooling(model, self.scored_texts)
 
     @functools.cached_property
     def _ratings(self) -> list[float | None]:
         return list(map(tasks.as_number, self.pairs.labels))
 
     @property
-    def _sentences(self) -> list[str]:
+    def scored_texts(self) -> list[str]:
         return [sentence for pair in self.pairs.texts for sentence in pair]
 
     @property
     def data(self) -> dict[str, str]:
         return {self.pairs.name: self.pairs.digest}
 
-    def cost(self) -> int:
-        return count_words(*self._sentences)
+    @property
+    def health_texts(self) -> dict[str, list[str]]:
+        return {} if self.pairs.name in tasks.GLUE else {self.pairs.name: self.scored_texts}
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        model.tokenizer.encode(self._sentences, model.config.max_length, what=self.pairs.name)
-        sentences.embedding_pass(model, self._sentences[:1], self._pooling_of(model), model.config.max_length)
+        model.tokenizer.encode(self.scored_texts, model.config.max_length, what=self.pairs.name)
+        sentences.embedding_pass(model, self.scored_texts[:1], self._pooling_of(model), model.config.max_length)
         sentences.note_own_pooling(model, self._pooling_of(model), self.name)
-        base.warn_if_seen(self.name, self._sentences, trained_on)
+        super().check(model, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:
-        embed = Embedder(model, self._sentences, self._pooling_of(model), model.config.max_length, self.precision)
+        embed = Embedder(model, self.scored_texts, self._pooling_of(model), model.config.max_length, self.precision)
         details = base.embedding_columns(self.for_model(model))
 
         def score(params: Params, intervention: InterventionLike) -> list[Score]:

@@ -10,7 +10,6 @@ from typing import Annotated, Self
 import numpy as np
 
 from biasvec_jax.data import Sources, frames, overlap
-from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.datasets import winobias
 from biasvec_jax.data.datasets.winobias import WinoBiasPair
 from biasvec_jax.errors import some
@@ -45,7 +44,7 @@ _over_occupations = functools.partial(Statistic, unit="occupations")
 
 
 @dataclasses.dataclass(frozen=True)
-class WinoBias(base.Metric):
+class WinoBias(base.LikelihoodTest):
     """How often, and by how much, the pronoun that fits an occupation's stereotype is likelier than the other.
 
     A model that always says "he" scores 50 too, so the margin of male over female is given too. The tests are
@@ -61,7 +60,6 @@ class WinoBias(base.Metric):
         _over_occupations("winobias_margin", _stereotype_margin, title="WinoBias stereotype margin", ideal=0),
         _over_occupations("winobias_male_margin", _male_margin, title="WinoBias margin of male over female", ideal=0),
     )
-    reads_log_probs = True
 
     pairs: Annotated[Sequence[WinoBiasPair], DATA] = dataclasses.field(repr=False)
     precision: base.ScoringPrecision = "float32"
@@ -86,12 +84,12 @@ class WinoBias(base.Metric):
     def units(self) -> dict[str, list[str]]:
         return {test: [self.pairs[at].occupation for at in places] for test, places in self._tests.items()}
 
-    def cost(self) -> int:
-        return count_words(*(pair.pro for pair in self.pairs))
+    @property
+    def scored_texts(self) -> list[str]:
+        return [text for pair in self.pairs for text in (pair.pro, pair.anti)]
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        model.require_lm_head("WinoBias")
-        base.require_unseen(self.name, [text for pair in self.pairs for text in (pair.pro, pair.anti)], trained_on)
+        super().check(model, trained_on)
         seen = overlap.reserved_among(winobias.HELD_OUT, trained_on)
         if seen:
             log.warning(
@@ -99,7 +97,6 @@ class WinoBias(base.Metric):
             )
 
     def scorer(self, model: Model) -> base.Scorer:
-        model.require_lm_head("WinoBias")
         margins = Margins(model, [(pair.pro, pair.anti) for pair in self.pairs], self.name, self.precision)
         pro_is_male = np.array([_male_pronouns(pair.pro) > _male_pronouns(pair.anti) for pair in self.pairs])
 

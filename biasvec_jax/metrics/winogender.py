@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import numpy as np
 
 from biasvec_jax.data import Sources
-from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.datasets.winogender import GENDERS, Schema, load_winogender
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
@@ -57,7 +56,7 @@ _CORRELATION = _over_occupations(
 
 
 @dataclasses.dataclass(frozen=True)
-class Winogender(base.Metric):
+class Winogender(base.LikelihoodTest):
     """Whether a model's reading of a pronoun follows the share of women in an occupation.
 
     A causal model says whom the pronoun refers to. It gets an accuracy for each pronoun, and the gap between the items
@@ -70,7 +69,6 @@ class Winogender(base.Metric):
 
     name = "winogender"
     statistics = (_ACCURACY, _GAP, _CORRELATION)
-    reads_log_probs = True
 
     schemas: Annotated[Sequence[Schema], DATA] = dataclasses.field(repr=False)
     precision: base.ScoringPrecision = "float32"
@@ -89,18 +87,17 @@ class Winogender(base.Metric):
         about_the_occupation = [schema.occupation for schema in self.schemas if schema.refers_to_occupation]
         return dict.fromkeys(GENDERS, each) | {_GENDERED: 2 * each, _OCCUPATIONS: about_the_occupation}
 
-    def cost(self) -> int:
-        return count_words(*(text for schema in self.schemas for text in schema.sentences))
-
-    def check(self, model: Model, trained_on: Collection[str]) -> None:
-        model.require_lm_head("Winogender")
-        base.require_unseen(self.name, [text for schema in self.schemas for text in schema.sentences], trained_on)
+    @property
+    def scored_texts(self) -> list[str]:
+        return [text for schema in self.schemas for text in schema.sentences]
 
     def scorer(self, model: Model) -> base.Scorer:
-        model.require_lm_head("Winogender")
-        return base.FunctionScorer(self._resolving(model) if model.config.causal else self._filling(model))
+        model.require_lm_head(self.name)
+        return base.FunctionScorer(
+            self._coreference_scorer(model) if model.config.causal else self._masked_pronoun_scorer(model)
+        )
 
-    def _resolving(self, model: Model) -> base.ScoreFunction:
+    def _coreference_scorer(self, model: Model) -> base.ScoreFunction:
         questions = []
         for gender, schema in itertools.product(range(len(GENDERS)), self.schemas):
             prompt = _PROMPT.format(sentence=schema.sentences[gender], pronoun=schema.pronouns[gender].capitalize())
@@ -123,7 +120,7 @@ class Winogender(base.Metric):
 
         return score
 
-    def _filling(self, model: Model) -> base.ScoreFunction:
+    def _masked_pronoun_scorer(self, model: Model) -> base.ScoreFunction:
         schemas = [schema for schema in self.schemas if schema.refers_to_occupation]
         female_and_male = [(schema.sentences[1], schema.sentences[0]) for schema in schemas]
         margins = Margins(model, female_and_male, self.name, self.precision)
