@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import gc
+import inspect
 import json
 import math
 import re
@@ -108,7 +109,7 @@ def test_embeddings_have_full_precision(bert, folders):
 def test_likelihoods_are_multiplied_at_the_scoring_precision(precision, pattern, bert):
     corpus = data.Corpus("few", tuple(tiny.SENTENCES))
     scorer = metrics.Perplexity(corpus, precision).scorer(bert)
-    packed = scorer._likelihoods._score._packed
+    packed = inspect.getclosurevars(scorer._function).nonlocals["likelihoods"]._score._packed
     assert all(
         re.search(pattern, p) for p in products(packed.program.trace(packed.forward, bert.params, packed.batches[0]))
     )

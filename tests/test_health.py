@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas
 import pytest
+import tiny
 import torch
 import transformers
 from test_classifiers import KIND
@@ -138,6 +139,20 @@ def test_damage_to_the_users_text_alone_decides_the_verdict(given_as, cli, bert,
     flags |= {"model": bert.name, "vector": vector_file(bert, tmp_path / "v", forget_a_letter), "tests": "demo"}
     ((health, reason),) = verdicts(cli.rows("eval", **flags)).values()
     assert health == "collapsed" and "your own text (own.txt)" in reason
+
+
+def test_a_users_metric_can_offer_text_for_the_health_check(bert):
+    class Offering(metrics.Metric):
+        health_texts = property(lambda self: {"mine": tiny.SENTENCES})
+        fallback_health_texts = property(lambda self: {"unused": tiny.SENTENCES})
+
+        def scorer(self, model):
+            return lambda params, intervention: []
+
+    nothing = vectors.Vector(vectors.scale(bert.params, 0), bert.name, bert.fingerprint)
+    asked = [metrics.CollapseCheck(), Offering()]
+    study = evaluation.score_edits(bert, asked, Budget(), [evaluation.of_vector(bert, nothing, [1])])
+    assert {row["test"] for row in study.rows() if row["metric"] == "own_text_loss"} == {"mine"}
 
 
 def test_training_text_that_is_not_english_needs_other_such_text(launch, cli, tmp_path):
