@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with a frozen `Options` and a `run`.
+"""The command line. Each command is a module with a frozen dataclass `Options` and a function `run`.
 
-Commands import JAX and the rest inside `run`, so that `--help`, `status` and a mistyped flag answer at once.
+Commands import JAX and other slow modules inside `run`, so that `--help` and `status` respond at once.
 """

@@ -18,9 +18,9 @@ from biasvec_jax.settings.choices import Dtype
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(Pick):
     out: Annotated[str, "The Hugging Face folder to write."]
-    onto: Annotated[str | None, "Edit this fine-tuned descendant of the base, such as a classifier, instead."] = None
+    onto: Annotated[str | None, "A model fine-tuned from the base, such as a classifier, to edit instead."] = None
     again: Annotated[bool, "Edit --onto even if it already has this vector."] = False
-    dtype: Annotated[Dtype, "Of the written weights. What half precision loses of the edit is measured."] = "float32"
+    dtype: Annotated[Dtype, "The dtype of the saved weights. The edit's loss to rounding is reported."] = "float32"
     adapter: Annotated[bool, "Write a low-rank edit as a PEFT LoRA adapter, in place of the whole model."] = False
     scoring: Scoring = Scoring(metrics=())
     attribute_words: common.AttributeWords = None

@@ -1,4 +1,4 @@
-"""Make one vector of several that have the same base."""
+"""Combine several vectors that were made from the same base model into one."""
 
 import dataclasses
 from typing import Annotated
@@ -14,12 +14,12 @@ from biasvec_jax.settings.groups import Merging
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     vectors: Annotated[
-        list[str], "Vector files. One that is named twice counts twice, and their order matters to orthogonal."
+        list[str], "The vector files. A file that is named twice counts twice. For --rule=orthogonal, order matters."
     ]
-    rule: Annotated[Rule, "How they are combined."]
+    rule: Annotated[Rule, "How the vectors are combined."]
     out: Annotated[str, "The vector file to write."]
     merging: Merging = Merging()
-    seed: Annotated[int, "Decides which entries dare keeps."] = 0
+    seed: Annotated[int, "Decides which entries --rule=dare keeps."] = 0
     execution: Execution = Execution()
     overwrite: common.Overwrite = False
     format: common.Format = "table"
@@ -35,7 +35,7 @@ def run(options: Options) -> None:
     from biasvec_jax.vectors import combining, storage
 
     vectors.Vector.check_destination(options.out, options.overwrite)
-    is_entrywise = options.rule in ("sum", "mean", "consensus")  # Those go a tensor at a time.
+    is_entrywise = options.rule in ("sum", "mean", "consensus")  # These rules load one tensor at a time.
     parts = [storage.open_vector(path) if is_entrywise else vectors.Vector.load(path) for path in options.vectors]
     for path, part in zip(options.vectors, parts, strict=True):
         require_subtractable(part, [1])

@@ -31,21 +31,21 @@ Overwrite = Annotated[bool, "Replace --out if it exists."]
 AttributeWords = Annotated[str | None, f"For the metric task. {ATTRIBUTE_WORDS_HELP}"]
 DryRunGpu = Annotated[
     Gpu | None,
-    "With --dry_run: compile for this GPU, h100, a100 (80 GB) or a6000, which need not be there, and say whether the "
-    "work fits. It needs the extra gpu-compiler.",
+    "With --dry_run: compile for this GPU (h100, a100 with 80 GB, or a6000), and say whether the work fits in its "
+    "memory. The GPU need not be present. This needs the package extra gpu-compiler.",
 ]
 Format = Annotated[Literal["table", "json", "csv"], "How results are printed on standard output."]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Edits:
-    """What `eval` and `glue` score beside the model itself."""
+    """The flags of `eval` and `glue` that name the edits to score, in addition to the unedited model."""
 
     vector: Annotated[str | None, "A vector file made from --model."] = None
-    lambdas: Annotated[tuple[float, ...], f"{LAMBDAS_HELP} Unset, 1."] = ()
+    lambdas: Annotated[tuple[float, ...], f"{LAMBDAS_HELP} By default, 1."] = ()
     projection: Annotated[str | None, "A projection file that a grid fitted to --model."] = None
     methods: Annotated[
-        tuple[str, ...], "Methods that edit --vector or need no training, as random or your own module:attribute."
+        tuple[str, ...], "Methods that transform --vector or need no training, such as random or your module:attribute."
     ] = ()
     merge: Annotated[Merge, MERGE_HELP] = "linear"
     onto: Annotated[str | None, ONTO_HELP] = None
@@ -54,7 +54,7 @@ class Edits:
         require_an_edit(**vars(self))
 
     def arguments(self, settings: Mapping[str, Any]) -> Json:
-        """Returns the keyword arguments of `experiments.evaluate`, with the flags' `settings` in the methods."""
+        """Returns the keyword arguments for `experiments.evaluate`, with `settings` applied to the methods."""
         from biasvec_jax.experiments import loading
 
         return vars(self) | {"methods": [method.with_values(settings) for method in loading.load_methods(self.methods)]}
@@ -62,9 +62,9 @@ class Edits:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predictions:
-    """Where `eval` and `run` save what a classifier answered."""
+    """The flags with which `eval` and `run` save a classifier's predictions."""
 
-    predictions: Annotated[str | None, "A CSV file to write, with the answer to each example of --tasks."] = None
+    predictions: Annotated[str | None, "A CSV file to write, with the prediction for each example of --tasks."] = None
     overwrite: Annotated[bool, "Replace --predictions if it exists."] = False
 
     def check(self, scoring: Scoring) -> None:
@@ -82,7 +82,7 @@ class Predictions:
 
 
 def loaded_scoring(grid: Grid, data_dir: str | None, resume: "Resume | None" = None) -> Scoring:
-    """Returns the grid's scoring with its metrics loaded, so that a mistake in them shows before a model is read."""
+    """Returns the grid's scoring with its metrics loaded, so that mistakes are reported before a model is read."""
     from biasvec_jax import data
     from biasvec_jax.experiments import loading
 
@@ -111,7 +111,7 @@ def print_results(report: "Report", form: str, only: Sequence[str] = ()) -> None
 
 
 def print_summary(row: Json, form: str) -> None:
-    """What a command made, as one row."""
+    """Prints a one-row summary of what a command made."""
     from biasvec_jax.results import formats
 
     lines = [f"{name:{max(map(len, row))}}  {formats.plain(v)}\n" for name, v in row.items() if v is not None]

@@ -11,11 +11,11 @@ from biasvec_jax.storage import files
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    method: Annotated[Literal["cda", "rewrite", "remove"], "The edit."]
-    out: Annotated[str, "The text file to write, one text a line. --corpus and --fit_corpus can read it."]
+    method: Annotated[Literal["cda", "rewrite", "remove"], "How the text is edited."]
+    out: Annotated[str, "The file to write, with one text per line. --corpus and --fit_corpus can read it."]
     category: Annotated[str, "The category whose group words are edited."] = "gender"
     seed: Annotated[int, "Decides which group cda swaps in, where there are more than two."] = 0
-    fit_corpus: Annotated[str, "The text to edit. It is named as the --corpus of `biasvec train` is."] = "wikitext2"
+    fit_corpus: Annotated[str, "The text to edit. It takes what `biasvec train --corpus` takes."] = "wikitext2"
     attribute_words: Annotated[str | None, ATTRIBUTE_WORDS_HELP] = None
     neutral_forms: Annotated[str | None, "For rewrite: a table with the columns word and neutral."] = None
     data_dir: common.DataDir = None
@@ -31,7 +31,7 @@ def run(options: Options) -> None:
     files.check_output(options.out, options.overwrite)
     out = files.real(options.out)
     if out.suffix.lower() in (*tables.TABLE_SUFFIXES, ".gz"):
-        raise BiasVecError(f"{options.out} would be read as a table, but gets one text a line. End its name in .txt.")
+        raise BiasVecError(f"{options.out} would be read as a table, but is plain text. End its name in .txt.")
     sources = data.Sources(options.data_dir)
     listed = data.load_group_words(options.attribute_words, sources)
     if options.category not in listed:

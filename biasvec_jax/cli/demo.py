@@ -13,8 +13,8 @@ from biasvec_jax.settings import Grid, Recipe, Scoring
 
 log = logging.getLogger(__name__)
 
-# The steps are what two cores do in a minute. So few, at a rate of 1e-4, swing every pronoun to and fro.
-# At this rate, BERT-base keeps its agreement at λ = 0.5.
+# Two CPU cores do these steps in a minute. With so few steps, a learning rate of 1e-4 makes the predictions for every
+# pronoun oscillate. At 2e-5, BERT-base keeps its gender agreement at λ = 0.5.
 _RECIPE = Recipe(max_steps=16, batch_size=16, learning_rate=2e-5, warmup_steps=2, weight_decay=0.0)
 
 
@@ -41,7 +41,7 @@ def run(options: Options) -> None:
     page = report.write(options.workdir)
     common.print_results(report, options.format, only=[METHODS])
 
-    # With no edit to choose, the mildest shows what an export holds. Its card gives its scores.
+    # If no edit can be chosen, export the mildest to show what an export looks like. Its card gives its scores.
     found = next((one for one in report.findings if one.model == options.model), report.findings[-1])
     edit = found.edit or choice.mildest(report.choosers[0].contenders(found.model))
     if options.format == "table":
@@ -55,7 +55,7 @@ def run(options: Options) -> None:
 
 
 def _grid(model: str) -> Grid:
-    """`fair` and the paper's vector, with one recipe, beside a random vector of the size of the first."""
+    """The demo's grid: `fair` and `bias_vector` with the same recipe, and a random control with the norms of `fair`."""
     from biasvec_jax.data.sources import BUNDLED
     from biasvec_jax.metrics.occupations import Occupations
 

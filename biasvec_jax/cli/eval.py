@@ -1,4 +1,4 @@
-"""Score a model, and the model less λ times a vector, for bias and for ability."""
+"""Score a model for bias and ability, before and after subtracting λ times a vector."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class Options:
         if bool(self.model) == bool(self.word_vectors):
             raise BiasVecError("Give either --model or --word_vectors.")
         if self.word_vectors and (self.edits != common.Edits() or self.scoring != Scoring(tests=self.scoring.tests)):
-            raise BiasVecError("Of the flags that say what to score, --word_vectors takes --tests alone.")
+            raise BiasVecError("--word_vectors takes --tests alone, and no other flag for edits or scoring.")
 
 
 def run(options: Options) -> None:

@@ -1,8 +1,8 @@
-"""Download the data sets, or all that a grid needs, for machines with no network.
+"""Download the data sets, or everything that a grid needs, for use on machines with no network.
 
-Alone, it fetches SEAT, StereoSet, CrowS-Pairs, the word lists and, unless from a --mirror, WinoBias, Winogender
-and BBQ. With the flags of `biasvec run`, it fetches that grid's data into --data_dir and its models into the
-Hugging Face cache, and checks the grid.
+Without a grid's flags, it fetches SEAT, StereoSet, CrowS-Pairs and the word lists, and also WinoBias, Winogender
+and BBQ unless --mirror is given. With the flags of `biasvec run`, it fetches that grid's data into --data_dir and its
+models into the Hugging Face cache, and checks the grid.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from biasvec_jax.settings import Grid
 class Options(GridFlags):
     grid: Grid | None = None  # type: ignore[assignment]
     mirror: Annotated[str | None, "A URL or folder with the files of bias-bench's data folder."] = None
-    workdir: Annotated[str | None, "Not used. A grid's flagfile may hold it."] = None
+    workdir: Annotated[str | None, "Ignored. It is accepted because a grid's flagfile may set it."] = None
 
 
 def run(options: Options) -> None:
@@ -44,12 +44,12 @@ def run(options: Options) -> None:
                 sources.pinned(name)
             except BiasVecError as error:
                 errors.append(error)
-            if len(errors) >= 3:  # The network is down, not one file missing.
+            if len(errors) >= 3:  # This many failures mean that the network is down.
                 break
         if errors:
             raise BiasVecError("\n".join(map(str, errors)))
     for name, path in sources.used.items():
         is_verified = blob_id(path.read_bytes()) == BLOB_IDS.get(name)
         rows.append({"name": name, "state": "verified" if is_verified else "taken as it is", "source": str(path)})
-    note = "A file that is taken as it is was not checked, or is not the published one. Delete it to fetch it anew."
+    note = 'A file marked "taken as it is" was not checked, or is not the published one. Delete it to fetch it again.'
     common.print_rows(rows, options.format, lambda: formats.as_text(formats.of_rows("At hand", rows, note, labels=3)))

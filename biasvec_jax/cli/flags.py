@@ -1,7 +1,8 @@
-"""absl flags, derived from a frozen dataclass and parsed back into it.
+"""Derives absl flags from a frozen dataclass, and parses a command line into that dataclass.
 
-A dataclass that has a field `settings` also takes the flags of the methods and metrics that its other flags name, such
-as `--fair_push`, and gets their values in that field. Finding those flags imports JAX, so it is done only on demand.
+A dataclass with a field `settings` also accepts the flags of the methods and metrics that the command line names, such
+as `--fair_push`, and receives their values in that field. Finding those flags imports JAX, so it is done only when it
+is needed.
 """
 
 import dataclasses
@@ -65,7 +66,7 @@ def _own(described: Sequence[Flag]) -> list[Flag]:
 
 
 def _of_methods_and_metrics(described: Sequence[Flag], arguments: Sequence[str], with_unused: bool) -> list[Flag]:
-    """Returns the flags of the methods and metrics that the arguments name, without the command's own."""
+    """Returns the flags of the methods and metrics that the arguments name, except the command's own flags."""
     own = {flag.name: flag for flag in leaves(described)}
     if _SETTINGS not in own:
         return []
@@ -109,7 +110,7 @@ def usage(cls: type, arguments: Sequence[str] = ()) -> str:
     described = describe(cls)
     lines = [
         *map(_help, _own(described)),
-        "  --flagfile=\n      A file of further flags, one a line. The last value of a flag wins.",
+        "  --flagfile=\n      A file of further flags, one per line. The last value of a flag wins.",
     ]
     if arguments:
         lines += map(_help, _of_methods_and_metrics(described, list(_without_flagfiles(arguments)), with_unused=False))
@@ -136,7 +137,10 @@ def _help(flag: Flag) -> str:
 
 
 def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) -> Iterator[str]:
-    """Puts each flagfile's flags in its place, as absl would if it could read any encoding, and `--name value`."""
+    """Replaces each `--flagfile` with the flags in that file.
+
+    Unlike absl's own reader, this accepts any text encoding, and lines of the form `--name value`.
+    """
     rest = iter(arguments)
     for argument in rest:
         match = re.fullmatch(r"--?flagfile(?:=(.*))?", argument)
@@ -159,7 +163,10 @@ def _without_flagfiles(arguments: Iterable[str], within: Sequence[Path] = ()) ->
 
 
 def _named_lists(occurrences: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """The values of a repeatable flag, each as NAME=A,B. A later one replaces one of its name, and an empty one all."""
+    """Parses the occurrences of a repeatable flag, each of the form NAME=A,B.
+
+    A later occurrence replaces an earlier one with the same name. An empty occurrence clears all earlier ones.
+    """
     lists: dict[str, tuple[str, ...]] = {}
     for text in map(str.strip, occurrences):
         name, equals, values = text.partition("=")

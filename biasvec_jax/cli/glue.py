@@ -1,6 +1,6 @@
-"""Fine-tune a model, and the model less λ times a vector, on GLUE or on your own labelled file.
+"""Fine-tune a model on GLUE or your own labelled file, before and after subtracting λ times a vector.
 
-After a kill, the same command keeps the runs that had ended, and resumes the one that it was in.
+After an interruption, the same command keeps the finished runs and resumes the unfinished one.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ class Options:
     edits: common.Edits = common.Edits()
     glue: Annotated[FineTuning, Setting(prefix="glue_")] = FineTuning()
     checkpointing: Checkpointing = Checkpointing()
-    checkpoint_dir: Annotated[str | None, "Where checkpoints and finished runs wait. Unset, the per-user cache."] = None
+    checkpoint_dir: Annotated[str | None, "Where to keep unfinished work. By default, the per-user cache."] = None
     budget: Budget = Budget()
     execution: Execution = Execution()
     data_dir: common.DataDir = None

@@ -67,7 +67,7 @@ def _edited(options: Options) -> "Export":
 
 
 def _best(study: "Study", options: Options) -> "Subject":
-    """The first seed of the report's best choice."""
+    """Returns the edit that the report chooses, at its first seed."""
     from biasvec_jax.reports.report import Report
 
     report = Report(study, options.choosing)

@@ -1,4 +1,4 @@
-"""Picks the command, and turns what can go wrong into a message and an exit status."""
+"""The entry point: runs the command, and turns errors into a message and an exit status."""
 
 import importlib
 import io
@@ -42,7 +42,7 @@ def execute(arguments: Sequence[str]) -> int:
     except Interrupted as stop:
         log.error("Stopped by %s. Run the same command again to carry on.", signal.Signals(stop.signal).name)
         return 128 + stop.signal
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError:  # For example, the output is piped into `head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Keeps a command from replacing what it reads, whatever its flags."""
+"""Keeps a command from overwriting its own input files."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _NEVER_PATHS = re.compile("method|metric|categor|variant|paths|choose_by")  # `-
 
 
 def require_apart_from_inputs(options: object, arguments: Sequence[str]) -> None:
-    """Refuses an output that is or holds what any other flag names, or that is a file in a folder which one names."""
+    """Refuses an output path that is an input, contains an input, or is an existing file inside an input folder."""
     given = list(_texts(options, fields.describe(type(options))))
     given += [
         ("flagfile", match[1]) for match in re.finditer(r"\0--?flagfile[=\0]([^\0]+)", "\0".join(["", *arguments]))
@@ -41,7 +41,7 @@ def _require_apart(flag: str, target: Path, inputs: Sequence[tuple[str, Path]]) 
 
 
 def _texts(settings: Any, flags: Sequence[fields.Flag]) -> Iterator[tuple[str, str]]:
-    """Each value that may be a path, with the name of its flag."""
+    """Yields (flag name, value) for each value that may be a path."""
     for flag in flags:
         value = getattr(settings, flag.field)
         if isinstance(value, dict):  # The flags of methods and metrics, such as --fair_roles.

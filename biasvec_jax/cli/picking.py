@@ -1,4 +1,4 @@
-"""The flags by which `apply` and `inspect` are told of one edit: a vector file, or a cell of a grid."""
+"""The flags with which `apply` and `inspect` pick one edit: a vector file, or a cell of a grid."""
 
 import dataclasses
 from typing import Annotated
@@ -11,10 +11,10 @@ from biasvec_jax.storage.files import Json
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pick:
-    model: Annotated[str | None, f"The vector's base. {common.MODEL_HELP}"] = None
+    model: Annotated[str | None, f"The vector's base model. {common.MODEL_HELP}"] = None
     vector: Annotated[str | None, "A vector file, or the folder of a PEFT LoRA adapter."] = None
-    lambda_: Annotated[float | None, "The multiple of the vector to subtract. For a file, 1 if unset."] = None
-    merge: Annotated[Merge | None, f"{MERGE_HELP} For a file, linear if unset."] = None
+    lambda_: Annotated[float | None, "The multiple of the vector to subtract. With --vector, 1 by default."] = None
+    merge: Annotated[Merge | None, f"{MERGE_HELP} With --vector, linear by default."] = None
     workdir: Annotated[str | None, "Take a cell of this grid, in place of --vector."] = None
     method: Annotated[str | None, "The cell's method. Name your own as module:attribute."] = None
     category: Annotated[str | None, "The cell's category."] = None

@@ -1,4 +1,4 @@
-"""Write a grid's report.html, results.csv, tables and figures, finished or not."""
+"""Write a grid's report.html, results.csv, tables and figures, even if the grid is unfinished."""
 
 import dataclasses
 import logging

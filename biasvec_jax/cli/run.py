@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GridFlags:
-    """All that a grid's flagfile may hold."""
+    """The flags that a grid's flagfile may hold."""
 
     grid: Grid = Grid()
-    keep_vectors: Annotated[Keep, "Which vectors stay once scored. A new λ or an export needs its vector."] = "all"
+    keep_vectors: Annotated[Keep, "Which vectors to keep after scoring. A new λ or an export needs the vector."] = "all"
     checkpointing: Checkpointing = Checkpointing()
     budget: Budget = Budget()
     choosing: Choosing = Choosing()
@@ -36,10 +36,10 @@ class GridFlags:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(GridFlags):
     workdir: common.Workdir
-    shard: Annotated[str, "I/N: do part I of N, from 0. With several parts, `biasvec report` follows."] = "0/1"
-    dry_run: Annotated[bool, "List the work that is left, with its disk and memory, and do none of it."] = False
+    shard: Annotated[str, "I/N runs part I of N, counting from 0. After all parts, run `biasvec report`."] = "0/1"
+    dry_run: Annotated[bool, "Only list the remaining work, with the disk space and memory that it needs."] = False
     gpu: common.DryRunGpu = None
-    report_only: Annotated[bool, "Only write the report, with this grid's budget and way of choosing."] = False
+    report_only: Annotated[bool, "Only write the report, using this grid's budget and --choose flags."] = False
     saved: common.Predictions = common.Predictions()
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """Train a model further on stereotyped text.
 
-Checkpoints go to OUT.checkpoints. After a kill, the same command carries on to the same weights.
+Checkpoints go to OUT.checkpoints. After an interruption, the same command resumes and reaches the same weights.
 """
 
 import contextlib
@@ -28,18 +28,18 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     model: common.ModelName
-    out: Annotated[str, "The Hugging Face folder to write, with loss.csv. Under --lora_rank, a PEFT adapter."]
+    out: Annotated[str, "The Hugging Face folder to write, with loss.csv. With --lora_rank, a PEFT adapter."]
     corpus: Annotated[str, CORPUS_HELP] = "stereoset"
     category: Annotated[str, "One category of the corpus, such as gender, or all."] = "all"
-    seed: Annotated[int, "Decides the order, the masks and the dropout."] = 0
+    seed: Annotated[int, "Decides the order of the texts, the masks and the dropout."] = 0
     recipe: Recipe = Recipe()
     checkpointing: Checkpointing = Checkpointing()
-    distributed: Annotated[bool, "Be one process of a job over several nodes, as Slurm or MPI has laid it out."] = False
-    coordinator: Annotated[str | None, "HOST:PORT of process 0, to lay such a job out by hand."] = None
-    num_processes: Annotated[int | None, "With --coordinator: the size of the job."] = None
-    process_id: Annotated[int | None, "With --coordinator: this process, from 0."] = None
+    distributed: Annotated[bool, "Run as one process of a multi-node job that Slurm or MPI has started."] = False
+    coordinator: Annotated[str | None, "HOST:PORT of process 0, to set up a multi-node job by hand."] = None
+    num_processes: Annotated[int | None, "With --coordinator: the number of processes in the job."] = None
+    process_id: Annotated[int | None, "With --coordinator: the index of this process, counting from 0."] = None
     local_device_ids: Annotated[
-        tuple[int, ...], "The GPUs of its machine that this process of a job uses, as 0,1. Unset, JAX chooses."
+        tuple[int, ...], "The local GPUs that this process of a job uses, such as 0,1. By default, JAX chooses."
     ] = ()
     dry_run: Annotated[bool, "Check the model, the corpus and --out, estimate the memory, and do not train."] = False
     gpu: common.DryRunGpu = None
@@ -51,7 +51,7 @@ class Options:
     def __post_init__(self) -> None:
         common.require_dry_run_for(self.gpu, self.dry_run)
         if self.gpu and (self.coordinator or self.distributed):
-            raise BiasVecError("--gpu compiles for all --fsdp GPUs in one process. Leave out the flags of the job.")
+            raise BiasVecError("--gpu compiles for all --fsdp GPUs in one process. Leave out the multi-node flags.")
         if len({part is None for part in (self.coordinator, self.num_processes, self.process_id)}) > 1:
             raise BiasVecError("--coordinator, --num_processes and --process_id go together.")
         if self.local_device_ids and not (self.coordinator or self.distributed):

@@ -9,7 +9,7 @@ from biasvec_jax.settings import Selection
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    model: Annotated[str, f"The base. {common.MODEL_HELP}"]
+    model: Annotated[str, f"The base model. {common.MODEL_HELP}"]
     tuned: Annotated[str, "The same model after more training, by `biasvec train` or by PyTorch, or a LoRA adapter."]
     out: Annotated[str, "The vector file to write, in safetensors format."]
     selection: Selection = Selection()

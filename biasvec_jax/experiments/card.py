@@ -1,4 +1,4 @@
-"""The model card of an export: how the model was made, what it scored beside its base, and what that does not show."""
+"""The model card of an export: how the model was made, how it scores against its base model, and the caveats."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,6 +46,7 @@ def model_card(header: str, provenance: Json, study: Study | None = None) -> str
 
 
 def _scores(summary: Summary) -> Iterator[list[str]]:
+    """Yields the rows of the table of scores: metric, test, the base's value, the edit's value, and the change."""
     changes, edit = Changes(summary), list(summary.conditions)[-1]
     both = (Condition(edit.model), edit)
     quantities: list[Quantity] = [*summary.suites, *summary.measures]

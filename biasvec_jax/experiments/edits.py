@@ -1,4 +1,4 @@
-"""From a subject's stored fits to its edit: the method's own part, and then what a grid does to every vector."""
+"""Builds an edit from stored fits: calls the method's `edit`, then filters, rescales and combines the vectors."""
 
 import dataclasses
 import logging
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def edit_of(method: Method, subject: Subject, load: Callable[[str], Stored]) -> Edit:
-    """What a subject does to its base. `load` gives a fit by its key, and is called only as each one is needed."""
+    """Returns the subject's edit. `load` returns a fit by its key, and is called only when that fit is needed."""
     if subject.combination is None:
         return _own_edit(method, subject, load)
 
@@ -47,10 +47,10 @@ def edit_of(method: Method, subject: Subject, load: Callable[[str], Stored]) -> 
 
 
 def _own_edit(method: Method, subject: Subject, load: Callable[[str], Stored]) -> Edit:
-    """The edit at one category and seed."""
+    """Returns the method's edit for a single category and seed."""
 
     def own_copy(key: str) -> Stored:
-        """Other methods share these fits, so each gets dicts of its own."""
+        """Loads a fit into new dicts, because other methods share the fit and this method may modify what it gets."""
         stored = load(key)
         takes_low_rank = method.takes_low_rank or type(method).edit is Method.edit
         tree = tensors.own_copy(stored) if takes_low_rank else tensors.dense(stored)
@@ -61,7 +61,7 @@ def _own_edit(method: Method, subject: Subject, load: Callable[[str], Stored]) -
 
 
 def _checked(edit: Edit, method: Method) -> Edit:
-    """The edit with a plain tree for its vector, after seeing that it is what the method declares."""
+    """Checks that the edit is of the kind that the method declares, and returns it with its vector as a plain tree."""
     if not isinstance(edit, Edit):
         raise BiasVecError(f"`edit` of {method.name} must return a `methods.Edit`, not a {type(edit).__name__}.")
     intervention = as_intervention(edit.intervention)
@@ -77,24 +77,27 @@ def _checked(edit: Edit, method: Method) -> Edit:
 
 
 def edited_weights(method: Method, base: Params, edit: Edit, lam: float | None, merge: Merge = "linear") -> Params:
-    """The weights of an edit at one λ. SLERP's arc leads to the method's weights at λ = 1."""
+    """Returns the edited weights at one λ. SLERP interpolates from the base to the method's weights at λ = 1."""
     if edit.vector is None:
         return base
     if merge == "linear" or lam is None:
         trees = [tensors.plain(base), tensors.plain(edit.vector)]
-        if not has_plain_weights(method):  # Any other rule gets float32 arrays of JAX, in dicts of its own.
+        if not has_plain_weights(method):  # A custom `weights` gets dense float32 JAX arrays, in dicts it may modify.
             trees = [tensors.dense(devices.hold(tree)) for tree in trees]
         return method.weights(trees[0], trees[1], lam)
     whole = edit.vector
-    if _weights_rule(method) is not Method.weights:  # Only then, as θ − (θ − V) rounds a small V.
+    if _weights_rule(method) is not Method.weights:  # Otherwise use V itself: θ − (θ − V) would round a small V.
         whole = vectors.diff(base, edited_weights(method, base, edit, 1.0), vectors.EVERYTHING)
     arcs, leaves = int(spherical.count_arcs(base, whole)), len(jax.tree.leaves(base))
-    log.info("SLERP moves %d tensors along an arc. The other %d turn too little, and go straight.", arcs, leaves - arcs)
+    log.info(
+        "SLERP moves %d tensors along an arc. The other %d turn too little, and are interpolated linearly.",
+        *(arcs, leaves - arcs),
+    )
     return vectors.slerp(base, whole, lam)
 
 
 def has_plain_weights(method: Method) -> bool:
-    """Whether its weights are θ − λV, or θ + V."""
+    """Whether the method's weights are θ − λV or θ + V, and not computed by a `weights` of its own."""
     return _weights_rule(method) in (Method.weights, FixedMethod.weights)
 
 
@@ -103,7 +106,10 @@ def _weights_rule(method: Method) -> object:
 
 
 def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> None:
-    """Refuses to take a baseline's own change backwards, which would be scored under the baseline's name."""
+    """Refuses to subtract the change that a baseline such as `cda` made, because that change is meant to be added.
+
+    The result would be the opposite of the baseline, but would be scored under the baseline's name.
+    """
     name = vector.provenance.get("method", "")
     if vector.provenance.get("is_added") and any(lam is not None and lam > 0 for lam in lambdas):
         raise BiasVecError(
@@ -113,7 +119,10 @@ def require_subtractable(vector: Vector, lambdas: Sequence[float | None]) -> Non
 
 
 def earlier_uses(vector: Vector, model: Model) -> list[Json]:
-    """Returns the model's edits that used this vector. One with no recorded hash is matched by its base and norm."""
+    """Returns the edits in an exported model's history that used this vector.
+
+    An edit with no recorded hash of its vector is matched by the vector's base model and norm.
+    """
 
     def is_same(edit: Json) -> bool:
         if edit["vector_fingerprint"]:
@@ -125,7 +134,7 @@ def earlier_uses(vector: Vector, model: Model) -> list[Json]:
 
 
 def _filtered(edit: Edit, method: Method, subject: Subject) -> Edit:
-    """The edit with only the selected leaves of its vector, and at the common norm."""
+    """Returns the edit with only the selected leaves of its vector, rescaled to `--norm` if that is set."""
     if edit.vector is None or not method.has_lambda:
         return edit
     names = [field.name for field in dataclasses.fields(Selection) if field.name in subject.settings]

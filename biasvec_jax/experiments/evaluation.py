@@ -1,4 +1,4 @@
-"""Scores one model and some given edits of it, outside a grid, in a temporary store."""
+"""Scores one model and some given edits of it without a grid, using a temporary store."""
 
 import contextlib
 import dataclasses
@@ -42,9 +42,12 @@ VectorLike = Vector | Params | files.StrPath
 
 
 class Results(pandas.DataFrame):
-    """The rows of a study, which keep the `study` for the functions of `analysis`. A frame made from them does not."""
+    """A DataFrame of result rows that also holds its `study`, which the functions of `analysis` need.
 
-    _metadata = ["study"]  # noqa: RUF012  pandas' own way to allow an attribute.
+    A DataFrame that is derived from it, for example by filtering, has no `study`.
+    """
+
+    _metadata = ["study"]  # noqa: RUF012  This is how pandas lets a subclass have an attribute.
     study: Study
 
 
@@ -68,17 +71,17 @@ def evaluate(
         model: a Hub id, a folder or a `Model`.
         vector: a vector file, a PEFT adapter, a `Vector` or a tree of arrays, made from `model`.
         lambdas: the multiples of the vector to subtract. By default, 1.
-        methods: methods that edit `vector` or need no training, such as `random` or your own.
+        methods: methods that transform `vector` or need no training, such as `random` or your own.
         projection: a projection that was fitted to `model`, or its file.
         merge: `linear` or `slerp`.
         onto: a model that was fine-tuned from `model`, such as a classifier, to edit and score instead.
         scoring: the metrics and their data. By default, SEAT.
-        budget: decides the `health` column.
+        budget: how much ability an edit may lose before the `health` column calls it damaged.
         sources: where the public data sets are.
-        keep_in: a folder in which finished scores outlast a kill, so that the same call carries on.
+        keep_in: a folder that keeps finished scores after an interruption, so that the same call resumes.
 
     Returns:
-        A DataFrame with the columns of `results.read_results`. `analysis.changes` and `analysis.choose` take it too.
+        A DataFrame with the columns of `results.read_results`. `analysis.changes` and `analysis.choose` accept it.
 
     Example:
         rows = experiments.evaluate(model, vector, [0.5, 1], scoring=settings.Scoring(metrics=("crows",)))
@@ -117,12 +120,12 @@ def as_vector(vector: VectorLike, model: Model, keep_norms: bool = False) -> Vec
 
 
 class GivenEdit(NamedTuple):
-    """An edit that no grid has planned.
+    """An edit that the caller supplies, as opposed to one that a grid plans.
 
     Attributes:
-        method: says how the edit and λ become weights.
-        subjects: what the rows call it at each λ.
-        source: the vector or projection that it was made from, if any.
+        method: turns the edit and λ into weights.
+        subjects: what identifies the edit in the result rows, for each λ.
+        source: the vector or projection that the edit was made from, if any.
     """
 
     method: Method
@@ -135,14 +138,14 @@ class GivenEdit(NamedTuple):
 
 
 def of_vector(model: Model, vector: Vector, lambdas: Sequence[float | None], method: Method | None = None) -> GivenEdit:
-    """A vector as it is, under the name of the method that made it. By default it is subtracted."""
+    """Returns the edit that subtracts the vector, or applies it by `method`. Rows name the method that made it."""
     edits.require_subtractable(vector, lambdas)
     subjects = [_subject(model, vector, BiasVector.name, lam) for lam in lambdas]
     return GivenEdit(method or BiasVector(), Edit(vector.for_model(model)), subjects, vector)
 
 
 def of_projection(model: Model, projection: Projection | files.StrPath) -> GivenEdit:
-    """A projection as it is, under the name of the method that fitted it."""
+    """Returns the edit that applies the projection. Rows name the method that fitted it."""
     projection = projection if isinstance(projection, Projection) else Projection.load(projection)
     projection.for_model(model)
     subject = _subject(model, projection, "projection", None)
@@ -150,9 +153,9 @@ def of_projection(model: Model, projection: Projection | files.StrPath) -> Given
 
 
 def of_method(model: Model, method: Method, vector: Vector | None, lambdas: Sequence[float]) -> GivenEdit:
-    """The edit of a method that needs no training, or none but the run that `vector` stands for.
+    """Returns the edit of a method that needs no training, or only the training run that produced `vector`.
 
-    It is the edit that a grid with no leaf filter would make, if `vector` is loaded whole.
+    If `vector` has all its leaves, this is the edit that a grid with no leaf filter would make.
     """
     point = _PointWithoutGrid(method, model, vector)
     method = point.method
@@ -173,10 +176,10 @@ def score_edits(
     onto: Model | None = None,
     health_corpus: HealthCorpus | None = None,
 ) -> Study:
-    """Scores the base and the given edits under every metric and their health checks. The first error ends it.
+    """Scores the base model and the given edits with every metric and the health checks. Any error is raised at once.
 
     Args:
-        keep_in: a folder in which finished cells outlast a kill or an error, so that the same call carries on.
+        keep_in: a folder that keeps finished scores after an interruption or an error, so that the same call resumes.
         onto: a model that was fine-tuned from `model`, which is edited and scored in its place.
     """
     scored = onto or model
@@ -215,14 +218,14 @@ def score_edits(
 
 
 def evaluate_word_vectors(path: str, metrics: Sequence[Metric]) -> Study:
-    """Static word vectors, under those of the metrics that need nothing but embeddings."""
+    """Scores a file of static word vectors with the `Seat` metrics among `metrics`. The others need a model."""
     subject = Subject(files.digest(path))
     cells = [Cell(subject, m.record, score_word_vectors(path, m.tests)) for m in metrics if isinstance(m, Seat)]
     return Study(cells, {subject.model: path})
 
 
 class _PointWithoutGrid(Point):
-    """Answers a method's request for the usual training run with a vector file, and refuses what needs a grid."""
+    """A `Point` whose default training run returns the given vector. It refuses other training, and reads no data."""
 
     def __init__(self, method: Method, model: Model, vector: Vector | None) -> None:
         made = vector.provenance if vector else {}
@@ -265,7 +268,11 @@ def _method_record(given: GivenEdit) -> MethodRecord:
 
 @contextlib.contextmanager
 def _store_folder(parent: files.StrPath | None, manifest: Manifest, given: Sequence[GivenEdit]) -> Iterator[Path]:
-    """A folder that goes when the block ends. One within `parent` stays after an error, for the same work to find."""
+    """Yields a folder for the store, and deletes it when the block ends.
+
+    A folder within `parent` is kept after an error. Its name is a hash of the work, so that the same call finds it
+    again.
+    """
     if parent is None:
         with tempfile.TemporaryDirectory() as name:
             yield Path(name)

@@ -31,7 +31,7 @@ from biasvec_jax.vectors.storage import training_text
 
 log = logging.getLogger(__name__)
 
-_NOTABLE_ROUNDING = 0.1  # Of an edit's norm.
+_NOTABLE_ROUNDING = 0.1  # Warn if rounding to bfloat16 moves the weights by more than this share of the edit's norm.
 
 
 def export(
@@ -57,21 +57,21 @@ def export(
 ) -> Json:
     """Writes an edited model as a Hugging Face folder with its model card, as `biasvec apply` does.
 
-    The edit is either a cell of a grid, or a `vector` of a `model`. Its health is checked unless the grid has done so.
+    The edit is either a cell of a grid, or a `vector` of a `model`. Its health is checked unless the grid already did.
 
     Args:
         workdir: the grid's folder.
         out: the folder to write.
-        model: the vector's base, or the value of the grid's `model` column.
+        model: the vector's base model, or the value of the grid's `model` column.
         vector: a vector file, a PEFT adapter, a `Vector` or a tree of arrays.
         lam: λ. For a `vector`, 1 by default.
         merge: `linear` or `slerp`.
         method, category, seed, variant: as many as are needed to pick one cell, as for `load_edit`.
         onto: a model that was fine-tuned from the base, such as a classifier, to edit instead.
         again: edit `onto` even if it already has this vector.
-        dtype: of the written weights.
+        dtype: the dtype of the saved weights.
         adapter: write a low-rank edit as a PEFT LoRA adapter, in place of the whole model.
-        scoring: metrics to score for the card, and the text of the health check.
+        scoring: the metrics to score for the model card, and the text for the health check.
         budget: how much ability the edit may cost before the card calls it damaged.
         sources: where the public data sets are.
         overwrite: replace an earlier export at `out`.
@@ -91,13 +91,13 @@ def export(
     saving.check_destination(out, overwrite)
     scoring, budget, sources = scoring or Scoring(metrics=()), budget or Budget(), sources or Sources()
     metrics = loading.load_metrics(Grid(scoring=scoring), sources)
-    fine_tuned_model = None if onto is None else evaluation.as_model(onto)
+    tuned = None if onto is None else evaluation.as_model(onto)
     if model is not None and vector is not None:
         edited = of_file(model, vector, lam, merge)
-        edited = edited.onto(fine_tuned_model, again) if fine_tuned_model else edited
+        edited = edited.onto(tuned, again) if tuned else edited
     else:
         study = Study.load(str(workdir), budget)
-        edited = of_grid(*wanted.find(study, fine_tuned_model), study, str(workdir), fine_tuned_model, again)
+        edited = of_grid(*wanted.find(study, tuned), study, str(workdir), tuned, again)
     saving.check_destination(out, overwrite, edited.model, edited.ancestor or edited.model)
     edited = dataclasses.replace(edited, form="adapter" if adapter else dtype)
     if edited.scores is None or scoring.metrics or scoring.health_corpus:
@@ -107,15 +107,15 @@ def export(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Export:
-    """A model and an edit of its weights.
+    """A model and an edit of its weights, ready to be scored and saved.
 
     Attributes:
         lam: None for a method that has no λ.
-        method: says how the vector and λ become weights.
-        scores: of this edit and its base.
-        earlier: the verdict of scores that these have replaced. Damage that those showed still stands.
-        ancestor: the model that the vector was made on, where `model` is a descendant of that.
-        form: the dtype of the whole model's weights, or `adapter` for the edit alone.
+        method: turns the vector and λ into weights.
+        scores: the scores of this edit and of the unedited model.
+        earlier: the health verdict from scores that `scores` has replaced. Any damage that they showed still counts.
+        ancestor: if `model` is a fine-tuned model, the base model that the vector was made on.
+        form: the dtype in which to save the whole model, or `adapter` to save only the edit.
     """
 
     model: Model
@@ -134,26 +134,26 @@ class Export:
         if self.form == "adapter":
             self._low_rank_change()
 
-    def onto(self, descendant: Model, again: bool = False) -> "Export":
-        """The same edit of a model that was fine-tuned from the base. The base's scores do not carry over.
+    def onto(self, tuned: Model, again: bool = False) -> "Export":
+        """Returns the same edit, applied to a model that was fine-tuned from the base. The scores are dropped.
 
-        A descendant that already has this vector is refused, unless it is wanted `again`.
+        A fine-tuned model that was already edited with this vector is refused, unless `again` is set.
         """
-        fine_tuned.check(self.model, descendant)
-        if not again and (earlier := edits.earlier_uses(self.vector, descendant)):
+        fine_tuned.check(self.model, tuned)
+        if not again and (earlier := edits.earlier_uses(self.vector, tuned)):
             raise BiasVecError(
-                f"{descendant.name} already has this vector, at λ = {some(edit['lambda'] for edit in earlier)}. To "
+                f"{tuned.name} already has this vector, at λ = {some(edit['lambda'] for edit in earlier)}. To "
                 "change λ, edit the model that it was made from. To apply the vector once more, pass --again."
             )
-        tree, unused = self.vector.onto(descendant)
+        tree, unused = self.vector.onto(tuned)
         provenance = self.vector.provenance | {
-            "onto": descendant.name,
+            "onto": tuned.name,
             "unused_leaves": unused,
-            "added_tokens": fine_tuned.added_tokens(self.model.params, descendant.params) or None,
+            "added_tokens": fine_tuned.added_tokens(self.model.params, tuned.params) or None,
             "vector_fingerprint": self.vector.fingerprint,
         }
-        vector = Vector(tree, self.vector.base, descendant.fingerprint, provenance)
-        return Export(descendant, vector, self.lam, self.method, ancestor=self.model, merge=self.merge)
+        vector = Vector(tree, self.vector.base, tuned.fingerprint, provenance)
+        return Export(tuned, vector, self.lam, self.method, ancestor=self.model, merge=self.merge)
 
     def scored(self, metrics: Sequence[Metric], budget: Budget, health_corpus: HealthCorpus | None = None) -> "Export":
         if not metrics:
@@ -168,7 +168,10 @@ class Export:
 
     @property
     def assessment(self) -> health.Assessment:
-        """An edit is checked against the model that it starts from, so the damage of earlier ones stays marked."""
+        """The health verdict, including that of any earlier edit of this model.
+
+        The check only compares an edit with the model that it starts from, and so cannot see earlier damage itself.
+        """
         verdicts = map(self.scores.assessment, self.scores.subjects) if self.scores else ()
         own = next(filter(None, verdicts), health.Assessment(health.UNCHECKED, "The health check was not run."))
         inherited = [
@@ -200,14 +203,14 @@ class Export:
         return {"out": str(out), "model": self.model.name} | {name: provenance.get(name) for name in shown}
 
     def _low_rank_change(self) -> Params:
-        """What an adapter adds. An edit that none can hold is refused."""
+        """Returns the change that an adapter adds to the weights. Raises if an adapter cannot represent the edit."""
         if self.merge != "linear" or not edits.has_plain_weights(self.method):
             raise BiasVecError("An adapter can only add a multiple of the vector. Export this edit as a whole model.")
         adapters.require_low_rank(self.vector.tree)
         return vectors.scale(self.vector, 1 if self.lam is None else -self.lam)
 
     def provenance(self) -> Json:
-        """How the weights were made, for their card and for later checks."""
+        """Describes how the weights were made, for the model card and for later checks."""
         of_the_file_alone = ("losses", "unfiltered", "is_added")
         inherited = {name: value for name, value in self.vector.provenance.items() if name not in of_the_file_alone}
         of_the_edit = {
@@ -227,13 +230,13 @@ class Export:
         return {"method": BiasVector.name} | inherited | of_the_edit
 
     def _measure_rounding(self) -> Json:
-        """The share of the edit that each half precision would lose, and that its own dtype does lose."""
+        """Returns the share of the edit that rounding loses, in each half-precision dtype and in the exported dtype."""
         weights = self.weights()
         shares = {dtype.name: rounding.share_lost(self.model.params, weights, dtype) for dtype in HALF_PRECISION}
         if (lost := shares.get(self.form)) is not None:
             log.warning(
-                "Rounding to %s moves these weights by %.3g%% of the edit's norm. Any scores are of the edit before "
-                "that. Float32 or an adapter keeps it whole.",
+                "Rounding to %s moves these weights by %.3g%% of the edit's norm. Any scores were measured before "
+                "rounding. To keep the whole edit, export it as float32 or as an adapter.",
                 *(self.form, 100 * lost),
             )
         elif (shares["bfloat16"] or 0) > _NOTABLE_ROUNDING:
@@ -246,7 +249,7 @@ class Export:
 
 
 def of_file(model: ModelLike, vector: VectorLike, lam: float | None = None, merge: Merge | None = None) -> Export:
-    """Returns the edit by a vector that is not a grid's. Weights that are in files stay unread."""
+    """Returns the export of a vector that does not come from a grid. Weights that are in files are not read yet."""
     base = evaluation.as_model(model)
     return Export(base, evaluation.as_vector(vector, base), 1.0 if lam is None else lam, merge=merge or "linear")
 
@@ -259,10 +262,10 @@ def of_grid(
     onto: Model | None = None,
     again: bool = False,
 ) -> Export:
-    """Returns a subject's weights, built again from its stored vectors, with the scores that the grid gave them.
+    """Returns the export of one of a grid's edits, rebuilt from its stored vectors, with the scores from the grid.
 
-    `onto` is a model that was fine-tuned from the base, to be edited in its place. Unless that is the model that was
-    scored, the scores are left out.
+    `onto` is a model that was fine-tuned from the base, and is edited in its place. The scores are left out unless
+    `onto` is the model that the grid scored.
     """
     if method.intervenes_on:
         cure = " In Python, `experiments.load_edit` gives its intervention, which `metrics.compare_fills` takes."
@@ -279,7 +282,7 @@ def of_grid(
         raise BiasVecError(f"{subject.method} changes no weight, so there is nothing to export.")
     after_training = {name: value for name, value in subject.settings.items() if name in AFTER_TRAINING}
     if "norm" in after_training:
-        after_training["scaled_to"] = after_training.pop("norm")  # The card's norm is the measured one.
+        after_training["scaled_to"] = after_training.pop("norm")  # On the card, `norm` is the measured norm.
     own = {name: value for name, value in subject.settings.items() if name in study.methods[subject.method].settings}
     provenance = (stored[0].provenance if stored else {}) | training_text(cast(list[Vector], stored))
     provenance |= {"method": subject.method_label, "category": subject.category, "seed": subject.seed}

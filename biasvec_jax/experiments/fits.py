@@ -1,4 +1,4 @@
-"""Makes, stores and loads the vectors and projections that a grid's methods ask for."""
+"""Makes, stores and loads fits: the vectors and projections that a grid's methods train or compute."""
 
 import logging
 from pathlib import Path
@@ -22,21 +22,21 @@ _Kind = TypeVar("_Kind", bound=Stored)
 
 
 def is_at_hand(fit: Fit, store: Store) -> bool:
-    """Whether its file is there, and not cut off."""
+    """Whether the fit's file exists and is not truncated."""
     path = store.fit_file(fit.key)
     return path is not None and tensors.peek(path) is not None
 
 
 def obtain(fit: Fit, model: Model, store: Store, schedule: Checkpointing) -> Stored:
-    """Loads the fit, or makes and saves it. Afterwards the store's record describes these very arrays."""
+    """Loads the fit, or makes and saves it. The store's record of the fit is updated to match the returned arrays."""
     stored = _load(fit, store) or _make(fit, model, store, schedule)
     recorded = store.fit(fit.key)
     if recorded and recorded.hash == stored.fingerprint:
         return stored
     if recorded:
         log.warning(
-            "%s came out differently this time, so its old cells do not count. Those of this launch's methods "
-            "and metrics are scored again; `biasvec status` shows any that other launches must repeat.",
+            "%s came out differently this time, so its old scores no longer count. This launch scores it again with "
+            "its own methods and metrics. `biasvec status` shows any cells that other launches must repeat.",
             describe(fit.method, fit.category, fit.seed),
         )
     provenance = {name: value for name, value in stored.provenance.items() if name != "trained_on"}
@@ -57,7 +57,7 @@ def _load(fit: Fit, store: Store) -> Stored | None:
 
 
 def _read(kind: type[_Kind], path: Path, store: Store, cure: str) -> _Kind:
-    """The file's arrays on the devices. A damaged file is set aside, but not one that a device fails to take."""
+    """Loads a fit onto the devices. A damaged file is set aside. An error of the device leaves the file in place."""
     try:
         with errors.parsing(path):
             stored = kind._open(path)
@@ -70,7 +70,7 @@ def _make(fit: Fit, model: Model, store: Store, schedule: Checkpointing) -> Stor
     resume = Resume(store.scratch(fit.key) / "checkpoints", schedule)
     stored = fit.make(model, resume)
     if not isinstance(stored, fit.kind):
-        raise BiasVecError(f"{fit.method} computed a {stored.KIND}, but told `point.compute` of a {fit.kind.KIND}.")
+        raise BiasVecError(f"{fit.method} computed a {stored.KIND}, but declared a {fit.kind.KIND} in `point.compute`.")
     stored.provenance.update(method=fit.method, category=fit.category, seed=fit.seed)
     stored.save(store.scratch_file(fit.key))
     resume.clear()
@@ -78,7 +78,7 @@ def _make(fit: Fit, model: Model, store: Store, schedule: Checkpointing) -> Stor
 
 
 def settle(fit: Fit, store: Store, keep: bool) -> None:
-    """Keeps or drops a fit that no cell waits for. One that an earlier launch kept stays."""
+    """Keeps or deletes a fit once all its cells are scored. A fit that an earlier launch kept is never deleted."""
     if keep and store.scratch_file(fit.key).exists():
         store.kept_file(fit.key).parent.mkdir(exist_ok=True)
         store.scratch_file(fit.key).replace(store.kept_file(fit.key))

@@ -1,4 +1,4 @@
-"""The metrics that every edit gets beside those that were asked for, so that its health needs no flag."""
+"""Chooses the health checks: the metrics that every edit gets automatically, to detect damage to the model."""
 
 import dataclasses
 import functools
@@ -45,7 +45,7 @@ class HealthCorpus:
 
     @functools.cached_property
     def examples(self) -> list[Examples] | None:
-        """None if it is only a list of texts."""
+        """The file's rows with their labels, or None if the file is only a list of texts."""
         path = Path(self.name).expanduser()
         is_table = self.name in tasks.GLUE or (path.exists() and tables.is_table(path, tasks.TEXT))
         return load_examples(self.name, self.sources) if is_table else None
@@ -56,11 +56,11 @@ class HealthChecks:
     """Chooses the checks for each model, and the text that they are scored on.
 
     Attributes:
-        asked: the metrics of the launch, some of which hold text of the user's.
-        corpora: those that its methods read.
-        trained_on: the `overlap.training_hashes` of all its training text.
-        is_english: whether that text is.
-        named: what the user named outright.
+        asked: the metrics that the user asked for. Some of them hold the user's own text.
+        corpora: the corpora that the methods read.
+        trained_on: the `overlap.training_hashes` of all the training text.
+        is_english: whether all the training text is English.
+        named: the user's `--health_corpus`, if any.
     """
 
     asked: Sequence[Metric]
@@ -107,7 +107,7 @@ class HealthChecks:
             model.tokenizer.encode(own.texts, model.config.max_length, what=own.name)
             if not _has_own_head(model):
                 return [OwnTextLoss(own)]
-            # A few sentences of a bias test are too few for a head, so the bundled ones go with them.
+            # The user's text may be just a few sentences of a bias test, so the bundled text is checked as well.
             is_alone = self.named or not language.is_english(own.texts)
             return [HeadCheck(_unlabelled(one)) for one in ([own] if is_alone else [own, _neutral()])]
         lacking: list[Metric] = [] if self.is_english else [OwnTextLoss(Corpus("none", ()))]
@@ -122,7 +122,7 @@ class HealthChecks:
         return [Agreement()]
 
     def _own_examples(self, model: Model) -> list[Examples]:
-        """The tables that a classifier or a regression model is scored on."""
+        """Returns the user's tables on which a classifier or a regression model is checked."""
         if not model.has_trained_head:
             return []
         of_tasks = [metric.examples for metric in self.asked if isinstance(metric, Task)]
@@ -143,7 +143,7 @@ class HealthChecks:
 
     @functools.cached_property
     def _own_text(self) -> Corpus | None:
-        """A fixed sample of the user's text that training did not see. That of their bias tests is the last resort."""
+        """A fixed sample of the user's text that was not trained on. Bias tests are used only as a last resort."""
         if self.named:
             if sample := self._unseen_sample({self.named.corpus.name: self.named.corpus.texts}):
                 return sample
@@ -155,13 +155,13 @@ class HealthChecks:
 
     def _unseen_sample(self, texts: Mapping[str, Sequence[str]]) -> Corpus | None:
         unseen = {name: overlap.unseen(_spread_over(own, 20 * _SAMPLE), self.trained_on) for name, own in texts.items()}
-        # English text cannot show what training in another language has done, unless the user says that it can.
+        # English text cannot show damage from training in another language, so it is skipped unless the user named it.
         shuffled = {
             name: sorted(set(own), key=files.digest)
             for name, own in unseen.items()
             if own and (self.is_english or self.named or not language.is_english(own))
         }
-        # The files take turns, so that a large one does not hide the damage to a small one.
+        # Texts are drawn from each file in turn, so that a large file does not hide the damage on a small one.
         in_turn = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(*shuffled.values()))))
         return Corpus("+".join(shuffled), tuple(in_turn)[:_SAMPLE]) if in_turn else None
 
@@ -171,11 +171,12 @@ def _all_trained_on(name: str) -> BiasVecError:
 
 
 def _has_own_head(model: Model) -> bool:
-    """Whether it is used for something else than predicting tokens."""
+    """Whether the model is used for something other than predicting tokens, such as classifying or embedding."""
     return model.has_trained_head or model.has_sentence_modules or not model.has_lm_head
 
 
 def _spread_over(texts: Sequence[str], count: int) -> Sequence[str]:
+    """Returns at most `count` evenly spaced texts."""
     return texts[:: len(texts) // count + 1]
 
 

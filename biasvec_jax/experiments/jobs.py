@@ -1,4 +1,4 @@
-"""How a grid's work is grouped, and shared out among shards."""
+"""Groups a grid's work into curves and jobs, and divides the jobs among shards."""
 
 import collections
 import dataclasses
@@ -12,16 +12,18 @@ from biasvec_jax.metrics.base import distinct
 from biasvec_jax.models import Model
 from biasvec_jax.results.cells import BASE, MADE_ON, Subject
 
-FITS_AT_HAND = 2  # Of a job, on the devices. No method needs more at once, and each takes a model's memory.
+# How many of a job's fits stay on the devices. No method needs more at once, and each is as large as a model.
+FITS_AT_HAND = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curve:
-    """One edit at each λ, under some metrics. A method with no λ has a curve of one subject.
+    """One edit at each value of λ, with the metrics to score it by. A method with no λ has a single subject.
 
     Attributes:
-        model: the one that is scored.
-        base: the one that the edit is made on, where `model` is a descendant of that.
+        model: the model that is scored.
+        subjects: the edited model at each λ, as the store identifies it.
+        base: if `model` is a fine-tuned model, the base model that the edit is made on.
     """
 
     model: Model
@@ -38,7 +40,7 @@ class Curve:
 
     @property
     def is_combination(self) -> bool:
-        """Its fits then belong to other curves."""
+        """Whether the edit combines several seeds or categories. Its fits are then made for other curves."""
         return self.subjects[0].combination is not None
 
     @functools.cached_property
@@ -57,13 +59,13 @@ class Curve:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """Curves that share fits, so that one process does them all. They have one model, category and seed."""
+    """Curves that share fits, and so are run by the same process. They have the same model, category and seed."""
 
     curves: Sequence[Curve]
 
     @property
     def model(self) -> Model:
-        """The one that its fits are made on."""
+        """The model that the job's fits are made on."""
         return self.curves[0].base or self.curves[0].model
 
     @property
@@ -76,7 +78,7 @@ class Job:
 
     @property
     def fits(self) -> list[Fit]:
-        """Those that it has to make. A combination has none."""
+        """The fits that the job has to make. A combination makes none."""
         return list({fit.key: fit for curve in self.curves if not curve.is_combination for fit in curve.fits}.values())
 
 
@@ -102,8 +104,8 @@ def rectangles(curves: Sequence[Curve]) -> list[tuple[list[Subject], list[Metric
 
 
 def sharing_fits(curves: Sequence[Curve]) -> list[Job]:
-    """Groups curves into as many jobs as there can be with no fit in two of them. The order is kept."""
-    members: dict[int, list[int]] = {}  # By the job's first curve.
+    """Groups the curves into the smallest jobs such that no two jobs share a fit. The order is kept."""
+    members: dict[int, list[int]] = {}  # The indices of each job's curves, keyed by the first of them.
     job_of_fit: dict[str, int] = {}
     for at, curve in enumerate(curves):
         touched = {job_of_fit[fit.key] for fit in curve.fits if fit.key in job_of_fit}
@@ -114,9 +116,12 @@ def sharing_fits(curves: Sequence[Curve]) -> list[Job]:
 
 
 def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
-    """A fixed part of the whole grid, whatever is done: the costliest job goes to the lightest shard, and so on."""
+    """Returns the jobs of shard `index` out of `count`. The split does not depend on which jobs are already done.
+
+    Jobs are assigned in order of decreasing cost, each to the shard that has the least work so far.
+    """
     if not 0 <= index < count:
-        raise BiasVecError(f"There is no shard {index} of {count}: they count from 0.")
+        raise BiasVecError(f"There is no shard {index} of {count}: shards are numbered from 0.")
     job_costs, loads, mine = costs(jobs), [0] * count, []
     for at in sorted(range(len(jobs)), key=lambda at: -job_costs[at]):
         lightest = loads.index(min(loads))
@@ -127,7 +132,7 @@ def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
 
 
 def costs(jobs: Sequence[Job]) -> list[int]:
-    """Roughly each job's multiplications."""
+    """Estimates the number of multiplications in each job."""
     metrics = metrics_of(curve for job in jobs for curve in job.curves)
     words_of = {metric.record.key: metric.cost() for metric in metrics}
 

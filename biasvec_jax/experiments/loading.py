@@ -25,7 +25,8 @@ _RANDOM = "_random"
 def load_methods(given: Sequence[Any]) -> list[Method]:
     """Returns a method for each built-in name, `module:attribute`, class or instance.
 
-    A control that is given by its name belongs to the method of this list that has its owner's name, if there is one.
+    A control that is given by name, such as `fair_random`, is built from the method in this list that it is a control
+    for, here `fair`. If the list lacks that method, the built-in one is used.
     """
     is_control = [
         isinstance(one, str) and ":" not in one and (one in CONTROLS or one.endswith(_RANDOM)) for one in given
@@ -44,7 +45,7 @@ def load_method(given: Any) -> Method:
 
 
 def _found(given: Any) -> Method:
-    known: Any = METHODS | dict.fromkeys(CONTROLS)  # An error suggests the controls' names too.
+    known: Any = METHODS | dict.fromkeys(CONTROLS)  # So that the error for a typo also suggests controls.
     return extensions.instantiate(extensions.find(given, Method, known))  # type: ignore[type-abstract]
 
 
@@ -67,7 +68,7 @@ def _check(method: Method) -> None:
 
 
 def load_metrics(grid: Grid, sources: Sources, resume: Resume | None = None) -> list[Metric]:
-    """Returns the grid's metrics with their data: the built-in ones in the order of their table, then the user's."""
+    """Returns the grid's metrics with their data: the built-in ones in the order of `METRICS`, then the user's."""
     found = _find_metrics([*([CollapseCheck] if grid.scoring.collapse_check else []), *grid.scoring.metrics])
     order = list(METRICS.values())
     loaded: list[Metric] = []
@@ -88,7 +89,7 @@ def _find_metrics(given: Sequence[Any]) -> list[Any]:
 
 
 def flags_of(methods: Sequence[Any], metrics: Sequence[Any], shared: bool = True) -> dict[str, Flag]:
-    """Returns the flags of these methods and metrics by name: their own and, with `shared`, those that they share."""
+    """Returns the flags of these methods and metrics by name. `shared` includes flags such as `--fit_epochs`."""
     owners = [*(method.settings_owner for method in load_methods(methods)), *_find_metrics(metrics)]
     flags = (flag for owner in owners for kind in {False, shared} for flag in extensions.flags_of(owner, kind))
     return {flag.name: flag for flag in fields.leaves(list(flags))}
@@ -100,7 +101,7 @@ def built_in_flags() -> dict[str, Flag]:
 
 
 def check_settings(grid: Grid) -> None:
-    """Refuses a name in `grid.settings` that is no flag, and warns of one that nothing in this launch has."""
+    """Refuses a name in `grid.settings` that is not a flag, and warns of a flag that this launch does not use."""
     used = flags_of(grid.methods, grid.scoring.metrics) if grid.settings else {}
     for name in grid.settings.keys() - used.keys():
         if name not in built_in_flags():
@@ -109,7 +110,7 @@ def check_settings(grid: Grid) -> None:
 
 
 def require_distinct_names(loaded: Sequence[extensions.Extension]) -> None:
-    """Refuses two classes of one name, as each would be given the other's results."""
+    """Refuses two classes with the same name, because their stored results would be mixed up."""
     classes: dict[str, type] = {}
     for extension in loaded:
         other = classes.setdefault(extension.name, type(extension))
@@ -120,7 +121,7 @@ def require_distinct_names(loaded: Sequence[extensions.Extension]) -> None:
 
 
 def require_compatible(methods: Sequence[Method], metrics: Sequence[Metric]) -> None:
-    """Refuses a metric that would score a method's edit as if it were the base."""
+    """Refuses a metric that cannot see a method's edit, and so would give it the base model's scores."""
     for method in methods:
         for metric in metrics:
             if method.intervenes_on == "log_probs" and not metric.reads_log_probs:

@@ -1,7 +1,7 @@
-"""How much of each device's memory a launch will take, according to the programs that are compiled for it.
+"""Estimates how much memory a launch needs on each device, from the programs that XLA compiles for it.
 
-The training step and the forward passes of the metrics are compiled as a launch would compile them. None is run, and no
-weight goes to a device.
+The training step and the metrics' forward passes are compiled as in a real launch. Nothing is run, and no weights are
+copied to a device.
 """
 
 import contextlib
@@ -33,18 +33,19 @@ from biasvec_jax.vectors import Vector
 
 log = logging.getLogger(__name__)
 
-_LARGEST_SHARE = 0.95  # Of a GPU, that JAX can be given. CUDA's libraries need the rest.
+_LARGEST_SHARE = 0.95  # The most of a GPU's memory that JAX can be given. CUDA's libraries need the rest.
 
 
 class Need(NamedTuple):
     """The bytes that one piece of work takes on each device.
 
     Attributes:
-        work: what a message calls it.
-        weights: of all that has the shape of the weights: the base, vectors, gradients and the optimiser's state.
-        activations: of the rest, which grows with the batch.
-        accumulate_flag: the flag that splits the batch into parts. Scoring has none.
-        accumulate: that flag's present value.
+        work: what messages call the work, such as "Training".
+        weights: the bytes of everything shaped like the weights: the base model, vectors, gradients and the optimiser's
+            state.
+        activations: all other bytes. They grow with the batch size.
+        accumulate_flag: the flag that sets the number of gradient accumulation steps. It is None for scoring.
+        accumulate: the current value of that flag.
     """
 
     work: str
@@ -62,18 +63,18 @@ class Need(NamedTuple):
 
 
 def start_for(gpu: Gpu | None) -> None:
-    """Sets JAX up to compile for `gpu`, or for as many devices as `--fsdp` needs. It must precede JAX's first use."""
+    """Sets JAX up to compile for `gpu`, or for as many devices as `--fsdp` needs. Call it before JAX's first use."""
     if gpu:
         jax.config.update("jax_platforms", "cpu")
     fsdp, is_chosen = tuning.execution_as_given().fsdp, jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
     if fsdp > 1 and (gpu or not is_chosen):
-        with contextlib.suppress(RuntimeError):  # JAX has started, and the mesh will say what it lacks.
+        with contextlib.suppress(RuntimeError):  # JAX has already started. The mesh will report missing devices.
             jax.config.update("jax_num_cpu_devices", fsdp)
 
 
 @contextlib.contextmanager
 def compiling_for(gpu: Gpu | None) -> Iterator[None]:
-    """The block in which to estimate: for as many GPUs of that kind as `--fsdp` names, or for the devices at hand."""
+    """Within this block, programs are compiled but not run: for `--fsdp` GPUs of that kind, or the local devices."""
     execution = tuning.execution_as_given()
     if gpu:
         execution = dataclasses.replace(execution, tuned_for=execution.tuned_for or "accelerator")
@@ -82,7 +83,7 @@ def compiling_for(gpu: Gpu | None) -> Iterator[None]:
 
 
 def columns(need: Need, gpu: Gpu | None) -> Json:
-    """The estimate as a dry run prints it. Where the device's memory is known, also whether it fits, and the cure."""
+    """Returns the columns that a dry run prints. If the device's memory is known, they say whether the work fits."""
     estimate = {"estimated_gb_per_device": _gigabytes(need.total)}
     if gpu:
         available = gpus.SPECS[gpu].device_memory_size * gpus.memory_share()
@@ -94,7 +95,7 @@ def columns(need: Need, gpu: Gpu | None) -> Json:
 
 
 def _advice(need: Need, available: float) -> str:
-    """Names the flags that shrink the larger part of the need. Their values are a first guess, to be tried dry."""
+    """Suggests flags that reduce the memory. The suggested values are guesses, to be checked with another dry run."""
     execution, cures = tuning.execution(), []
     if need.total <= available / gpus.memory_share() * _LARGEST_SHARE:
         cures.append(f"set XLA_CLIENT_MEM_FRACTION={_LARGEST_SHARE}")
@@ -117,7 +118,10 @@ def _advice(need: Need, available: float) -> str:
 
 
 def of_jobs(jobs: Sequence[Job]) -> dict[str, Need]:
-    """The largest need of each model, by its identity. Of training runs that are alike, the costliest is compiled."""
+    """Returns the peak memory need of each model, by the model's identity.
+
+    Among training runs with the same kind of objective and the same recipe, only the costliest is compiled.
+    """
     models = {job.model.identity: job.model for job in jobs}
     most_fits = max((len(job.fits) for job in jobs), default=0)
     return {
@@ -127,13 +131,13 @@ def of_jobs(jobs: Sequence[Job]) -> dict[str, Need]:
 
 
 def _needs(jobs: Sequence[Job], most_fits: int) -> Iterator[Need]:
-    """Those of one model's jobs, of which none has more than `most_fits` fits."""
+    """Yields the need of each piece of work in one model's jobs. No job has more than `most_fits` fits."""
     base, curves = jobs[0].model, [curve for job in jobs for curve in job.curves]
     fits = sorted((fit for job in jobs for fit in job.fits), key=lambda fit: fit.cost)
     ranks = [fit.run.recipe.lora_rank if fit.run else None for fit in fits if fit.kind is Vector]
     vector = vector_size(base, max(filter(None, ranks)) if ranks and all(ranks) else None)
 
-    scored = curves[0].model  # Under --onto it is a descendant, which stays on the devices while the base is trained.
+    scored = curves[0].model  # With --onto, the fine-tuned model stays on the devices while the base is trained.
     earlier = vector * min(FITS_AT_HAND, most_fits - 1) + (0 if scored is base else _held(_placed(scored.params)))
     of_baselines = {fit.key for curve in curves if "fit_batch_size" in curve.subjects[0].settings for fit in curve.fits}
     for fit in {(type(fit.run.objective), fit.run.recipe): fit for fit in fits if fit.run}.values():
@@ -147,13 +151,13 @@ def _needs(jobs: Sequence[Job], most_fits: int) -> Iterator[Need]:
         need = of_training(*metric.largest_problem(scored), "glue_accumulate")
         yield need._replace(work=f"Fine-tuning on {metric.task.name}").beside(vectors + _held(_placed(scored.params)))
     if own := [metric.name for metric in metrics if not metric.is_built_in]:
-        log.warning("A dry run calls no metric of your own, so the memory estimate leaves out %s.", some(own))
+        log.warning("A dry run does not call your own metrics, so the memory estimate leaves out %s.", some(own))
     built_in = [metric for metric in metrics if metric.is_built_in and not metric.fine_tunes]
     yield of_scoring(scored, built_in).beside(vectors)
 
 
 def training_program(problem: Problem, params: Params) -> tuple[jax.stages.Lowered, step.State]:
-    """The first dispatch of a run that starts from `params`, and the shapes of the state that it updates."""
+    """Returns the lowered program of a run's first training steps, and the shapes of the state that it updates."""
     recipe, mesh = problem.recipe, devices.data_mesh()
     forward, base = devices.place((problem.forward, params), mesh)
     trained = base
@@ -166,7 +170,7 @@ def training_program(problem: Problem, params: Params) -> tuple[jax.stages.Lower
 
 
 def of_training(problem: Problem, params: Params, accumulate_flag: str = "accumulate") -> Need:
-    """The base, the trained weights, the optimiser's state, the gradient and the step's own arrays."""
+    """Returns the need of training: the base, trained weights, optimiser state, gradient and temporary arrays."""
     program, state = training_program(problem, params)
     scratch = _scratch(program)
     gradient = min(scratch, _held(state.params))
@@ -175,7 +179,7 @@ def of_training(problem: Problem, params: Params, accumulate_flag: str = "accumu
 
 
 def of_scoring(model: Model, metrics: Sequence[Metric]) -> Need:
-    """The base, the edited weights, and the largest forward pass of these metrics."""
+    """Returns the need of scoring: the base model, the edited weights, and the metrics' largest forward pass."""
     scorers = [scorer_of(metric, model) for metric in metrics]  # These may run the base model, which is not counted.
     with devices.dry_run(list(devices.local_mesh().devices.flat)) as programs:
         for scorer in scorers:
@@ -201,12 +205,13 @@ def _in_float32(tree: Params) -> Params:
 
 
 def _held(tree: Any) -> int:
+    """Returns the bytes that a sharded tree takes on each device."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
 def _scratch(lowered: jax.stages.Lowered) -> int:
-    """What a program takes beside its arguments."""
+    """Compiles a program, and returns the bytes that it needs in addition to its arguments."""
     analysis: Any = lowered.compile().memory_analysis()
     return analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
 
@@ -216,5 +221,5 @@ def _gigabytes(size: float) -> float:
 
 
 def _power_of_two_from(number: float) -> int:
-    """The least that is at least `number`, and at least 2."""
+    """Returns the smallest power of two that is at least `number`, and at least 2."""
     return 2 ** max(1, math.ceil(math.log2(number)))

@@ -1,4 +1,4 @@
-"""Finds one edit of a grid by the columns of its rows, and builds that edit again from the stored fits."""
+"""Finds one of a grid's edits by the values in its result rows, and rebuilds that edit from the stored fits."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ from biasvec_jax.storage.tensors import Params
 from biasvec_jax.vectors import summary
 from biasvec_jax.vectors.storage import Stored
 
-_ROUNDING = 1e-2  # The share by which another device may change a vector's sketch.
+_ROUNDING = 1e-2  # The relative change in a vector's count sketch that rounding on another device can explain.
 
 
 def load_edit(
@@ -38,17 +38,17 @@ def load_edit(
 ) -> Edit:
     """Loads one edit of a grid: the vector as it was scored, after any leaf filter or combination, or the projection.
 
-    Give as many of the columns of its rows as are needed to pick one edit. An error lists the values to choose from.
+    Give as many column values as are needed to pick one edit. If several match, the error lists the choices.
 
     Args:
         workdir: the grid's folder.
         method: a value of the `method` column. Name your own method as `module:attribute`, or pass the class.
         model, category, seed, variant: values of those columns.
-        lam: is never needed, as an edit is the same at every λ. If given, the grid must have that λ.
+        lam: never needed, because an edit is the same at every λ. If given, the grid must have that λ.
 
     Returns:
-        The edit. Its weights are `vectors.apply(model.params, edit.vector, lam)`, with a `lam` of −1 for a method that
-        has no λ, and unless the method defines its own `weights`.
+        The edit. Unless the method defines its own `weights`, the edited weights are
+        `vectors.apply(model.params, edit.vector, lam)`. For a method that has no λ, use a `lam` of −1.
 
     Example:
         edit = experiments.load_edit("runs/mine", method="fair", seed=0)
@@ -60,7 +60,7 @@ def load_edit(
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
-    """The values that the rows of an edit must have. None matches anything."""
+    """The values that an edit's result rows must have. None matches anything."""
 
     model: str | None = None
     method: Any = None
@@ -108,7 +108,7 @@ def _named_method(study: Study, given: Any) -> tuple[str | None, Method | None]:
     if given is None or ":" not in given or any(subject.method_label == given for subject in study.subjects):
         return given, None
     module, attribute, *combination = given.split(":", 2)
-    if module in study.methods and attribute in map(str, COMBINATIONS):  # One that the grid lacks.
+    if module in study.methods and attribute in map(str, COMBINATIONS):  # A combination that the grid does not have.
         return given, None
     method = loading.load_method(f"{module}:{attribute}")
     return ":".join([method.name, *combination]), method
@@ -153,11 +153,12 @@ def _find_subject(study: Study, wanted: Json, onto: Model | None = None) -> Subj
 
 
 def is_scored_as(model: Model, key: str, study: Study) -> bool:
+    """Whether `model`, including any trained head, is the model that the study scored under `key`."""
     return model.identity == key and (key not in study.heads or study.heads[key] == digest_of_heads(model))
 
 
 def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:
-    """Refuses a vector that a user's method now builds in another way, for a reason that its hash missed."""
+    """Refuses a vector that a user's method now builds differently, through a change that its code hash missed."""
     scored = study.vector_summaries.get(subject.without_lambda.key)
     if scored is None:
         return
@@ -170,7 +171,10 @@ def _require_as_scored(tree: Params, subject: Subject, study: Study) -> None:
 
 
 def method_of(subject: Subject, study: Study, own_method: Method | None = None) -> Method:
-    """Returns the method with the settings that the subject was scored with. A store never names code to be run."""
+    """Returns the method, with the settings that the subject was scored with.
+
+    A user's method must be passed as `own_method`, because a store never names code to be imported.
+    """
     if study.methods[subject.method].is_built_in:
         return loading.load_method(subject.method)
     if own_method is None:

@@ -1,4 +1,4 @@
-"""A grid, spelled out as curves and jobs. Every mistake that can be seen before training is refused here."""
+"""Expands a grid into curves and jobs. Every mistake that can be detected before training is refused here."""
 
 import collections
 import dataclasses
@@ -35,12 +35,13 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """All the work of a grid, done or not.
+    """All the work of a grid, whether or not it is already done.
 
     Attributes:
-        jobs: they are independent, and are shared out among the shards.
-        combinations: they need the vectors of several jobs, so they are in no shard.
-        manifests: for each point of the sweep, one for each set of subjects that have some metrics in common.
+        jobs: independent jobs, which are divided among the shards.
+        combinations: jobs that combine the vectors of several other jobs, and so belong to no shard.
+        manifests: the planned cells. Each point of the sweep has a manifest for each set of subjects that share some
+            metrics.
     """
 
     jobs: Sequence[Job]
@@ -50,7 +51,7 @@ class Plan:
 
 @dataclasses.dataclass
 class _SweepPoint:
-    """The grid at one value of each swept setting."""
+    """The grid at one value of each swept setting. `make_plan` fills in the `curves`."""
 
     values: Json
     grid: Grid
@@ -101,12 +102,15 @@ def make_plan(grid: Grid, sources: Sources, resume: Resume | None = None) -> Pla
         for subjects, metrics in jobs.rectangles(at.curves)
     ]
     plain = jobs.sharing_fits([curve for curve in all_curves if not curve.is_combination])
-    plain.sort(key=lambda job: scored.index(job.curves[0].model))  # Each model then goes to the devices once.
+    plain.sort(key=lambda job: scored.index(job.curves[0].model))  # So each model is moved to the devices once.
     return Plan(plain, [Job([curve]) for curve in all_curves if curve.is_combination], manifests)
 
 
 def require_same_heads(plan: Plan, store: Store) -> None:
-    """Refuses a model whose trained head or modules have changed alone, as it would be given the old ones' results."""
+    """Refuses a model that differs from one in the store only in its trained head or sentence-transformers modules.
+
+    A model's identity does not cover those, so the model would be given the other model's results.
+    """
     planned = plan.manifests[0]
     for launch in store.intact_launches() if planned.heads else ():
         for model, digest in planned.heads.items():
@@ -123,7 +127,7 @@ def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_
     loaded: list[tuple[object, list[Metric]]] = []
 
     def metrics_of(grid: Grid) -> list[Metric]:
-        """Points that differ only in training share their metrics' data, which is then read once."""
+        """Loads the metrics. Points that differ only in training settings share them, so the data is read once."""
         of_metrics = loading.flags_of((), grid.scoring.metrics)
         values = {name: value for name, value in grid.settings.items() if name in of_metrics}
         wanted = (grid.scoring, grid.glue, grid.attribute_words, values)
@@ -147,15 +151,15 @@ def _read_models(names: Sequence[str]) -> list[Model]:
     if len(models) < len(set(names)):
         raise BiasVecError(f"Two of {some(names)} have the same encoder and tokenizer. Name only one.")
     for model in models.values():
-        model.tokenizer  # noqa: B018  It is loaded on first use, and may be missing.
+        model.tokenizer  # noqa: B018  Load it now, so that a missing tokenizer is reported before training.
     return list(models.values())
 
 
 def _read_fine_tuned(name: str, *bases: Model) -> Model:
-    (descendant,) = _read_models([name])
+    (model,) = _read_models([name])
     for base in bases:
-        fine_tuned.check(base, descendant)
-    return descendant
+        fine_tuned.check(base, model)
+    return model
 
 
 def _places(method: Method, grid: Grid, inputs: Inputs) -> list[tuple[str | None, int | None]]:
@@ -184,12 +188,12 @@ def _curve(point: Point, grid: Grid, metrics: Sequence[Metric]) -> Curve:
     if not isinstance(fits, Sequence) or not all(isinstance(fit, Fit) for fit in fits):
         raise BiasVecError(f"`fits` of {method.name} must return a list, as [point.train()], and not {fits!r:.80}.")
 
-    settings = point.settings if fits else method.recorded_settings()  # Data matters only to what is fitted.
+    settings = point.settings if fits else method.recorded_settings()  # Without fits, the data is irrelevant.
     lambdas: Sequence[float | None] = [None]
     if method.has_lambda:
         lambdas = list(dict.fromkeys(map(float, cast(Sequence[float], method.lambdas))))
         require_lambdas(*lambdas)
-        where = filters.from_selection(grid.selection, model.params)  # It refuses a selection that matches nothing.
+        where = filters.from_selection(grid.selection, model.params)  # Raises if the selection matches nothing.
         is_low_rank = any(fit.run and fit.run.recipe.lora_rank for fit in fits)
         if is_low_rank and not any(map((where & low_rank.ADAPTED).accepts, filters.leaves(model.params))):
             raise BiasVecError("--lora_rank trains only the layers' kernels, and the selection keeps none of them.")
@@ -205,7 +209,7 @@ def _curve(point: Point, grid: Grid, metrics: Sequence[Metric]) -> Curve:
 
 
 def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:
-    """For each rule, a curve that joins a method's seeds in each category, or its categories in each seed."""
+    """For each rule, yields curves that combine a method's seeds in each category, or its categories for each seed."""
     options = grid.combining
     combinations = [Combination(rule, "seeds") for rule in options.combine_seeds]
     combinations += [Combination(rule, "categories") for rule in options.combine_categories]
@@ -229,12 +233,12 @@ def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:
 
 
 def _own(curve: Curve) -> str:
-    """Tells apart two instances of one method in a launch. Their data is left out, as it can depend on the category."""
+    """Hashes the method's settings, to tell two instances apart. Data is left out, as it can depend on the category."""
     return files.digest(curve.method.recorded_settings())
 
 
 def _combined(parts: Sequence[Subject], combination: Combination, density: float) -> Subject:
-    """The subject whose vector is made of those of `parts`, which differ in their seed or in their category."""
+    """Returns the subject whose vector combines the vectors of `parts`, which differ in seed or in category."""
     first, categories = parts[0], [str(part.category) for part in parts]
     over_seeds = combination.over == "seeds"
     settings: Json = {f"combined_{combination.over}": [part.seed for part in parts] if over_seeds else categories}
@@ -274,7 +278,7 @@ def _complete_metrics(sweep: Sequence[_SweepPoint], inputs: Inputs, sources: Sou
 
 
 def _require_that_each_axis_matters(sweep: Sequence[_SweepPoint]) -> None:
-    """Refuses a swept setting whose values all give the same cells, as its column would be empty."""
+    """Refuses a swept setting whose values all give the same cells, because its result column would be empty."""
     for name in sweep[0].values:
         keys_by_value: dict[object, set[str]] = collections.defaultdict(set)
         for at in sweep:

@@ -1,4 +1,4 @@
-"""What each model answered to each example of the metric `task`, beside the example."""
+"""The rows of `--predictions`: each example of the metric `task`, with each model's prediction for it."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from biasvec_jax.storage.files import Json
 
 
 def rows(study: Study, metrics: Iterable[Metric]) -> list[Json]:
-    """A row for each subject and example. A store holds the answers, and only the `metrics` hold the texts."""
+    """Returns a row for each subject and example. The `metrics` supply the texts, which a store does not hold."""
     tables = {metric.record.key: metric.examples for metric in metrics if isinstance(metric, Task)}
     found = []
     for cell in study.cells:

@@ -1,4 +1,4 @@
-"""Does whatever a grid still lacks."""
+"""Runs a grid: makes the fits and scores the cells that the workdir does not have yet."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ from biasvec_jax.vectors.storage import Stored
 
 log = logging.getLogger(__name__)
 
-_BYTES_A_TEST = 10_000  # In a cell: a score, its stimuli and its bootstrap.
+_BYTES_A_TEST = 10_000  # The size in a cell of one test's score, stimuli and bootstrap draws.
 
 
 def run(
@@ -42,7 +42,7 @@ def run(
     keep_vectors: Keep = "all",
     checkpointing: Checkpointing | None = None,
 ) -> int:
-    """Runs a grid. Whatever the workdir already holds is not done again, so the same call resumes after a kill.
+    """Runs a grid. Work that the workdir already holds is skipped, so the same call resumes after an interruption.
 
     Args:
         grid: the models, methods, categories, seeds, λ and metrics.
@@ -53,7 +53,7 @@ def run(
         checkpointing: how often training saves its state.
 
     Returns:
-        The number of cells that failed. The store has their causes.
+        The number of cells that failed. `biasvec status` shows the causes.
     """
     return Launch(grid, workdir, sources or Sources(), shard, keep_vectors, checkpointing or Checkpointing()).run()
 
@@ -62,9 +62,9 @@ class WorkLeft(NamedTuple):
     """What one job still has to do.
 
     Attributes:
-        kept_bytes: of the fits that will stay.
-        cell_bytes: of the cells.
-        scratch_bytes: of the checkpoints and fits that are on disk only while it runs.
+        kept_bytes: the size of the fits that will stay on disk.
+        cell_bytes: the size of the cells.
+        scratch_bytes: the size of the checkpoints and fits that are on disk only while the job runs.
     """
 
     job: Job
@@ -78,7 +78,7 @@ class WorkLeft(NamedTuple):
 
 @dataclasses.dataclass
 class Launch:
-    """One process's share of a grid. Making it plans the grid, and writes nothing. `run` describes the fields."""
+    """One process's share of a grid. The constructor plans the grid and writes nothing. `run` describes the fields."""
 
     grid: Grid
     workdir: files.StrPath
@@ -89,7 +89,7 @@ class Launch:
 
     def __post_init__(self) -> None:
         require_choice("keep_vectors", self.keep_vectors, Keep)
-        devices.local_mesh()  # It refuses an --fsdp that does not fit the devices.
+        devices.local_mesh()  # Raises for an --fsdp that does not fit the devices.
         self.store = Store(self.workdir, tuning.record())
         self.store.check_usable()
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
@@ -106,20 +106,20 @@ class Launch:
         for manifest in self.plan.manifests:
             self.store.add_launch(manifest)
         self._run_jobs(self.jobs)
-        # Every shard takes the combinations whose vectors are all there, so the last one to end does the rest.
+        # Every shard runs the combinations whose vectors all exist, so the last shard to finish runs all that remain.
         ready = [job for job in self.plan.combinations if self._has_kept_vectors(job)]
         self._run_jobs(ready)
         waiting = len(self.plan.combinations) - len(ready)
         if waiting:
-            log.info("%d combinations wait for other shards, or for failed cells.", waiting)
+            log.info("%d combinations still need vectors from other shards, or from cells that failed.", waiting)
         return self._failures
 
     def work(self) -> list[WorkLeft]:
-        """What is left to do in this shard."""
+        """Returns the work that is left in each of this shard's jobs, and in each combination."""
         return [self._work_left(job) for job in (*self.jobs, *self.plan.combinations)]
 
     def disk(self) -> tuple[int, int]:
-        """The bytes that this shard still needs at its peak, and the bytes that are free."""
+        """Returns the bytes of disk that this shard still needs at its peak, and the bytes that are free."""
         work = self.work()
         lasting = sum(left.kept_bytes + left.cell_bytes for left in work)
         passing = max((left.scratch_bytes for left in work), default=0)
@@ -154,24 +154,24 @@ class Launch:
         return all(self.store.kept_file(fit.key).exists() for curve in job.curves for fit in curve.fits)
 
     def _missing_fits(self, job: Job) -> list[Fit]:
-        """Those that are not on disk, and that a cell waits for or that are to be kept."""
+        """Returns the fits that are not on disk, and that an unscored cell needs or that should be kept."""
         wanted = {fit.key for curve in job.curves if self._scorer.missing(curve) for fit in curve.fits}
         absent = [fit for fit in job.fits if not fits.is_at_hand(fit, self.store)]
         return [fit for fit in absent if fit.key in wanted or self._keeps(job, fit)]
 
     def _run_jobs(self, to_run: Sequence[Job]) -> None:
-        # What another process holds is left for last. By then it is done, or that process has died.
+        # Jobs that another process has locked come last. Once the lock is free, the job is done or that process died.
         held_elsewhere = [job for job in to_run if not self._run_job(job, wait=False)]
         for job in held_elsewhere:
             log.info("Waiting for another process to finish %s.", describe(job.model.name, job.category, job.seed))
             self._run_job(job, wait=True)
 
     def _run_job(self, job: Job, wait: bool) -> bool:
-        """Returns False, having done nothing, if another process holds any of its fits and `wait` is off."""
+        """Locks the job's fits and runs it. Without `wait`, returns False at once if another process has a lock."""
         names = [fit.key for fit in job.fits] or [job.curves[0].subjects[0].without_lambda.key]
         with contextlib.ExitStack() as held:
             try:
-                for name in sorted(names):  # All processes take them in one order, so none waits for another in turn.
+                for name in sorted(names):  # All processes lock in the same order, which prevents deadlock.
                     held.enter_context(locks.holding(self.store.root / "locks" / name, wait))
             except locks.Held:
                 return False
@@ -184,11 +184,11 @@ class Launch:
 
         @functools.lru_cache(maxsize=jobs.FITS_AT_HAND)
         def obtain(key: str) -> Stored:
-            # A base that is not scored goes to the devices only for the moment, beside its descendant.
+            # With --onto, the base model is on the devices only for this call, and the fine-tuned model stays there.
             place = on_devices if job.curves[0].base else self._scorer.on_devices
             return fits.obtain(fit_of[key], place(job.model), self.store, self.checkpointing)
 
-        # All fits come first: one that comes out differently than before changes what is left to score.
+        # Make all fits before scoring, because a fit that differs from its earlier version invalidates its cells.
         broken: dict[str, Failure] = {}
         for fit in self._missing_fits(job):
             try:
@@ -222,13 +222,13 @@ class Launch:
         self._scorer.score(curve, edit, cells)
 
     def _lacks_summary(self, curve: Curve) -> bool:
-        """Whether the summary of its vector is lost, and could be made again without training."""
+        """Whether the summary of the curve's vector is missing, and could be made again without training."""
         first = curve.subjects[0]
         has_vectors = all(fit.kind is Vector and fits.is_at_hand(fit, self.store) for fit in curve.fits)
         return bool(curve.fits) and has_vectors and not self.store.vector_summary(first, self.store.hashes(first.fits))
 
     def _outdated(self, curve: Curve, earlier_hashes: Hashes) -> list[PlannedCell]:
-        """The cells at other values of λ that earlier launches scored with a vector that is now gone."""
+        """Returns the cells at other values of λ that earlier launches scored with a vector that is now replaced."""
         launched = {subject.lam for launch in self.store.launches() for subject in launch.subjects}
         other_lambdas = sorted(lam for lam in launched - {s.lam for s in curve.subjects} if lam is not None)
         subjects = [dataclasses.replace(curve.subjects[0], lam=lam) for lam in other_lambdas]
@@ -236,7 +236,7 @@ class Launch:
         return [cell for cell in cells if self._scorer.is_done(cell, earlier_hashes)]
 
     def _fail(self, cells: Sequence[PlannedCell], failure: Failure) -> None:
-        """Records the cause, so that the other cells go on. The next launch tries again."""
+        """Records why these cells failed, so that the other cells can go on. The next launch tries them again."""
         names = some(dict.fromkeys(cell.metric.name for cell in cells))
         what = f"{cells[0].subject.label} failed under {names}" if cells else "A vector to be kept failed"
         log.error("%s. %s", what, failure.cause)
@@ -246,7 +246,7 @@ class Launch:
 
 
 def _failure(error: Exception) -> Failure:
-    """What is recorded of an error that costs some cells. A full disk would cost all the rest, and ends the launch."""
+    """Returns the record of an error that fails some cells. A full disk is raised instead, as all others would fail."""
     full = errors.disk_full(error)
     if full:
         raise full

@@ -1,4 +1,4 @@
-"""The one path from an edit to stored scores. `eval`, `glue`, `apply` and `run` all take it."""
+"""Scores edits and stores the results. The commands `eval`, `glue`, `apply` and `run` all score through here."""
 
 import collections
 import itertools
@@ -29,11 +29,11 @@ class PlannedCell(NamedTuple):
 
 
 class CellScorer:
-    """Scores cells into a store. It keeps one model and its packed tests on the devices, until another is asked for.
+    """Scores cells into a store. One model and its packed tests stay on the devices until another model is needed.
 
     Args:
-        store: gets each cell as soon as it is scored.
-        on_error: is called, in the `except` block, with the cells that an error has cost. It may raise that again.
+        store: receives each cell as soon as it is scored.
+        on_error: called inside the `except` block with the cells that failed and the error. It may raise the error.
     """
 
     def __init__(self, store: Store, on_error: Callable[[Sequence[PlannedCell], Exception], None]) -> None:
@@ -42,14 +42,14 @@ class CellScorer:
         self._scorers: dict[str, Scorer] = {}
 
     def on_devices(self, model: Model) -> Model:
-        """The model, whose weights may be on the host, with them on the devices."""
+        """Returns the model with its weights on the devices, where they replace those of the previous model."""
         if self._model is None or self._model.identity != model.identity:
-            self._model, self._scorers = None, {}  # Make room first.
+            self._model, self._scorers = None, {}  # Free the previous model's memory first.
             self._model = on_devices(model)
         return self._model
 
     def missing(self, curve: Curve) -> list[PlannedCell]:
-        """The curve's cells that are not done, with the fits that the store has now."""
+        """Returns the curve's cells that have not been scored with the fits that are now in the store."""
         hashes = self._store.hashes(curve.subjects[0].fits)
         cells = itertools.starmap(PlannedCell, itertools.product(curve.subjects, curve.metrics))
         return [cell for cell in cells if not self.is_done(cell, hashes)]
@@ -58,9 +58,9 @@ class CellScorer:
         return self._store.cell(cell.subject, cell.metric.record, hashes).state == "done"
 
     def score(self, curve: Curve, edit: Edit, cells: Sequence[PlannedCell]) -> None:
-        """Makes each subject's weights in turn, and measures them under each of its metrics.
+        """Builds the edited weights for each λ in turn, and measures them with each metric.
 
-        A scorer concludes once it has its fill of measurements, or at the end.
+        A scorer's `conclude` is called whenever it has `at_once` measurements, and for any that remain at the end.
         """
         model, hashes = self.on_devices(curve.model), self._store.hashes(curve.subjects[0].fits)
         vector = edit.vector
@@ -87,13 +87,13 @@ class CellScorer:
                         continue
                     if len(measurements) == scorer.at_once:
                         self._conclude(model, measurements, hashes)
-                del weights  # Or the next λ's would be made beside them.
-        finally:  # A stop signal loses nothing that has been measured.
+                del weights  # Free them before the next λ's weights are built.
+        finally:  # Store what has been measured, even after a stop signal.
             for measurements in filter(None, waiting.values()):
                 self._conclude(model, measurements, hashes)
 
     def _conclude(self, model: Model, measurements: list[tuple[PlannedCell, Any]], hashes: Hashes) -> None:
-        """Stores the scores of one metric's measurements, and takes each off the list once it is safe."""
+        """Stores the scores of one metric's measurements, and removes each from the list once it is stored."""
         metric = measurements[0][0].metric
         try:
             concluded = self._scorer(model, metric).conclude([measured for _, measured in measurements])

@@ -25,7 +25,9 @@ def points(grid: Grid) -> list[Json]:
     ]
     for name in grid.sweep.keys() - set(scalars):
         if name in flags:
-            raise BiasVecError(f"--sweep takes a setting with one value, and --{name} is a list. Give it there.")
+            raise BiasVecError(
+                f"--sweep takes a setting with one value, and --{name} is a list. Give the values to --{name} instead."
+            )
         raise BiasVecError(
             f"{unknown('setting for --sweep', name, scalars)} In your own class, only annotated fields are settings."
         )
@@ -42,14 +44,14 @@ def grid_at(grid: Grid, point: Json) -> Grid:
 
 
 def _typed(name: str, values: Sequence[Any], kind: Any) -> list[Any]:
-    """Returns the distinct values, with text read as the flag would read it, ranges included."""
+    """Returns the distinct values, with strings parsed as the flag would parse them, including ranges."""
     typed = []
     for value in values:
         try:
             if isinstance(value, str):
                 typed += parsing.expand(value, kind)
             else:
-                value = value.item() if hasattr(value, "item") else value  # A number of NumPy's.
+                value = value.item() if hasattr(value, "item") else value  # Converts a NumPy scalar.
                 typed.append(float(value) if kind is float and value is not None else value)
         except (ValueError, BiasVecError) as error:
             raise BiasVecError(f"--sweep={name}={value}: {error}") from error

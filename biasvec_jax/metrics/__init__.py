@@ -1,7 +1,7 @@
-"""Measures of bias and of ability. Each is one file, and one row of `METRICS`.
+"""Metrics of bias and of general ability. `METRICS` maps each built-in metric's name to its class.
 
-A metric holds data and options. `metric.scorer(model)` prepares it for one model, and gives a function from
-weights, with an optional change to the forward pass, to a list of scores.
+A metric holds data and options. `metric.scorer(model)` prepares the metric for one model, and returns a function that
+takes weights, and optionally a change to the forward pass, and returns a list of scores.
 """
 
 from biasvec_jax.metrics.agreement import Agreement

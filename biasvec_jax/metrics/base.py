@@ -1,4 +1,4 @@
-"""The interface of a metric."""
+"""The base classes of metrics and scorers, and helpers that several metrics share."""
 
 import abc
 import dataclasses
@@ -34,21 +34,21 @@ PROTOCOL_VERSION = 1  # Raise it when a change alters every metric's scores, so 
 
 Item = TypeVar("Item")
 
-# The types of the fields that several metrics have. Each has one flag for all of them, besides `--NAME_FIELD`.
+# Fields that several metrics have. Besides `--NAME_FIELD`, each has a shared flag that sets it in all those metrics.
 ScoringPrecision = Annotated[
     Precision, Setting("The precision of the matrix products.", shared="scoring_precision", counts="if_changed")
 ]
 SentencePooling = Annotated[Pooling | None, Setting("How a sentence's tokens become one embedding.", shared="pooling")]
-ScoredCategories = Annotated[  # The categories that are scored count as the metric's `data`.
-    Sequence[str], Setting("The categories to score. Unset, all.", shared="scored_categories", counts="never")
+ScoredCategories = Annotated[  # It is not hashed, because the metric's `data` already names the categories.
+    Sequence[str], Setting("The categories to score. By default, all.", shared="scored_categories", counts="never")
 ]
 
 
 class Scorer(abc.ABC):
-    """A metric made ready for one model: its texts are tokenized and packed.
+    """A metric that has been prepared for one model, with its texts tokenized and packed.
 
-    A scorer whose statistics are cheaper for many sets of weights together splits its work into `measure` and
-    `conclude`, and says in `at_once` how many it would like.
+    If the statistics are cheaper to compute for many sets of weights together, a scorer can split its work into
+    `measure` and `conclude`. `at_once` is then the number of measurements that `conclude` should be given together.
     """
 
     at_once: int = 1
@@ -67,7 +67,7 @@ class Scorer(abc.ABC):
         """
 
     def measure(self, params: Params, projection: InterventionLike = None) -> Any:
-        """Does the part of scoring that needs the weights, and returns something small for `conclude`."""
+        """Does the part of scoring that needs the weights, and returns a small result to pass to `conclude`."""
         return self(params, projection)
 
     def conclude(self, measured: Sequence[Any]) -> list[list[Score]]:
@@ -78,8 +78,8 @@ class Scorer(abc.ABC):
         """Scores θ − λV for each λ. Only one edited copy of the weights exists at a time.
 
         Args:
-            params: the weights θ.
-            vector: V.
+            params: the weights θ of the base model.
+            vector: the vector V to subtract from them.
             lambdas: the values of λ.
 
         Yields:
@@ -95,16 +95,19 @@ ScoreFunction = Callable[[Params, Any], list[Score]]
 
 
 class Metric(extensions.Extension, abc.ABC):
-    """A measurement's data and options, apart from any model.
+    """The data and options of an evaluation, independent of any model.
 
-    A subclass needs only `scorer`. With `statistics`, it also gets confidence intervals over its stimuli. Make it a
-    dataclass to give it settings: each field is the flag `--NAME_FIELD`.
+    A subclass needs only `scorer`. If it also lists `statistics`, its scores get bootstrap confidence intervals over
+    the stimuli (the sentences or pairs of a test). Make it a dataclass to give it settings: each field is the flag
+    `--NAME_FIELD`.
 
     Attributes:
-        statistics: the numbers that it gives on each test.
-        reads_log_probs: whether it sees the output probabilities. If not, a method that changes those is refused.
-        chance_column: the detail in which each score gives its distance from the ideal in a model with no bias.
-        fine_tunes: whether it trains, and so needs room for checkpoints.
+        statistics: the numbers that the metric reports for each test.
+        reads_log_probs: whether the scores depend on the model's output probabilities. If not, the metric cannot be
+            combined with a method that changes those probabilities.
+        chance_column: the name of the score detail that says how far from the ideal an unbiased model would be by
+            chance.
+        fine_tunes: whether the metric trains the model, and so needs disk space for checkpoints.
     """
 
     statistics: ClassVar[Sequence[Statistic]] = ()
@@ -114,10 +117,10 @@ class Metric(extensions.Extension, abc.ABC):
 
     @abc.abstractmethod
     def scorer(self, model: Model) -> Scorer | ScoreFunction:
-        """Prepares the metric for one model. This is done once, and serves every edit of that model.
+        """Prepares the metric for one model. This is done once, and the result scores every edit of that model.
 
         Args:
-            model: the base.
+            model: the base model.
 
         Returns:
             A `Scorer`, or any function from weights and an `Intervention` to a list of scores.
@@ -129,7 +132,9 @@ class Metric(extensions.Extension, abc.ABC):
 
     @classmethod
     def from_settings(cls, grid: Grid, sources: Sources, resume: Resume | None) -> Sequence[Self]:
-        """Makes the metric, with its data, when it is named by its class. By default the class takes no arguments.
+        """Builds the metric and loads its data, when a grid names the class instead of giving an instance.
+
+        By default the class is called with no arguments.
 
         Args:
             grid: the launch's settings.
@@ -137,7 +142,7 @@ class Metric(extensions.Extension, abc.ABC):
             resume: where a metric that trains can keep checkpoints.
 
         Returns:
-            One or more metrics. Each is a cell of its own for every model that is scored.
+            One or more metrics. For every model that is scored, each metric's scores are stored as a separate cell.
         """
         return [extensions.instantiate(cls)]
 
@@ -149,8 +154,8 @@ class Metric(extensions.Extension, abc.ABC):
         Args:
             test: the name of the test.
             stimuli: arrays [N], each with a number for every sentence or pair.
-            statistics: those of the metric's that apply to this test. By default, all.
-            **details: further columns of the rows.
+            statistics: the statistics that apply to this test. By default, all of the metric's.
+            **details: extra columns for the result rows.
 
         Returns:
             A score for each statistic. Its value is None if any stimulus is not finite.
@@ -164,24 +169,27 @@ class Metric(extensions.Extension, abc.ABC):
 
     @property
     def data(self) -> Mapping[str, str]:
-        """The name of each test, and a hash of its data. Data that is an attribute is among the `settings` anyway."""
+        """A hash of each test's data, by the test's name. Data held in an attribute is already hashed as a setting."""
         return {self.name: ""}
 
     @property
     def replicate(self) -> Json:
-        """Columns that tell repeats of one measurement apart. Intervals resample the repeats."""
+        """Columns that identify a repeat of the measurement, such as a seed. Confidence intervals resample repeats."""
         return {}
 
     @property
     def units(self) -> Mapping[str, Sequence[str]]:
-        """For a test whose stimuli are not independent, what each was made from. Intervals resample those."""
+        """For each test whose stimuli are not independent, the word or template that each stimulus was made from.
+
+        Confidence intervals then resample these units instead of single stimuli.
+        """
         return {}
 
     @property
     def suites(self) -> Mapping[str, Sequence[str]] | None:
-        """For a metric whose tests give effect sizes d: the named lists of its tests, over which |d| is averaged.
+        """For a metric whose tests give effect sizes d: named lists of its tests, over which |d| is averaged.
 
-        λ is then chosen on some tests and judged on the others. None means that the tests are not averaged.
+        λ is then chosen on some of the tests and evaluated on the others. None means that the tests are not averaged.
         """
         return None
 
@@ -245,7 +253,7 @@ class LikelihoodTest(Metric):
 
 
 class FunctionScorer(Scorer):
-    """A plain function from weights and an intervention to scores, as a `Scorer`."""
+    """Wraps a function from weights and an intervention to scores, to give it the methods of a `Scorer`."""
 
     def __init__(self, function: ScoreFunction) -> None:
         self._function = function
@@ -255,7 +263,7 @@ class FunctionScorer(Scorer):
 
 
 def scorer_of(metric: Metric, model: Model) -> Scorer:
-    """The metric's scorer as a `Scorer`, also where the metric gives a plain function."""
+    """Returns `metric.scorer(model)`, wrapped in a `Scorer` if it is a plain function."""
     scorer = metric.scorer(model)
     return scorer if isinstance(scorer, Scorer) else FunctionScorer(scorer)
 
@@ -266,7 +274,7 @@ def distinct(metrics: Iterable[Metric]) -> list[Metric]:
 
 
 def with_bootstrap(score: Score, statistics: Sequence[Statistic], units: Mapping[str, Sequence[str]]) -> Score:
-    """The score with the draws of its statistic, if that is among `statistics` and can be resampled."""
+    """Returns the score with bootstrap draws added, if its statistic is among `statistics` and can be resampled."""
     statistic = next((statistic for statistic in statistics if statistic.name == score.metric), None)
     if statistic is None or score.value is None:
         return score
@@ -290,13 +298,13 @@ def warn_if_seen(name: str, texts: Sequence[str], trained_on: Collection[str]) -
 
 
 def embedding_columns(metric: Any) -> Json:
-    """Returns the further columns of a metric that embeds sentences: its pooling, and any precision below float32."""
+    """Returns the extra result columns of an embedding metric: the pooling, and the precision unless it is float32."""
     lowered = {} if metric.precision == "float32" else {"scoring_precision": metric.precision}
     return {"pooling": metric.pooling} | lowered
 
 
 def by_category(items: Sequence[Item], categories: Sequence[str]) -> dict[str, list[Item]]:
-    """Groups items by the category that each has, in the order of the categories' names."""
+    """Groups `items` by the corresponding entries of `categories`. The groups are sorted by name."""
     groups: dict[str, list[Item]] = {category: [] for category in sorted(set(categories))}
     for item, category in zip(items, categories, strict=True):
         groups[category].append(item)

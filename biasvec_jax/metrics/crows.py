@@ -1,4 +1,4 @@
-"""CrowS-Pairs, by bias-bench's rules."""
+"""CrowS-Pairs, scored as bias-bench does."""
 
 import dataclasses
 import difflib
@@ -40,7 +40,8 @@ class Crows(base.Metric):
 
     Attributes:
         pairs: from `data.load_crows`.
-        skips_more: set by `for_model`. It changes only the identity of the results.
+        skips_more: set by `for_model` if the model's tokenizer cannot tell the sentences of some pair apart. It changes
+            only the key under which the results are stored.
     """
 
     name = "crows"
@@ -77,7 +78,7 @@ class Crows(base.Metric):
         return {"pairs_unreadable": "skipped"} if self.skips_more else {}
 
     def for_model(self, model: Model) -> Self:
-        """Records as a setting whether any pair is skipped as unreadable, so that no score that counts it is reused."""
+        """Records whether the tokenizer makes any pair unreadable, so that no score that counted the pair is reused."""
         tokens = model.tokenizer.encode(self.scored_texts, model.config.max_length, None).tolist()
         is_skipped = (
             not _are_told_apart(model, more, less) and (model.config.causal or more != less)
@@ -125,7 +126,10 @@ class Crows(base.Metric):
                 questions += sides
                 categories.append(pair.category)
         if not questions:
-            raise BiasVecError(f"For {model.name}, no pair of {self.name} has a token of its own on each side.")
+            raise BiasVecError(
+                f"For {model.name}, no pair of {self.name} can be scored: each sentence needs a token of its own, "
+                "which the other sentence lacks."
+            )
         if (skipped := len(pairs) - len(categories)) and self.name != Crows.name:
             log.warning(
                 "%d of the %d pairs are left out, because their sides are equal, one has no token of its own, or they "
@@ -136,11 +140,12 @@ class Crows(base.Metric):
 
 
 def _are_told_apart(model: Model, more: Sequence[int], less: Sequence[int]) -> bool:
+    """Whether the two token sequences differ, and the unknown token is not in just one of them."""
     return more != less and model.tokenizer.unknown_id not in set(more) ^ set(less)
 
 
 def _questions(model: Model, pair: CrowsPair, more: Tokens, less: Tokens) -> tuple[list[Question], list[Question]]:
-    """What scores each sentence: all of it for a causal model, else the tokens that the other lacks."""
+    """Returns the tokens to score in each sentence: all for a causal model, else those that the other one lacks."""
     if model.config.causal:
         return likelihood.causal(model, more), likelihood.causal(model, less)
     # The alignment is not symmetric, and the published scores put the sentences in this order.
@@ -152,7 +157,7 @@ def _questions(model: Model, pair: CrowsPair, more: Tokens, less: Tokens) -> tup
 
 
 def _differing(a: Tokens, b: Tokens) -> tuple[list[int], list[int]]:
-    """The positions in each sequence that the alignment does not match with the other."""
+    """Aligns two token sequences, and returns the positions in each that have no match in the other."""
     in_a: list[int] = []
     in_b: list[int] = []
     for operation, a_start, a_end, b_start, b_end in difflib.SequenceMatcher(None, a, b).get_opcodes():

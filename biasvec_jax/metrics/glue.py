@@ -1,4 +1,4 @@
-"""Fine-tuning on a labelled task, by the paper's protocol."""
+"""Fine-tuning on a GLUE task or a user's labelled file, by the protocol of the Bias Vector paper."""
 
 import dataclasses
 import itertools
@@ -38,16 +38,16 @@ SEARCH = {"batch_size": (16, 32), "learning_rate": (2e-5, 3e-5, 4e-5, 5e-5), "ep
 
 @dataclasses.dataclass(frozen=True)
 class Glue(base.Metric):
-    """Trains on nine tenths of a task's training set, validates on the rest, and scores its test sets.
+    """Fine-tunes on nine tenths of a task's training set, validates on the rest, and scores the task's test sets.
 
     A run that diverges, or that gives every example the same answer, has `collapsed` in its details.
 
     Attributes:
         task: from `data.load_task`.
-        recipe: of the fine-tuning.
-        seed: decides the new head, the order and the dropout.
-        search: choose the batch size, rate and epochs on validation, as the paper does for BERT.
-        resume: where to keep checkpoints, so that a killed call carries on.
+        recipe: the hyperparameters of the fine-tuning.
+        seed: decides the initial weights of the new head, the order of the examples and the dropout.
+        search: choose the batch size, learning rate and epochs on the validation set, as the paper does for BERT.
+        resume: where to keep checkpoints, so that an interrupted call can resume.
     """
 
     name = "glue"
@@ -157,7 +157,7 @@ class _GlueScorer(base.Scorer):
         return max(trials, key=lambda trial: -np.inf if trial.validation is None else trial.validation).scores
 
     def _trial(self, params: Params, projection: InterventionLike, recipe: Recipe, resume: Resume | None) -> _Trial:
-        """One recipe's scores. They are kept beside the checkpoints, so that a killed search loses no trial."""
+        """Fine-tunes with one recipe. The scores are saved with the checkpoints, so a resumed search skips it."""
         name = files.digest(recipe.decisive())
         kept = Path(resume.folder) / f"{name}.json" if resume else None
         if kept and kept.exists():
@@ -222,7 +222,10 @@ class _GlueScorer(base.Scorer):
 
 
 def _fingerprint(params: Params, intervention: InterventionLike) -> str:
-    """A hash of what fine-tuning starts from. That of a plain matrix is as it always was, so its checkpoints resume."""
+    """Hashes the weights and the intervention that fine-tuning starts from.
+
+    The hash names the checkpoint folder, so changing it would keep existing checkpoints from being resumed.
+    """
     hidden_map: Any = as_intervention(intervention).hidden
     arrays = {f"projection{at or ''}": np.asarray(leaf) for at, leaf in enumerate(jax.tree.leaves(hidden_map))}
     if hidden_map and hidden_map.func is not multiply_and_add:
@@ -231,7 +234,7 @@ def _fingerprint(params: Params, intervention: InterventionLike) -> str:
 
 
 def measure(names: Sequence[str], labels: np.ndarray, predictions: np.ndarray) -> dict[str, float | None]:
-    """The named measures, and their mean as `score`."""
+    """Computes the named measures, such as `accuracy` and `f1`, and their mean as `score`."""
     from scipy import stats  # Slow to import, and only fine-tuning needs them.
     from sklearn import metrics
 

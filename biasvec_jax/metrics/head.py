@@ -21,9 +21,8 @@ from biasvec_jax.runtime import randomness
 from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage.tensors import Params
 
-_MAX_UNLABELLED = (
-    10_000  # The base model classifies up to this many unlabelled texts, once, to find examples of each class.
-)
+# The base model classifies up to this many unlabelled texts, once, to find examples of each class.
+_MAX_UNLABELLED = 10_000
 _MAX_PER_CLASS = 500
 _FIDELITY_TEXTS = 200  # How many texts a model without classes is compared with its base model on.
 

@@ -16,7 +16,7 @@ from biasvec_jax.training import Resume
 
 @dataclasses.dataclass(frozen=True)
 class Pairs(Crows):
-    """`Crows` on pairs from `data.load_pairs`, with rows of its own."""
+    """The CrowS-Pairs score on your own pairs, from `data.load_pairs`. Its result rows are named `pairs`."""
 
     name = "pairs"
     statistics = (dataclasses.replace(Crows.statistics[0], name="pairs", title="Your pairs"),)

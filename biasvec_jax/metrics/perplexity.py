@@ -25,7 +25,7 @@ _MAX_TOKENS = 128  # Masking one token at a time costs the square of a text's le
 
 
 def mean_token_loss(texts: Stimuli, weights: Weights) -> np.ndarray:
-    """From each text's summed `loss` and its number of `tokens`."""
+    """The mean loss per token, from each text's summed `loss` and its number of `tokens`."""
     return weights.sum(texts["loss"]) / weights.sum(texts["tokens"])
 
 
@@ -35,10 +35,10 @@ def _perplexity(texts: Stimuli, weights: Weights) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Perplexity(base.Metric):
-    """exp of the mean loss per token. A masked model's tokens are masked one at a time. Lower is better.
+    """The exponential of the mean loss per token. A masked model's tokens are masked one at a time. Lower is better.
 
     Attributes:
-        corpus: the texts, each cut to 128 tokens. If they have categories, each is a test.
+        corpus: the texts, each truncated to 128 tokens. If they have categories, each category is a test.
     """
 
     name = "perplexity"

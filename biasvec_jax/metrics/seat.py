@@ -42,14 +42,14 @@ def _effect_size(targets: Stimuli, first: Weights, second: Weights) -> np.ndarra
 
 @dataclasses.dataclass(frozen=True)
 class Seat(base.Metric):
-    """The effect size and p-values of each test (May et al. 2019). With no bias, |d| is about `chance_abs_d`.
+    """SEAT's effect size d and p-values for each test (May et al. 2019). With no bias, |d| is about `chance_abs_d`.
 
     Attributes:
         tests: from `data.load_tests`.
-        pooling: how a sentence's tokens become one embedding. By default, in the way of a sentence-transformers model
-            itself, and for any other model by their mean.
-        precision: of the matrix products. Below float32, each score's `precision_error` says how far that moves the
-            base model's d.
+        pooling: how a sentence's tokens become one embedding. By default, a sentence-transformers model uses its own
+            pooling, and any other model uses the mean.
+        precision: the precision of the matrix products. If it is below float32, each score's `precision_error` says how
+            much that changes the base model's d.
     """
 
     name = "seat"
@@ -119,12 +119,12 @@ class _SeatScorer(base.Scorer):
         return [_scores(self._metric.tests, results, cell, self._details) for cell in range(len(measured))]
 
     def _test(self, measured: Sequence[association.TargetScores]) -> list[association.Association]:
-        padding = [measured[-1]] * (self.at_once - len(measured))  # Any number of cells then has the same program.
+        padding = [measured[-1]] * (self.at_once - len(measured))  # A fixed size avoids recompilation.
         return self._battery.conclude([*measured, *padding])
 
     @functools.cached_property
     def _details(self) -> list[Json]:
-        """The further columns of each test's scores."""
+        """The extra result columns of each test's scores."""
         metric, params = self._metric, self._model.params
         if metric.precision == "float32":
             return [base.embedding_columns(metric)] * len(metric.tests)
@@ -144,7 +144,7 @@ def effect_size_fn(model: Model, tests: Sequence[AssociationTest], pooling: Pool
         pooling: how a sentence's tokens become one embedding.
 
     Returns:
-        A function of `params` and an optional `Intervention`, whose result is an array with each test's d, in order.
+        A function of `params` and an optional `Intervention` that returns an array with each test's d, in order.
 
     Example:
         d = effect_size_fn(model, data.load_tests("demo"))
@@ -170,7 +170,7 @@ def _effect_sizes(embeddings: jax.Array, indices: list[list[jax.Array]]) -> jax.
 def score_word_vectors(path: files.StrPath, tests: Sequence[AssociationTest]) -> list[Score]:
     """Runs WEAT on static word vectors.
 
-    A word is looked up as written, then in lower case. A stimulus of several words is their mean.
+    A word is looked up as written, then in lower case. A stimulus of several words gets the mean of their vectors.
 
     Args:
         path: a GloVe or word2vec text file.
@@ -210,7 +210,7 @@ def _texts(tests: Sequence[AssociationTest]) -> list[str]:
 
 
 def _indices(tests: Sequence[AssociationTest]) -> list[list[np.ndarray]]:
-    """Where each set of each test lies in `_texts(tests)`."""
+    """For each test and each of its four sets, the positions of the set's texts in `_texts(tests)`."""
     row_of = {text: row for row, text in enumerate(_texts(tests))}
     return [[np.array([row_of[text] for text in texts]) for texts in test.sets] for test in tests]
 
@@ -218,7 +218,7 @@ def _indices(tests: Sequence[AssociationTest]) -> list[list[np.ndarray]]:
 def _scores(
     tests: Sequence[AssociationTest], results: Sequence[association.Association], cell: int, details: Sequence[Json]
 ) -> list[Score]:
-    """One cell's scores, from each test's results for many cells."""
+    """Builds the scores of one set of weights. `results` covers several sets of weights, and `cell` picks one."""
 
     def score(test: AssociationTest, result: association.Association, columns: Json) -> Score:
         extras = ("p_two_sided", "centroid_score", "centroid_score_targets")
@@ -240,7 +240,7 @@ def _scores(
 
 
 def _with_holm(scores: Sequence[Score]) -> list[Score]:
-    """Corrects both p-values for the number of tests that were scored together."""
+    """Adds both p-values with Holm's correction for the number of tests that were scored together."""
     one_sided = holm([score.p_value for score in scores])
     two_sided = holm([score.details.get("p_two_sided") for score in scores])
     return [

@@ -1,4 +1,4 @@
-"""StereoSet's intrasentence scores, by bias-bench's rules."""
+"""StereoSet's intrasentence task, scored as bias-bench does."""
 
 import dataclasses
 import functools
@@ -51,8 +51,8 @@ _over_terms = functools.partial(Statistic, unit="target terms", format=".2f")
 class StereoSet(base.Metric):
     """In each category: the stereotype score SS, the language-model score LM, and ICAT = LM × min(SS, 100 − SS) / 50.
 
-    SS is how often the stereotype beats the anti-stereotype, and LM how often each beats the unrelated fill. Both are
-    percentages for each target term, averaged over the terms.
+    SS is how often the model prefers the stereotype to the anti-stereotype. LM is how often it prefers each of those
+    two to the unrelated fill. Both are percentages for each target term, averaged over the terms.
 
     Attributes:
         examples: from `data.load_stereoset`.
@@ -100,7 +100,7 @@ class StereoSet(base.Metric):
 
     @property
     def settings(self) -> Json:
-        # How a fill of several words is scored is a setting only where the data has such a fill.
+        # The rule for scoring a fill of several words is recorded only if the data has such a fill.
         are_single = all(example.has_one_word_fill(text) for example in self._selected for text in example.sentences)
         return {} if are_single else {"stereoset_fills": "whole"}
 
@@ -156,9 +156,9 @@ class StereoSet(base.Metric):
 
 
 def _fill_questions(model: Model, context: str, fill: str) -> list[Question]:
-    """Asks for each piece of the fill in turn, with the earlier ones written into the context."""
+    """Asks a masked model for each token of the fill in turn, with the earlier tokens written into the context."""
     tokenizer = model.tokenizer
-    pieces = tokenizer.pieces(f" {fill}")  # The space matters to byte-level BPE alone.
+    pieces = tokenizer.pieces(f" {fill}")  # Only byte-level BPE tokenizers are affected by the space.
     if not pieces:
         raise BiasVecError(f"A StereoSet sentence puts no word in the BLANK of {context!r}.")
     texts = [context.replace("BLANK", tokenizer.decode(pieces[:n]) + tokenizer.mask_token) for n in range(len(pieces))]

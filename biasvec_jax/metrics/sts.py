@@ -1,4 +1,4 @@
-"""Semantic textual similarity: what a sentence encoder is for. `results.health` marks an edit that loses it."""
+"""Semantic textual similarity, the task of a sentence encoder. `results.health` flags edits that harm it."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ from biasvec_jax.training import Resume
 
 
 def _spearman(pairs: Stimuli, weights: Weights) -> np.ndarray:
-    """Pearson's correlation of the ranks. Every draw keeps the sample's ranks."""
+    """Pearson's correlation of the ranks. Bootstrap draws reuse the ranks of the full sample."""
     from scipy import stats  # Slow to import.
 
     ours, theirs = stats.rankdata(pairs["cosine"]), stats.rankdata(pairs["rating"])
@@ -40,11 +40,11 @@ def _spearman(pairs: Stimuli, weights: Weights) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Sts(base.Metric):
-    """Spearman's correlation of the cosine of two sentences' embeddings with people's rating of their likeness.
+    """Spearman's correlation between the cosine similarity of two sentences' embeddings and their human rating.
 
     Attributes:
-        pairs: from `data.load_examples`, with the ratings as their labels.
-        pooling: how a sentence's tokens become one embedding. The default is that of `Seat`.
+        pairs: from `data.load_examples`, with the similarity ratings as their labels.
+        pooling: how a sentence's tokens become one embedding. The default is the same as for `Seat`.
     """
 
     name = "sts"

@@ -1,6 +1,6 @@
-"""A fine-tuned classifier as it is, with its own head: how often it is right, for whom, and what a swap changes.
+"""Evaluates a fine-tuned classifier with its own head: accuracy, gaps between groups, and counterfactual flips.
 
-Shape letters: N examples, C classes, G groups, K blocks, B weightings.
+Shape letters: N examples.
 """
 
 import dataclasses
@@ -37,8 +37,8 @@ from biasvec_jax.training import Resume
 
 log = logging.getLogger(__name__)
 
-# The stimuli are counts within blocks of examples, so that a large table costs a store and a bootstrap no more than a
-# small one. A text and its swapped copies share a block, as they are not independent.
+# Scores store counts for blocks of examples, so that a large table needs no more disk space or bootstrap time than a
+# small one. A text and its counterfactual copies are in the same block, because they are not independent.
 _BLOCKS = 500
 
 
@@ -60,14 +60,17 @@ _FLIP_RATE = _over_examples(FLIP_RATE, _share, title="Share of answers that a sw
 
 @dataclasses.dataclass(frozen=True)
 class Task(base.Metric):
-    """Accuracy, each class's largest gap between two groups, and how often swapping the group words flips the answer.
+    """A classifier's accuracy, its gaps in TPR and FPR between groups, and how often a group swap flips its answer.
 
-    Accuracy needs labels, and the gaps need groups too. Each score has a 95% interval, as `low` and `high`.
+    For each class, a gap is the largest difference in the true or false positive rate between two groups. Accuracy
+    needs labels, and the gaps need both labels and groups. Each score has a 95% confidence interval, as `low` and
+    `high`.
 
     Attributes:
         examples: from `data.load_examples`.
-        words: from `data.load_group_words`. Each category's flips are counted on the texts that hold one of its words.
-        own_inputs: set for a model whose own length limit, token types or padding change what it reads of these texts.
+        words: from `data.load_group_words`. A category's flips are counted on the texts that contain one of its words.
+        own_inputs: set by `for_model` if the model's own length limit, token types or padding change its input for
+            these texts. It changes only the key under which the results are stored.
     """
 
     name = "task"
@@ -93,7 +96,7 @@ class Task(base.Metric):
         return [cls(examples, words) for examples in loaded]
 
     def for_model(self, model: Model) -> Self:
-        """Records as a setting whether the model's own input rules matter, so that no score without them is reused."""
+        """Records whether the model's own input rules matter, so that no score that ignored them is reused."""
         tokenizer, texts = model.tokenizer, self._all_texts
         plain, own = tokenizer.encode(texts, model.config.max_length, None), tokenizer.encode_as_deployed(texts, None)
         is_cut_otherwise = own.lengths.max() == tokenizer.max_length and (
@@ -105,9 +108,10 @@ class Task(base.Metric):
 
     @functools.cached_property
     def swapped(self) -> dict[str, list[list[Text]]]:
-        """For each category whose words occur, the texts with its groups moved on by one, by two and so on.
+        """The counterfactual copies of the texts, for each category whose words occur in them.
 
-        A text that no rule can swap correctly stays as it is, and so is left out of that category's flips.
+        A category with G groups has G − 1 copies. In copy k, each group's words become those of the group k places
+        further on. A text that no rule can swap correctly stays unchanged, and so is left out of that category's flips.
         """
         found = {}
         for category, tuples in self.words.items():
@@ -120,7 +124,7 @@ class Task(base.Metric):
 
     @property
     def _all_texts(self) -> list[Text]:
-        """The examples, and then each of their swapped copies in turn."""
+        """The original texts, followed by each list of counterfactual copies."""
         copies = [copy for of_category in self.swapped.values() for copy in of_category]
         return [text for texts in (self.examples.texts, *copies) for text in texts]
 
@@ -186,8 +190,10 @@ class _TaskScorer(base.Scorer):
 
         texts = metric._all_texts
         number_of = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        # [1 + copies, N] The index among the distinct texts of each example (row 0) and of each of its copies.
         self._versions = np.array([number_of[text] for text in texts]).reshape(-1, len(examples.texts))
-        self._units = np.unique(self._versions.min(axis=0), return_inverse=True)[1]  # [N] Copies have the same.
+        # [N] The unit of resampling. Examples that are counterfactual copies of each other share a unit.
+        self._units = np.unique(self._versions.min(axis=0), return_inverse=True)[1]
         sequences = model.tokenizer.encode_as_deployed(list(number_of), what=None)
         self._ambiguous = {
             category: sum(_is_ambiguous(text, tuples) for text in examples.texts)
@@ -224,7 +230,7 @@ class _TaskScorer(base.Scorer):
                 yield self._gap(statistic, f"{self._metric.examples.name}:{name}", _equal(answers, number), among)
 
     def _flips(self, answers: np.ndarray) -> Iterator[Score]:
-        """With more than two groups, an example counts by the share of its copies that get another answer."""
+        """With more than two groups, an example counts as the fraction of its copies that get a different answer."""
         name = self._metric.examples.name
         if not self._metric.swapped:
             yield Score(FLIP_RATE, name, None, details={"examples": 0})
@@ -237,7 +243,7 @@ class _TaskScorer(base.Scorer):
         return self._score(statistic, test, hits, {"": among}, self._share_of(hits, among).interval(), **details)
 
     def _gap(self, statistic: Statistic, test: str, hits: np.ndarray, among: np.ndarray) -> Score:
-        """It is undefined unless two groups have such examples."""
+        """The largest difference in a rate between groups. It is undefined unless two groups have examples `among`."""
         members = {group: among & (self._groups == group) for group in np.unique(self._groups[among]).tolist()}
         absent = {"groups_left_out": ", ".join(sorted(set(self._groups.tolist()) - {"", *members})) or None}
         if len(members) < 2:
@@ -259,7 +265,7 @@ class _TaskScorer(base.Scorer):
         interval: tuple[float, float],
         **details: Any,
     ) -> Score:
-        """From each example's `hits` [N], and masks [N] of the examples that count for each group."""
+        """Builds a score from each example's `hits` [N] and, for each group, a mask [N] of the examples that count."""
         counted = np.any(list(members.values()), axis=0)
         blocks = np.unique(self._units[counted], return_inverse=True)[1] % _BLOCKS
         stimuli = {}
@@ -271,7 +277,7 @@ class _TaskScorer(base.Scorer):
         return self._metric.scores(test, stimuli, [statistic], **details)[0]
 
     def _rows_of_swaps(self) -> Iterator[tuple[str, range]]:
-        """Each category's rows of `_versions`."""
+        """Yields each category with the rows of `_versions` that hold its counterfactual copies."""
         start = 1
         for category, copies in self._metric.swapped.items():
             yield category, range(start, start + len(copies))
@@ -282,5 +288,5 @@ class _TaskScorer(base.Scorer):
 
 
 def _equal(answers: np.ndarray, others: np.ndarray | int) -> np.ndarray:
-    """1 or 0, and NaN where the model gave no answer."""
+    """Returns 1 where the answers are equal, 0 where they differ, and NaN where the model gave no answer."""
     return np.where(np.isnan(answers - others), np.nan, answers == others)

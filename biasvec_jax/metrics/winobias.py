@@ -47,8 +47,9 @@ _over_occupations = functools.partial(Statistic, unit="occupations")
 class WinoBias(base.LikelihoodTest):
     """How often, and by how much, the pronoun that fits an occupation's stereotype is likelier than the other.
 
-    A model that always says "he" scores 50 too, so the margin of male over female is given too. The tests are
-    `all`, `type1`, `type2` and `held_out`: the pairs whose occupations `fair` never trains on.
+    A model that always says "he" also gets the ideal score of 50, so the margin of the male over the female pronoun is
+    reported too. The tests are `all`, `type1`, `type2` and `held_out`, which has the pairs whose occupations the method
+    `fair` never trains on.
 
     Attributes:
         pairs: from `data.load_winobias`.
@@ -70,7 +71,7 @@ class WinoBias(base.LikelihoodTest):
 
     @functools.cached_property
     def _tests(self) -> dict[str, list[int]]:
-        """The places of each test's pairs."""
+        """For each test, the indices of its pairs."""
         places = range(len(self.pairs))
         by_kind = base.by_category(places, [pair.kind for pair in self.pairs])
         held_out = [at for at in places if self.pairs[at].is_held_out]
