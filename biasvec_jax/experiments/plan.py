@@ -266,9 +266,12 @@ def _complete_metrics(sweep: Sequence[_SweepPoint], inputs: Inputs, sources: Sou
         metric.check(model, [*trained_on, *model.provenance.get("trained_on", ())])
         for_model[model, metric.record.key] = metric.for_model(model)
 
+    # A model that was trained or edited before has seen that text too, so it cannot show the model's health.
+    seen = {*trained_on, *(text for model, _ in for_model for text in model.provenance.get("trained_on", ()))}
+
     @functools.cache
     def checks(named: str | None) -> HealthChecks:
-        return HealthChecks(asked, inputs.corpora, trained_on, is_english, HealthCorpus.named(named, sources))
+        return HealthChecks(asked, inputs.corpora, seen, is_english, HealthCorpus.named(named, sources))
 
     def adapted(curve: Curve) -> Curve:
         return dataclasses.replace(curve, metrics=[for_model[curve.model, one.record.key] for one in curve.metrics])
