@@ -166,7 +166,7 @@ def test_a_vector_that_the_device_refuses_is_not_taken_for_damaged(launch, tmp_p
     (vector,) = tmp_path.glob("w/vectors/*")
     monkeypatch.setattr(devices, "hold", refuse)
     with pytest.raises(ValueError, match="RESOURCE_EXHAUSTED"):
-        fits.load_vector(vector.stem, Store(tmp_path / "w"))
+        fits.load_as_scored(vector.stem, Store(tmp_path / "w"))
     assert vector.exists()
 
 

@@ -109,7 +109,7 @@ def test_word_vectors_are_looked_up_under_the_whole_word():
 
 def test_flags_as_people_type_them():
     grid = flags.parse(GridFlags, [f"--flagfile={CASES}/spaces.flags", "--categories=Gender,gender"]).grid
-    assert (grid.recipe.epochs, grid.recipe.batch_size, grid.categories) == (2, 32, ("gender",))
+    assert (grid.recipe, grid.categories) == ({"epochs": 2, "batch_size": 32}, ("gender",))
     assert flags.parse(combine.Options, ["--vectors=a,a,b", "--rule=sum", "--out=o"]).vectors == ["a", "a", "b"]
     with pytest.raises(BiasVecError, match="beyond float32"):
         flags.parse(GridFlags, ["--lambdas=1e39"])

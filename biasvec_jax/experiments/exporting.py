@@ -271,7 +271,7 @@ def of_grid(
         cure = " In Python, `experiments.load_edit` gives its intervention, which `metrics.compare_fills` takes."
         if subject.fits and method.intervenes_on == "hidden":
             path = Store(workdir).kept_file(subject.fits[0])
-            cure += f" The fitted projection is {path}, which `biasvec eval --projection` takes."
+            cure += f" The fitted projection is {path}: give that file to `biasvec eval --projection`."
         raise BiasVecError(
             f"{subject.method} changes the forward pass, which a Hugging Face folder cannot hold: the export would be "
             f"another model than the one that was scored.{cure}"

@@ -80,6 +80,8 @@ class Grid:
         require_lambdas(*() if self.lambdas is None else self.lambdas)
         if isinstance(self.recipe, Mapping):
             Recipe(**self.recipe)  # It refuses a bad value.
+        if self.categories is not None:
+            object.__setattr__(self, "categories", tuple(dict.fromkeys(name.lower() for name in self.categories)))
         self.require_within_limit()
 
     def flag_values(self) -> dict[str, Any]:

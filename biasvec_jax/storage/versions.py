@@ -25,7 +25,7 @@ def unstamp(kind: str, text: str | bytes, path: StrPath) -> tuple[Json, int]:
     except ValueError as error:
         raise Damaged(f"{path} is damaged or cut off: {error}.") from error
     if not isinstance(record, dict) or record.pop("format", None) != f"biasvec-{kind}":
-        raise Damaged(f"{path} is not a biasvec {kind} file.")
+        raise Damaged(f"{path} is damaged, or is not a biasvec {kind} file.")
     return record, checked_version(kind, record.pop("version", None), path)
 
 
