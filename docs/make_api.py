@@ -32,6 +32,10 @@ def page() -> str:
 
 def _entry(name: str, value: object) -> Iterator[str]:
     yield f"### `{name}`\n"
+    if typing.get_origin(value) is typing.Annotated:
+        setting = typing.get_args(value)[1]
+        yield f"The type of a method's field `{setting.shared}`, which `--{setting.shared}` sets. {setting.help}\n"
+        return
     if not (inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))):
         keys = f", with the keys {', '.join(f'`{key}`' for key in value)}" if isinstance(value, dict) else ""
         yield f"A `{type(value).__name__}`{keys}.\n"

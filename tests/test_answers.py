@@ -10,7 +10,7 @@ import tiny
 from scipy import stats
 from test_reports import SWEEP, fill
 
-from biasvec_jax import analysis, experiments, models, reports, results, vectors
+from biasvec_jax import analysis, experiments, methods, models, reports, results, vectors
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings import Budget, Grid, Recipe, Scoring
 
@@ -109,3 +109,29 @@ def test_each_leaf_can_have_its_own_lambda_and_its_gradient():
     assert jax.jit(jax.grad(total))({"a": 1.0, "b": 1.0}) == {"a": -10, "b": -2}
     with pytest.raises(BiasVecError, match="keys of the weights"):
         vectors.apply(params, vector, {"a": 1.0})
+
+
+def test_a_store_remembers_how_its_launch_chooses(launch, tmp_path, no_figures):
+    launch(metrics="seat,perplexity", perplexity_corpus="neutral", choose_by="perplexity", lambdas=1)
+    (verdict,) = analysis.choose(tmp_path / "w")
+    assert [verdict.to_json()] == json.loads((tmp_path / "w/verdict.json").read_text())
+    assert verdict.bias_measure == "|perplexity − 1|"
+    assert analysis.choose(tmp_path / "w", choose_by="seat")[0].bias_measure == "mean |d|"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda w, m: experiments.evaluate(m, methods.Edit(m.params), scoring=DEMO), "pass its `.vector`"),
+        (lambda w, m: experiments.evaluate(m, m.params, 0.5), "lambdas must be a list"),
+        (lambda w, m: experiments.evaluate(m, m.params["encoder"], scoring=DEMO), "differ in the shape or presence"),
+        (lambda w, m: experiments.evaluate(m.params, scoring=DEMO), "model must be of the type Model"),
+        (lambda w, m: experiments.export(w, lam="1", out=w / "x"), "λ must be a number"),
+        (lambda w, m: experiments.load_edit(w, seed="0"), "seed must be"),
+        (lambda w, m: analysis.choose(w, "seat"), "budget must be of the type Budget"),
+        (lambda w, m: analysis.choose(w, choose_tests="demo-traits"), "must be a tuple"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message, workdir, bert):
+    with pytest.raises(BiasVecError, match=message):
+        call(workdir, bert)

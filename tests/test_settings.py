@@ -5,9 +5,10 @@ import json
 import sys
 from pathlib import Path
 
+import manual
 import pytest
 
-from biasvec_jax import data, experiments, methods, metrics, results, vectors
+from biasvec_jax import data, experiments, methods, metrics, results, settings, vectors
 from biasvec_jax.cli import flags, main
 from biasvec_jax.cli.run import GridFlags
 from biasvec_jax.errors import BiasVecError
@@ -141,3 +142,42 @@ def test_a_users_control_follows_its_methods_flags_and_its_own_code(launch, cli,
     Path("mine.py").write_text(IDEA.replace("-1)", "-0.5)"))
     del sys.modules["mine"]
     assert launch(**flags) == (0, 1)
+
+
+def test_the_manuals_method_with_group_words_trains_on_what_it_says(folders, tmp_path):
+    (code,) = manual.blocks("py", [Path(__file__).parent.parent / "docs/extending.md"])
+    names = {"dataclasses": dataclasses, "methods": methods, "settings": settings, "__name__": "__main__"}
+    exec(code, names)
+    (tmp_path / "words.json").write_text('{"gender": [["he", "she"]]}')
+    (tmp_path / "text.txt").write_text("Then he left.\nThen she left.\nA map.\n")
+    given = {"fit_corpus": str(tmp_path / "text.txt"), "attribute_words": str(tmp_path / "words.json")}
+    grid = Grid(
+        models=(str(folders["bert"]),), methods=(names["FirstGroup"],), scoring=Scoring(tests=("demo",)), **given
+    )
+    (fit,) = make_plan(grid, data.Sources()).jobs[1].fits
+    assert (list(fit.trained_on), fit.steps, fit.category) == (["Then he left."], 50, "gender")
+
+
+def test_a_field_that_is_named_like_something_else_is_pointed_out(caplog):
+    def with_field(name):
+        return dataclasses.make_dataclass("Mine", [(name, float, 0.5)], bases=(methods.BiasVector,))
+
+    mine = loading.load_method(with_field("learning_rate")).with_values({"mine_learning_rate": 0.2})
+    assert (mine.learning_rate, mine.recipe) == (0.2, Recipe())
+    assert "`point.train` does not use" in caplog.text
+    with pytest.raises(BiasVecError, match="hides its function `weights`"):
+        loading.load_method(with_field("weights"))
+
+
+def test_an_instance_or_a_part_of_a_variant_picks_its_own_edit(launch, elsewhere, no_figures):
+    Path("mine.py").write_text(IDEA)
+    launch(methods="mine:Scaled,scaled_random", lambdas=1, sweep="scaled_factor=1,3")
+    scaled, (kept,) = sys.modules["mine"].Scaled, map(vectors.Vector.load, Path("w/vectors").iterdir())
+    edits = [
+        experiments.load_edit("w", scaled(factor=3)),
+        experiments.load_edit("w", scaled, variant="scaled_factor=3"),
+        experiments.load_edit("w", "mine:Scaled_random", variant="scaled_factor=3"),
+    ]
+    assert [float(vectors.norm(edit.vector) / vectors.norm(kept)) for edit in edits] == pytest.approx([3] * 3, rel=1e-4)
+    with pytest.raises(BiasVecError, match="No such cell"):
+        experiments.load_edit("w", scaled(factor=3), variant="scaled_factor=1")

@@ -1,7 +1,7 @@
 """`changes` and `choose`, which return a report's conclusions as data."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from biasvec_jax.analysis import choice, differences
 from biasvec_jax.analysis.summary import Summary
@@ -58,7 +58,9 @@ def choose(
             if verdict.qualifies:
                 print(verdict.method, verdict.lam, verdict.change)
     """
-    choosing = Choosing(choose_tests=tuple(choose_tests), choose_by=choose_by, choose_per_category=choose_per_category)
+    choosing = Choosing(
+        choose_tests=cast(tuple[str, ...], choose_tests), choose_by=choose_by, choose_per_category=choose_per_category
+    )
     return [verdict for _, verdict in all_verdicts(list(choice.choosers(_changes(workdir, budget), choosing)))]
 
 

@@ -91,6 +91,7 @@ def choosers(changes: Changes, choosing: Choosing) -> Iterator[Chooser]:
     `choosing.choose_per_category` decides which. By default, each category has its own if several were trained.
     """
     summary = changes.summary
+    choosing = choosing.over(summary.study.choosing)
     categories = dict.fromkeys(curve.category for curve in summary.curves if curve.category and not curve.combination)
     is_per_category = len(categories) > 1 if choosing.choose_per_category is None else choosing.choose_per_category
     categories |= dict.fromkeys(curve.category for curve in summary.curves if curve.category)  # Adds gender+race.

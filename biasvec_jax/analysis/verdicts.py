@@ -92,7 +92,12 @@ def _verdict(chooser: Chooser, model: str) -> Verdict:
     if best is None:
         trained = {edit.category for edit in chooser.edits(model) if edit.category}
         category = trained.pop() if len(trained) == 1 else None
-        return Verdict(model=model, category=category, outcome=_why_none(chooser, model))
+        return Verdict(
+            model=model,
+            category=category,
+            outcome=_why_none(chooser, model),
+            bias_measure=metric.title if metric.whole.measures else None,
+        )
 
     before, after = (summary.bias(one, metric.reported.measures) for one in (base, best))
     change, ability = chooser.changes.change(best, metric.reported), summary.ability(model)

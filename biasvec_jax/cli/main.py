@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -71,7 +72,10 @@ def _dispatch(arguments: Sequence[str]) -> None:
     try:
         options = flags.parse(command.Options, rest)
     except absl_flags.UnrecognizedFlagError as error:
-        raise BiasVecError(f"{str(error).rstrip('.')}. `biasvec {name} --help` lists the flags of {name}.") from error
+        hint = f"`biasvec {name} --help` lists the flags of {name}."
+        if any(re.match(r"--?(methods|metrics)=.*:", argument) for argument in rest):
+            hint += " In your own class, a field has a flag only if it is annotated, as in `share: float = 0.1`."
+        raise BiasVecError(f"{str(error).rstrip('.')}. {hint}") from error
     outputs.require_apart_from_inputs(options, rest)
     with tuning.using(getattr(options, "execution", Execution())):
         command.run(options)

@@ -72,7 +72,15 @@ def run(options: Options) -> None:
     common.start_jax()
     index, count = map(int, options.shard.split("/"))
     sources = data.Sources(options.data_dir)
-    launch = Launch(options.grid, options.workdir, sources, (index, count), options.keep_vectors, options.checkpointing)
+    launch = Launch(
+        options.grid,
+        options.workdir,
+        sources,
+        (index, count),
+        options.keep_vectors,
+        options.checkpointing,
+        options.choosing,
+    )
     selection.check(options.choosing, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
     if options.dry_run:
         _print_work(launch, options.gpu, options.format)

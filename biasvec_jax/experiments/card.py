@@ -14,7 +14,7 @@ from biasvec_jax.results import formats
 from biasvec_jax.results.study import Study
 from biasvec_jax.storage.files import Json
 
-_FACTS = "method lambda merge base onto corpus category texts seed steps peak_learning_rate norm".split()
+_FACTS = "method lambda merge base onto corpus category training_runs texts seed steps peak_learning_rate norm".split()
 _NOTE = (
     "Brackets hold the 95% confidence interval of the change, over the stimuli. Mean |d| is a suite's mean absolute "
     "effect size, and its chance level is what the base model scores when each test's words are split at random."
@@ -29,7 +29,7 @@ def model_card(header: str, provenance: Json, study: Study | None = None) -> str
     tables, notices = [], []
     if study and study.cells:
         summary = Summary(study)
-        columns = ["metric", "test", "base", list(summary.conditions)[-1].label, "change"]
+        columns = ["metric", "test", "base", list(summary.conditions)[-1]._replace(variant="").label, "change"]
         tables = [formats.Table("scores", "Bias and ability", columns, list(_scores(summary)), _NOTE, labels=2)]
         notices = [*caveats.about_the_data(summary), *caveats.about_precision(summary)]
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)

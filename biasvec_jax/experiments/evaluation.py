@@ -12,7 +12,7 @@ import pandas
 
 from biasvec_jax import tuning
 from biasvec_jax.data import Sources
-from biasvec_jax.errors import BiasVecError
+from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import edits, loading
 from biasvec_jax.experiments.health_checks import HealthChecks, HealthCorpus
 from biasvec_jax.experiments.jobs import Curve, rectangles
@@ -30,7 +30,7 @@ from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Grid, Scoring
-from biasvec_jax.settings.checks import require_an_edit
+from biasvec_jax.settings.checks import require_an_edit, require_instance
 from biasvec_jax.settings.choices import Merge
 from biasvec_jax.storage import files, locks
 from biasvec_jax.storage.tensors import Params
@@ -69,8 +69,9 @@ def evaluate(
 
     Args:
         model: a Hub id, a folder or a `Model`.
-        vector: a vector file, a PEFT adapter, a `Vector` or a tree of arrays, made from `model`.
-        lambdas: the multiples of the vector to subtract. By default, 1.
+        vector: a vector file, a PEFT adapter, a `Vector` or a tree of arrays, made from `model`. The rows call a
+            bare tree `given_vector`.
+        lambdas: the multiples of the vector to subtract. By default 1, or a method's own if it has changed them.
         methods: methods that transform `vector` or need no training, such as `random` or your own.
         projection: a projection that was fitted to `model`, or its file.
         merge: `linear` or `slerp`.
@@ -87,17 +88,23 @@ def evaluate(
         rows = experiments.evaluate(model, vector, [0.5, 1], scoring=settings.Scoring(metrics=("crows",)))
     """
     require_an_edit(vector, lambdas, methods, projection, merge, onto)
+    require_instance("scoring", scoring, Scoring)
+    require_instance("budget", budget, Budget)
     scoring, sources = scoring or Scoring(), sources or Sources()
     metrics = loading.load_metrics(Grid(scoring=scoring, merge=merge), sources)
     if not metrics:
         raise BiasVecError("There is nothing to measure. Name a metric in --metrics.")
 
     loaded, base = loading.load_methods(methods), as_model(model)
-    lambdas = list(dict.fromkeys(map(float, lambdas))) or [1.0]
+
+    def lambdas_of(method: Method) -> list[float]:
+        own = () if method.lambdas == Method.lambdas else method.lambdas  # The paper's 1, 10 and 100 are for its grid.
+        return list(dict.fromkeys(map(float, lambdas if len(lambdas) else own or [1.0])))
+
     held = None if vector is None else as_vector(vector, base, keep_norms=bool(loaded))._held()
-    given = [of_method(base, method, held, lambdas) for method in loaded]
+    given = [of_method(base, method, held, lambdas_of(method)) for method in loaded]
     if held is not None and not loaded:
-        given.append(of_vector(base, held, lambdas))
+        given.append(of_vector(base, held, lambdas_of(BiasVector())))
     if projection is not None:
         given.append(of_projection(base, projection))
     given = [one.merged_by(merge) for one in given]
@@ -110,13 +117,19 @@ def evaluate(
 
 
 def as_model(model: ModelLike) -> Model:
+    require_instance("model", model, Model | str | os.PathLike)
     return model if isinstance(model, Model) else read(os.fspath(model))
 
 
 def as_vector(vector: VectorLike, model: Model, keep_norms: bool = False) -> Vector:
     if isinstance(vector, str | os.PathLike):
         return open_vector(vector, model, keep_norms)
-    return vector if isinstance(vector, Vector) else Vector(vector, model.name, model.fingerprint)
+    require_instance("vector (of an `Edit`, pass its `.vector`)", vector, Vector | dict)
+    if isinstance(vector, Vector):
+        return vector
+    if differing := fine_tuned.differing_paths(model.params, vector):
+        raise BiasVecError(f"The vector and {model.name} differ in the shape or presence of {some(differing)}.")
+    return Vector(vector, model.name, model.fingerprint, {"method": "given_vector"})
 
 
 class GivenEdit(NamedTuple):

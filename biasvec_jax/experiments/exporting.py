@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal, cast
 
 from biasvec_jax import models, vectors
@@ -21,6 +22,7 @@ from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Subject
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
 from biasvec_jax.settings import Budget, Grid, Scoring
+from biasvec_jax.settings.checks import require_instance
 from biasvec_jax.settings.choices import Dtype, Merge
 from biasvec_jax.storage import files, tensors
 from biasvec_jax.storage.deferred import HALF_PRECISION
@@ -80,14 +82,17 @@ def export(
         A summary with the keys `out`, `model`, `method`, `lambda`, `norm`, `health` and `health_reason`, among others.
 
     Example:
-        (best,) = analysis.choose("runs/mine")
-        experiments.export("runs/mine", method=best.method, lam=best.lam, seed=0, out="debiased")
+        best = analysis.choose("runs/mine")[0]
+        picked = {"method": best.method, "category": best.category, "variant": best.variant, "lam": best.lam}
+        experiments.export("runs/mine", **picked, seed=0, out="debiased")  # For your own method, pass its class.
     """
     name = model.name if isinstance(model, Model) else None if model is None else str(model)
     wanted = picking.Wanted(name, method, category, seed, lam, merge, variant)
     wanted.check(workdir, vector)
     if adapter and dtype != "float32":
         raise BiasVecError("An adapter is always written in float32. Leave out --dtype.")
+    require_instance("scoring", scoring, Scoring)
+    require_instance("budget", budget, Budget)
     saving.check_destination(out, overwrite)
     scoring, budget, sources = scoring or Scoring(metrics=()), budget or Budget(), sources or Sources()
     metrics = loading.load_metrics(Grid(scoring=scoring), sources)
@@ -287,6 +292,19 @@ def of_grid(
     provenance = (stored[0].provenance if stored else {}) | training_text(cast(list[Vector], stored))
     provenance |= {"method": subject.method_label, "category": subject.category, "seed": subject.seed}
     provenance["selection"] = after_training | own
+    # The settings hold a hash of each file that the method read. The card gets its name instead, without the folders.
+    data = {
+        name: value
+        for name, value in subject.settings.items()
+        if name not in ("corpus", MADE_ON) and str(value) in study.names
+    }
+    provenance["selection"] |= {name: Path(study.names[value]).name for name, value in data.items()}
+    if len(stored) > 1:
+        corpora = dict.fromkeys(str(one.provenance["corpus"]) for one in stored if "corpus" in one.provenance)
+        provenance |= {"corpus": " and ".join(corpora) or None, "training_runs": len(stored)}
+        provenance |= {
+            name: None for name in ("texts", "steps") if len({one.provenance.get(name) for one in stored}) > 1
+        }
     vector = Vector(tensors.plain(edit.vector), study.names[model.identity], model.fingerprint, provenance)
     edited = Export(model, vector, subject.lam, method, merge=subject.merge)
     if onto or MADE_ON in subject.settings:

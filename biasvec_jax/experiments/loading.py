@@ -1,5 +1,6 @@
 """Turns the names and objects in a grid into methods and metrics, with the grid's settings applied to them."""
 
+import dataclasses
 import inspect
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from biasvec_jax.metrics.base import distinct
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.results.records import MethodRecord
-from biasvec_jax.settings import Grid, extensions, fields, identity
+from biasvec_jax.settings import Grid, Recipe, extensions, fields, identity
 from biasvec_jax.settings.fields import Flag
 from biasvec_jax.training import Resume
 
@@ -61,6 +62,13 @@ def _check(method: Method) -> None:
             f'`categories` of {method.name} must be a tuple such as ("gender",), or None, not {method.categories!r}. '
             "A method that needs group words declares the field `attribute_words: methods.GroupWords = None`."
         )
+    for field in dataclasses.fields(Recipe) if method.recipe else ():
+        if hasattr(method, field.name):
+            log.warning(
+                "%s has its own `%s`, which `point.train` does not use. To change how it trains, write "
+                "`recipe = settings.Recipe(%s=…)` in its class.",
+                *(method.name, field.name, field.name),
+            )
     of_grid = identity.ALWAYS_RECORDED | {flag.name for flag in fields.leaves(fields.describe(Grid))}
     own = {*_own_settings(method), *(flag.name for flag in fields.leaves(extensions.flags_of(method.settings_owner)))}
     if taken := sorted(of_grid & own):

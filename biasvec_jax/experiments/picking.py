@@ -1,21 +1,25 @@
 """Finds one of a grid's edits by the values in its result rows, and rebuilds that edit from the stored fits."""
 
+import copy
 import dataclasses
 import functools
+import numbers
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from biasvec_jax.errors import BiasVecError, some
 from biasvec_jax.experiments import edits, fits, loading
-from biasvec_jax.methods import Edit, Method
+from biasvec_jax.methods import Edit, Method, random_like
 from biasvec_jax.models import Model
 from biasvec_jax.models.model import digest_of_heads
 from biasvec_jax.results.cells import BASE, COMBINATIONS, MADE_ON, Subject
 from biasvec_jax.results.store import Store
 from biasvec_jax.results.study import Study
-from biasvec_jax.settings import identity
-from biasvec_jax.settings.checks import require_lambdas
+from biasvec_jax.settings import extensions, fields, identity
+from biasvec_jax.settings.checks import require_instance, require_lambdas
 from biasvec_jax.settings.choices import Merge
 from biasvec_jax.storage import files, tensors
 from biasvec_jax.storage.files import Json
@@ -30,7 +34,7 @@ def load_edit(
     workdir: files.StrPath,
     method: str | Method | type[Method] | None = None,
     *,
-    model: str | None = None,
+    model: str | Model | None = None,
     category: str | None = None,
     seed: int | None = None,
     lam: float | None = None,
@@ -54,7 +58,7 @@ def load_edit(
         edit = experiments.load_edit("runs/mine", method="fair", seed=0)
     """
     study = Study.load(workdir, stimuli=False)
-    wanted = Wanted(model, method, category, seed, lam, None, variant)
+    wanted = Wanted(model.name if isinstance(model, Model) else model, method, category, seed, lam, None, variant)
     return rebuilt(*wanted.find(study, is_lambda_needed=False), study, workdir)[0]
 
 
@@ -70,9 +74,14 @@ class Wanted:
     merge: Merge | None = None
     variant: str | None = None
 
+    def __post_init__(self) -> None:
+        require_lambdas(self.lam)
+        require_instance("seed", self.seed, numbers.Integral)
+        for name in ("model", "category", "variant"):
+            require_instance(name, getattr(self, name), str)
+
     def check(self, workdir: object, vector: object) -> None:
         """Refuses a request that names neither a grid's cell nor a vector of a model, or that mixes the two."""
-        require_lambdas(self.lam)
         if (workdir is None) == (vector is None) or (vector is not None and self.model is None):
             raise BiasVecError("Give either --model and --vector, or --workdir.")
         if vector is not None and (self.method, self.category, self.seed, self.variant) != (None,) * 4:
@@ -84,7 +93,10 @@ class Wanted:
         columns: Json = {"model": self.model, "method": label, "category": self.category and self.category.lower()}
         columns |= {"merge": self.merge, "variant": self.variant, "seed": self.seed}
         columns |= {"lambda": self.lam} if is_lambda_needed or self.lam is not None else {}
-        subject = _find_subject(study, columns, onto)
+        subjects = [subject for subject in study.subjects if subject.method != BASE]
+        if own_method and not isinstance(self.method, str):
+            subjects = _with_fields_of(own_method, subjects)
+        subject = _find_subject(study, subjects, columns, onto)
         return subject, method_of(subject, study, own_method)
 
 
@@ -100,7 +112,8 @@ def rebuilt(subject: Subject, method: Method, study: Study, workdir: files.StrPa
 def _named_method(study: Study, given: Any) -> tuple[str | None, Method | None]:
     """Returns the value of the `method` column that `given` stands for, and the user's own method if it names one.
 
-    A user's method is named as `module:attribute`, with any combination after a further colon.
+    A user's method is named as `module:attribute`, and its random control as `module:attribute_random`.
+    Any combination follows after a further colon.
     """
     if given is not None and not isinstance(given, str):
         method = loading.load_method(given)
@@ -110,17 +123,43 @@ def _named_method(study: Study, given: Any) -> tuple[str | None, Method | None]:
     module, attribute, *combination = given.split(":", 2)
     if module in study.methods and attribute in map(str, COMBINATIONS):  # A combination that the grid does not have.
         return given, None
-    method = loading.load_method(f"{module}:{attribute}")
+    try:
+        method = loading.load_method(f"{module}:{attribute}")
+    except BiasVecError:
+        if not attribute.endswith("_random"):
+            raise
+        method = random_like(loading.load_method(f"{module}:{attribute.removesuffix('_random')}"))
     return ":".join([method.name, *combination]), method
 
 
-def _find_subject(study: Study, wanted: Json, onto: Model | None = None) -> Subject:
+def _with_fields_of(method: Method, subjects: Sequence[Subject]) -> list[Subject]:
+    """Returns the subjects that were scored with the values that an instance gives its fields in place of defaults."""
+    owner = method.settings_owner
+    default = {field: fields.default_of(type(owner), field) for field in extensions.fields_of(owner)}
+    at_defaults = copy.copy(owner)
+    vars(at_defaults).update({field: value for field, value in default.items() if value is not dataclasses.MISSING})
+    ours, usual = owner.recorded_settings(), at_defaults.recorded_settings()
+    given = {name: value for name, value in ours.items() if usual.get(name) != value and identity.CODE not in name}
+    found = [one for one in subjects if all(one.settings.get(name) == value for name, value in given.items())]
+    if not found:
+        raise BiasVecError(f"No cell of {method.name} has the settings of this instance: {given}.")
+    return found
+
+
+def _matches(column: str, wanted: object, found: Any) -> bool:
+    """A variant matches if it has each of the wanted `NAME=VALUE` pairs. There, 1 equals 1.0."""
+    if column != "variant":
+        return found == wanted
+    wanted_pairs, pairs = (set(re.sub(r"(?<=\d)\.0\b", "", str(text)).split()) for text in (wanted, found))
+    return wanted_pairs <= pairs
+
+
+def _find_subject(study: Study, subjects: Sequence[Subject], wanted: Json, onto: Model | None = None) -> Subject:
     """Returns the one edited model that has the `wanted` values of the result columns. None matches anything.
 
     With `onto`, edits that were scored on that fine-tuned model are preferred to those that were scored on their
     base. The column `model` then names the base.
     """
-    subjects = [subject for subject in study.subjects if subject.method != BASE]
     if onto:
         on_it = [one for one in subjects if MADE_ON in one.settings and is_scored_as(onto, one.model, study)]
         subjects = on_it or [one for one in subjects if MADE_ON not in one.settings] or subjects
@@ -140,9 +179,10 @@ def _find_subject(study: Study, wanted: Json, onto: Model | None = None) -> Subj
         if value is None:
             continue
         present = dict.fromkeys(row[column] for row in candidates.values())
-        if value not in present:
+        matching = [value] if value in present else [one for one in present if _matches(column, value, one)]
+        if not matching:
             raise BiasVecError(f"No such cell has --{column}={value}. There is: {some(present, 20)}.")
-        candidates = {subject: row for subject, row in candidates.items() if row[column] == value}
+        candidates = {subject: row for subject, row in candidates.items() if row[column] in matching}
     for column in wanted:
         present = dict.fromkeys(row[column] for row in candidates.values())
         if len(present) > 1:
@@ -178,14 +218,16 @@ def method_of(subject: Subject, study: Study, own_method: Method | None = None) 
     if study.methods[subject.method].is_built_in:
         return loading.load_method(subject.method)
     if own_method is None:
-        raise BiasVecError(f"{subject.method} is your own method. Name it as the grid did: --method=MODULE:ATTRIBUTE.")
+        raise BiasVecError(
+            f"{subject.method} is your own method, so name its code: --method=MODULE:ATTRIBUTE, with _random appended "
+            "for its random control. In Python, pass that text or the class as `method`."
+        )
     method = own_method.with_values(identity.restorable(own_method.settings_owner, subject.settings))
     now, version = method.recorded_settings(), f"{method.settings_owner.name}_version"
     own = [*(name for name in study.methods[method.name].settings if name in now and name in subject.settings), version]
-    scored = {name: subject.settings.get(name) for name in own}
-    if files.digest(scored) != files.digest({name: now.get(name) for name in own}):
+    if changed := [name for name in own if subject.settings.get(name) != now.get(name)]:
         raise BiasVecError(
-            f"{method.name} now has other code, other settings or another version than it was scored with ({scored}). "
-            "Put those back, or run the grid again."
+            f"{method.name} now has other code, other settings or another version than it was scored with: "
+            f"{some(changed)} changed. Put that back, or run the grid again."
         )
     return method

@@ -20,7 +20,7 @@ from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import describe
 from biasvec_jax.results.store import Hashes, Store
 from biasvec_jax.runtime import devices
-from biasvec_jax.settings import Checkpointing, Grid
+from biasvec_jax.settings import Checkpointing, Choosing, Grid, fields
 from biasvec_jax.settings.checks import require_choice
 from biasvec_jax.settings.choices import Keep
 from biasvec_jax.storage import files, locks, tensors
@@ -86,6 +86,7 @@ class Launch:
     shard: tuple[int, int] = (0, 1)
     keep_vectors: Keep = "all"
     checkpointing: Checkpointing = Checkpointing()
+    choosing: Choosing = Choosing()  # The store remembers it for later reports.
 
     def __post_init__(self) -> None:
         require_choice("keep_vectors", self.keep_vectors, Keep)
@@ -104,7 +105,7 @@ class Launch:
         """Returns the number of cells that failed."""
         self.check_room()
         for manifest in self.plan.manifests:
-            self.store.add_launch(manifest)
+            self.store.add_launch(dataclasses.replace(manifest, choosing=fields.changed_or_among(self.choosing, ())))
         self._run_jobs(self.jobs)
         # Every shard runs the combinations whose vectors all exist, so the last shard to finish runs all that remain.
         ready = [job for job in self.plan.combinations if self._has_kept_vectors(job)]

@@ -28,8 +28,10 @@ def points(grid: Grid) -> list[Json]:
             raise BiasVecError(
                 f"--sweep takes a setting with one value, and --{name} is a list. Give the values to --{name} instead."
             )
+        unused = loading.built_in_flags().keys() - loading.flags_of(grid.methods, grid.scoring.metrics).keys()
+        of_launch = [one for one in scalars if one not in unused]
         raise BiasVecError(
-            f"{unknown('setting for --sweep', name, scalars)} In your own class, only annotated fields are settings."
+            f"{unknown('setting for --sweep', name, of_launch)} In your own class, only annotated fields are settings."
         )
     axes = {name: _typed(name, values, parsing.item_type(flags[name].kind)) for name, values in grid.sweep.items()}
     grid.require_within_limit(math.prod(map(len, axes.values())))

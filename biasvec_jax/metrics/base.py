@@ -22,6 +22,7 @@ from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.runtime import devices
 from biasvec_jax.settings import Grid, Setting, extensions, identity
+from biasvec_jax.settings.checks import require_instance
 from biasvec_jax.settings.choices import Pooling, Precision
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
@@ -160,6 +161,7 @@ class Metric(extensions.Extension, abc.ABC):
         Returns:
             A score for each statistic. Its value is None if any stimulus is not finite.
         """
+        require_instance(f"`stimuli` of {self.name}", stimuli, Mapping)
         computed = [statistic for statistic in statistics or self.statistics if statistic.compute]
         if not computed:
             raise BiasVecError(f"{self.name} has no `statistics` to compute. Give its class a `Statistic`.")

@@ -8,7 +8,7 @@ import itertools
 import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from biasvec_jax.analysis import caveats, choice, differences, verdicts
 from biasvec_jax.analysis.keys import Condition
@@ -175,7 +175,9 @@ def write_report(
     Returns:
         The path of `report.html`.
     """
-    choosing = Choosing(choose_tests=tuple(choose_tests), choose_by=choose_by, choose_per_category=choose_per_category)
+    choosing = Choosing(
+        choose_tests=cast(tuple[str, ...], choose_tests), choose_by=choose_by, choose_per_category=choose_per_category
+    )
     return Report(Study.load(workdir, budget), choosing, workdir).write(workdir)
 
 

@@ -20,6 +20,7 @@ class Manifest:
         swept: the names of the settings that were swept.
         heads: maps the hash of each model that has a trained head or sentence-transformers modules to a hash of those.
         notices: warnings about this launch, which a report must show.
+        choosing: the fields of `settings.Choosing` that the launch was given.
     """
 
     subjects: Sequence[Subject]
@@ -30,6 +31,7 @@ class Manifest:
     swept: Sequence[str] = ()
     heads: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notices: Sequence[str] = ()
+    choosing: Json = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> Json:
         return vars(self) | {

@@ -15,7 +15,8 @@ from biasvec_jax.results.health import Assessment
 from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
-from biasvec_jax.settings import Budget
+from biasvec_jax.settings import Budget, Choosing
+from biasvec_jax.settings.checks import require_instance
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 
@@ -44,6 +45,7 @@ class Study:
 
     Attributes:
         names, sources, heads, methods, notices: as in `Manifest`, merged over all launches.
+        choosing: how the latest launch that said so chooses λ.
         swept: the settings that any launch swept. Each becomes a column of the result rows.
         launched_together: the subjects of each launch, or of each point of a launch's sweep.
         fits: maps the key of each vector and projection to its record.
@@ -58,6 +60,7 @@ class Study:
     methods: Mapping[str, MethodRecord] = dataclasses.field(default_factory=dict)
     swept: Sequence[str] = ()
     notices: Sequence[str] = ()
+    choosing: Choosing = Choosing()
     launched_together: Sequence[Sequence[Subject]] = ()
     fits: Mapping[str, FitRecord] = dataclasses.field(default_factory=dict)
     vector_summaries: Mapping[str, VectorSummary] = dataclasses.field(default_factory=dict)
@@ -84,6 +87,7 @@ class Study:
             methods=methods,
             swept=list(dict.fromkeys(name for launch in launches for name in launch.swept)),
             notices=list(dict.fromkeys(notice for launch in launches for notice in launch.notices)),
+            choosing=Choosing(**next((one.choosing for one in reversed(launches) if one.choosing), {})),
             launched_together=[launch.subjects for launch in launches],
             fits={key: record for key, record in fits.items() if record},
             vector_summaries={key: summary for key, summary in summaries.items() if summary},
@@ -92,6 +96,7 @@ class Study:
     @classmethod
     def of(cls, source: Any, budget: Budget | None = None) -> "Study":
         """Returns the study in a workdir, or the study behind the DataFrame that `experiments.evaluate` returned."""
+        require_instance("budget", budget, Budget)
         if isinstance(source, str | os.PathLike):
             return cls.load(source, budget)
         if not isinstance(study := getattr(source, "study", None), Study):
@@ -121,7 +126,7 @@ class Study:
         """Returns a study with only one subject and its base model."""
         keys = {subject.key, Subject(subject.model).key}
         cells = [cell for cell in self.cells if cell.subject.key in keys]
-        return dataclasses.replace(self, cells=cells, notices=(), fits={}, vector_summaries={})
+        return dataclasses.replace(self, cells=cells, notices=(), choosing=Choosing(), fits={}, vector_summaries={})
 
     def name(self, key: str) -> str:
         """Returns the name of a model or corpus. If several share the name, the start of the hash is appended."""

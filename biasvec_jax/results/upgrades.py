@@ -134,7 +134,7 @@ def _launch_from_3(launch: Json, _: Context) -> Json:
     for metric in launch["metrics"]:
         if metric["name"] == "seat":
             metric |= {"suites": suites_among(list(metric["data"])), "chance_column": chance.COLUMN}
-    return {"notices": []} | launch
+    return {"notices": [], "choosing": {}} | launch
 
 
 def _vector_from_1(vector: Json, _: Context) -> Json:

@@ -38,6 +38,13 @@ def require_types(settings: object) -> None:
                 require_choice(name, item, parsing.item_type(kind))
 
 
+def require_instance(name: str, value: object, kind: Any) -> None:
+    """Refuses a value that is neither None nor of this class."""
+    if value is not None and not isinstance(value, kind):
+        wanted = " or ".join(one.__name__ for one in typing.get_args(kind) or [kind])
+        raise BiasVecError(f"{name} must be of the type {wanted}, not {type(value).__name__}: {value!r:.60}")
+
+
 def require_seeds(*seeds: int) -> None:
     """Refuses a seed that does not fit in 32 bits."""
     for seed in seeds:
@@ -48,6 +55,8 @@ def require_seeds(*seeds: int) -> None:
 def require_lambdas(*lambdas: float | None) -> None:
     """Refuses a λ that is not finite in float32."""
     for lam in lambdas:
+        if lam is not None and not hasattr(lam, "__float__"):
+            raise BiasVecError(f"λ must be a number, not {lam!r:.60}. Only `vectors.apply` takes a tree of λ.")
         if lam is not None and not abs(lam) <= _LARGEST_FLOAT32:
             raise BiasVecError(f"λ is {lam:g}, which is beyond float32's {_LARGEST_FLOAT32:.2g}.")
 
@@ -63,6 +72,9 @@ def require_an_edit(
     vector: object, lambdas: Collection[float], methods: Sized, projection: object, merge: str, onto: object
 ) -> None:
     """Refuses the arguments of `experiments.evaluate` that say how to apply an edit, if no edit is given."""
+    for name, values in (("lambdas", lambdas), ("methods", methods)):
+        if isinstance(values, str) or not isinstance(values, Collection):
+            raise BiasVecError(f"{name} must be a list, as [{values!r:.60}].")
     require_lambdas(*lambdas)
     has_vector = vector is not None or len(methods)
     if onto is not None and not has_vector and projection is None:

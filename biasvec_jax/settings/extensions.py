@@ -81,7 +81,9 @@ def flags_of(extension: Extension | type[Extension], shared: bool = False) -> li
             continue
         if isinstance(value, Recipe):
             prefix = name if shared else f"{name.removesuffix('_recipe')}_"
-            flags.append(Flag(field, "", Recipe, value, "", fields.describe(Recipe, value, prefix)))
+            taken = {f"{extension.name}_{other}" for other in fields_of(extension)}
+            members = [member for member in fields.describe(Recipe, value, prefix) if member.name not in taken]
+            flags.append(Flag(field, "", Recipe, value, "", members))
         elif parsing.is_parsable(kind):
             flags.append(Flag(field, name, kind, value, setting.help))
     return flags
@@ -89,11 +91,11 @@ def flags_of(extension: Extension | type[Extension], shared: bool = False) -> li
 
 def shared_names(extension: Extension) -> dict[str, str]:
     """Returns, for each flag `NAME_FIELD` whose field also has a shared flag, the name of that shared flag."""
-    own = {flag.field: flag for flag in flags_of(extension)}
-    pairs = (
-        zip(fields.leaves([own[one.field]]), fields.leaves([one]), strict=True) for one in flags_of(extension, True)
+    own, shared = (
+        {(flag.field, leaf.field): leaf.name for flag in flags_of(extension, kind) for leaf in fields.leaves([flag])}
+        for kind in (False, True)
     )
-    return {mine.name: shared.name for of_field in pairs for mine, shared in of_field}
+    return {name: shared[place] for place, name in own.items() if place in shared}
 
 
 def _replaced(extension: Kind, changes: Json) -> Kind:
@@ -160,7 +162,8 @@ def instantiate(found: type[Kind] | Kind) -> Kind:
         return found()
     except TypeError as error:
         raise BiasVecError(
-            f"Cannot make a {found.__name__} ({error}). Complete the class, or name an instance of it."
+            f"Cannot make a {found.__name__} ({error}). Give each field a default and define every abstract "
+            "function, or name an instance of the class."
         ) from error
 
 
@@ -171,6 +174,12 @@ def check(extension: Extension, built_in: Collection[str]) -> None:
         raise BiasVecError(f"{owner.__name__} is named {name!r}. A name has letters, digits, _, . and - only.")
     if name in built_in and not extension.is_built_in:
         raise BiasVecError(f"{owner.__name__} has the name of the built-in {name}. Give it a `name` of its own.")
+    for field in fields_of(owner):
+        is_hiding = any(inspect.isfunction(vars(base).get(field)) for base in owner.__mro__ if not is_users(base))
+        if is_hiding and not callable(getattr(extension, field)):
+            raise BiasVecError(
+                f"The field `{field}` of {owner.__name__} hides its function `{field}`. Rename the field."
+            )
     for base in users_classes(extension):
         inherited = {} if "__dataclass_fields__" in vars(base) else getattr(base, "__dataclass_fields__", {})
         if ignored := [field for field in inherited if field in vars(base) and field in fields_of(owner)]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from biasvec_jax.errors import BiasVecError, first_line
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.storage.deferred import LowRank, Unread, widened
 from biasvec_jax.storage.tensors import Params, Tree, plain
 from biasvec_jax.vectors import leafwise
@@ -59,7 +59,7 @@ def apply(params: Tree, vector: Tree, lam: ArrayLike | Params) -> Params:
             lambda one, part: jax.tree.map(lambda _: one, part), plain(cast(Tree, lam)), plain(params)
         )
     except ValueError as error:
-        raise BiasVecError(f"A tree of λ must have the keys of the weights: {first_line(error)}") from error
+        raise BiasVecError(f"A tree of λ must have the keys of the weights at each level. {error}") from error
     return leafwise.map_leaves(_compiled_subtract_multiple, params, vector, of_each_leaf)
 
 
