@@ -113,4 +113,5 @@ def test_a_report_shows_what_inspect_computes_and_its_command_exports_that_edit(
     first = stored[0]
     assert first["after"] == pytest.approx(theirs("debiased", first["prompt"], False)[first["token"]], rel=1e-3)
     assert first["prompt"] in (tmp_path / workdir / "report.html").read_text()
-    assert "pass --choose_by" in cli.error("inspect", workdir=workdir, prompts=BUNDLED / "prompts.txt")
+    # The store remembers --choose_by, so the report's choice needs no flag but the code of the user's method.
+    assert "added is your own method" in cli.error("inspect", workdir=workdir, prompts=BUNDLED / "prompts.txt")

@@ -12,10 +12,10 @@ from biasvec_jax.runtime import startup
 
 COMPILE = """
 import jax
-from biasvec_jax import startup
+from biasvec_jax.runtime import startup
 startup.use_compilation_cache()
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-from biasvec_jax import files
+from biasvec_jax.storage import files
 triple = jax.jit(lambda x: 3 * x)
 for run in ("first", "damaged", "mended"):
     print(run, triple(2), flush=True)

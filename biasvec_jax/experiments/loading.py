@@ -149,5 +149,5 @@ def record_of(method: Method) -> MethodRecord:
 
 
 def _own_settings(method: Method) -> list[str]:
-    shared = extensions.shared_names(method.settings_owner).values()
+    shared = {flag.name for flag in fields.leaves(extensions.flags_of(method.settings_owner, shared=True))}
     return [name for name in method.recorded_settings() if name not in shared]
