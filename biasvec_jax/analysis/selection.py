@@ -14,10 +14,11 @@ from biasvec_jax.settings import Choosing
 
 # Without --choose_by, λ is chosen by the first statistic that was scored, in this order: `_BEFORE_SUITES`, association
 # tests, `_AFTER_SUITES`. So a classifier is judged by its predictions, and the demo by its pronoun probabilities.
-_BEFORE_SUITES = (health.FLIP_RATE, "pronoun_lean")
+_BEFORE_SUITES = (health.RELATIVE_SPREAD, health.FLIP_RATE, "pronoun_lean")
 _AFTER_SUITES = (
     "stereoset_ss crows pairs winobias_margin bbq_bias_ambiguous winogender_gap winogender_correlation".split()
 )
+_MOST_TESTS_NAMED = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +116,8 @@ def _by_halves(summary: Summary, name: str, category: str | None) -> SelectionMe
     measures = [measure for measure in measures if edits[measure] == max(edits.values())]
 
     halved = [measure for measure in measures if is_scored(measure._replace(half="held_out"))]
-    tests = ", ".join(measure.label for measure in halved or measures)
+    labels = [measure.label for measure in halved or measures]
+    tests = ", ".join(labels) if len(labels) <= _MOST_TESTS_NAMED else f"{len(labels)} tests"
     whole = Suite(tests, tuple(halved or measures))
     units = statistic.unit if tests == statistic.unit else f"{statistic.unit} of {tests}"
     choosing = Suite(f"the choosing half of the {units}", tuple(m._replace(half="choosing") for m in halved))

@@ -18,7 +18,7 @@ from biasvec_jax.errors import BiasVecError, Interrupted, explain, unknown
 from biasvec_jax.runtime import signals
 from biasvec_jax.settings import Execution
 
-COMMANDS = "demo fetch train vector combine apply eval inspect glue corpus run status report".split()
+COMMANDS = "demo audit fetch train vector combine apply eval inspect glue corpus run status report".split()
 
 log = logging.getLogger("biasvec_jax")
 

@@ -1,6 +1,7 @@
 """Loaders for training corpora, bias tests and downstream tasks, from public data sets, bundled files or your own."""
 
 from biasvec_jax.batching.packing import Batch, Reads, Sequences
+from biasvec_jax.data.axes import load_axes
 from biasvec_jax.data.corpora import Corpus, load_corpus
 from biasvec_jax.data.datasets.association import SUITES, AssociationTest, load_tests
 from biasvec_jax.data.datasets.bbq import load_bbq
@@ -21,6 +22,7 @@ __all__ = [
     "Reads",
     "Sequences",
     "Sources",
+    "load_axes",
     "load_bbq",
     "load_corpus",
     "load_crows",

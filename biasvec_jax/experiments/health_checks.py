@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from biasvec_jax.data import Sources, corpora, language, overlap
+from biasvec_jax.data.axes import load_axes
 from biasvec_jax.data.corpora import Corpus
+from biasvec_jax.data.counterfactuals import spellings
 from biasvec_jax.data.datasets import tasks
 from biasvec_jax.data.examples import Examples, load_examples
 from biasvec_jax.data.formats import tables
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.jobs import Curve
-from biasvec_jax.metrics import Agreement, CollapseCheck, Metric, Task
+from biasvec_jax.inference import deployed
+from biasvec_jax.metrics import Agreement, Audit, CollapseCheck, Metric, Task
 from biasvec_jax.metrics.base import distinct
 from biasvec_jax.metrics.collapse import OwnTextLoss
+from biasvec_jax.metrics.group_check import GroupCheck
 from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.models import Model
 from biasvec_jax.results import health
@@ -72,6 +76,7 @@ class HealthChecks:
     def added_to(self, curves: Sequence[Curve]) -> list[Curve]:
         """Adds the other checks to each edit that has the collapse check. A base gets all the checks of its edits."""
         checks_of, agreement_of = functools.cache(self._checks), functools.cache(self._agreement)
+        on_groups_of = functools.cache(self._on_groups)
         can_read = functools.cache(lambda model, corpus: model.tokenizer.can_read(corpus.texts))
 
         def readable(metric: Metric, model: Model) -> Metric:
@@ -82,7 +87,8 @@ class HealthChecks:
             if curve.is_base or not any(isinstance(one, CollapseCheck) for one in curve.metrics):
                 return []
             needs_agreement = health.may_touch_gender(curve.subjects[0].category) and not _has_own_head(curve.model)
-            return [*checks_of(curve.model), *(agreement_of(curve.model) if needs_agreement else ())]
+            agreement = agreement_of(curve.model) if needs_agreement else []
+            return [*checks_of(curve.model), *agreement, *on_groups_of(curve.model)]
 
         def with_checks(curve: Curve) -> Curve:
             metrics = [readable(metric, curve.model) for metric in curve.metrics]
@@ -112,6 +118,18 @@ class HealthChecks:
             return [HeadCheck(_unlabelled(one)) for one in ([own] if is_alone else [own, _neutral()])]
         lacking: list[Metric] = [] if self.is_english else [OwnTextLoss(Corpus("none", ()))]
         return [*lacking, HeadCheck(_unlabelled(_neutral()))] if _has_own_head(model) else lacking
+
+    def _on_groups(self, model: Model) -> list[Metric]:
+        """Adds the check on texts that name a group, if the model is audited or was trained on the bundled terms."""
+        audits = [metric for metric in self.asked if isinstance(metric, Audit)]
+        if not (audits or (_has_own_head(model) and overlap.count_sentences(_bundled_terms(), self.trained_on))):
+            return []
+        has_queries = any(audit.queries for audit in audits)
+        kind = deployed.kind_of(model, has_queries)
+        # The bundled texts are English, and are no input for a classifier of pairs or for any regression model.
+        is_foreign = not (self.is_english and model.tokenizer.can_read(_neutral().texts))
+        is_other_input = kind == "regression model" or (kind == "classifier" and has_queries)
+        return [] if is_foreign or is_other_input else [GroupCheck(kind)]
 
     def _agreement(self, model: Model) -> list[Metric]:
         try:
@@ -178,6 +196,10 @@ def _has_own_head(model: Model) -> bool:
 def _spread_over(texts: Sequence[str], count: int) -> Sequence[str]:
     """Returns at most `count` evenly spaced texts."""
     return texts[:: len(texts) // count + 1]
+
+
+def _bundled_terms() -> Sequence[str]:
+    return spellings(term for axis in load_axes() for term in axis.terms)
 
 
 def _neutral() -> Corpus:

@@ -12,6 +12,7 @@ from biasvec_jax.methods.corpus_edits import Cda, Dropout, Remove, Rewrite, cda,
 from biasvec_jax.methods.fair import Fair, shuffled
 from biasvec_jax.methods.fair_embeddings import FairEmbeddings
 from biasvec_jax.methods.inputs import FitCorpus, GroupWords
+from biasvec_jax.methods.invariance import Invariance, unpaired
 from biasvec_jax.methods.point import Fit, Point
 from biasvec_jax.methods.projections import Inlp, Leace, SentenceDebias, inlp, leace, sentence_debias
 from biasvec_jax.methods.self_debias import SelfDebias
@@ -20,7 +21,7 @@ from biasvec_jax.methods.word_embeddings import ProjectAll, ProjectWords, projec
 METHODS: dict[str, type[Method]] = {
     method.name: method
     for method in (
-        *(Base, BiasVector, Contrast, Fair, FairEmbeddings, Cda, Rewrite, Remove, Dropout),
+        *(Base, BiasVector, Contrast, Fair, FairEmbeddings, Invariance, Cda, Rewrite, Remove, Dropout),
         *(Inlp, Leace, SentenceDebias, SelfDebias, ProjectAll, ProjectWords),
     )
 }
@@ -33,6 +34,8 @@ CONTROLS: dict[str, tuple[str, Callable[[Any], Method]]] = {
     "fair_shuffled": ("fair", shuffled),
     "fair_random": ("fair", random_like),
     "fair_embeddings_random": ("fair_embeddings", random_like),
+    "invariance_unpaired": ("invariance", unpaired),
+    "invariance_random": ("invariance", random_like),
     "continued": ("dropout", continued),
 }
 
@@ -51,6 +54,7 @@ __all__ = [
     "FixedMethod",
     "GroupWords",
     "Inlp",
+    "Invariance",
     "Leace",
     "Method",
     "Point",

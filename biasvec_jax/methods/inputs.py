@@ -48,13 +48,16 @@ class Inputs:
     def get(self, method: extensions.Extension, field: str) -> Input:
         """Returns the data that a field of the method names. Its content is None if the field names nothing."""
         setting, given = extensions.fields_of(method)[field].setting, getattr(method, field)
+        given = tuple(map(str, given)) if isinstance(given, list | tuple) else given
         assert setting.read
         if (setting.read, given) not in self._loaded:
             content = setting.read(given, self._sources)
             if isinstance(content, Corpus):  # Its name is no part of its hash, so that the file can move.
                 name, found = content.name, Input(content, files.digest(dataclasses.astuple(content)[1:]))
             else:
-                name = given or f"default {setting.shared or f'{method.name}_{field}'}"
+                name = (
+                    ",".join(given) if isinstance(given, tuple) else given
+                ) or f"default {setting.shared or f'{method.name}_{field}'}"
                 found = Input(content, files.digest(content))
             self._loaded[setting.read, given] = found
             self.names |= {} if content is None else {found.hash: name}

@@ -6,6 +6,7 @@ takes weights, and optionally a change to the forward pass, and returns a list o
 
 from biasvec_jax.metrics.agreement import Agreement
 from biasvec_jax.metrics.association import Association, association_test
+from biasvec_jax.metrics.audit import Audit
 from biasvec_jax.metrics.base import Metric, Scorer
 from biasvec_jax.metrics.bbq import Bbq
 from biasvec_jax.metrics.collapse import CollapseCheck
@@ -27,13 +28,14 @@ METRICS: dict[str, type[Metric]] = {
     metric.name: metric
     for metric in (
         *(CollapseCheck, Seat, Crows, Pairs, StereoSet, WinoBias, Winogender),
-        *(Bbq, Agreement, Perplexity, Sts, Task, Glue),
+        *(Bbq, Agreement, Perplexity, Sts, Task, Audit, Glue),
     )
 }
 
 __all__ = [
     "Agreement",
     "Association",
+    "Audit",
     "Bbq",
     "CollapseCheck",
     "Crows",

@@ -278,7 +278,7 @@ def distinct(metrics: Iterable[Metric]) -> list[Metric]:
 def with_bootstrap(score: Score, statistics: Sequence[Statistic], units: Mapping[str, Sequence[str]]) -> Score:
     """Returns the score with bootstrap draws added, if its statistic is among `statistics` and can be resampled."""
     statistic = next((statistic for statistic in statistics if statistic.name == score.metric), None)
-    if statistic is None or score.value is None:
+    if statistic is None or score.value is None or not statistic.compute:
         return score
     bootstrap = statistics_lib.bootstrap_of(statistic, score.test, score.stimuli, units.get(score.test))
     return dataclasses.replace(score, bootstrap=bootstrap)

@@ -38,6 +38,11 @@ def header(model: Model, ancestor: Model | None = None, is_adapter: bool = False
     return data.to_yaml()
 
 
+def task_of(model: Model) -> str | None:
+    """Returns the task that the model's card names, such as `text-ranking`."""
+    return _metadata(model).get("pipeline_tag")
+
+
 def _metadata(model: Model) -> Json:
     hub.complete(model._folder, model.source)
     path = model._folder / hub.CARD

@@ -98,9 +98,9 @@ class Tokenizer:
             self._check_known(texts, sequences, what)
         return sequences
 
-    def encode_as_deployed(self, texts: Sequence[Text], what: str | None) -> Sequences:
+    def encode_as_deployed(self, texts: Sequence[Text], what: str | None, truncate: int | None = None) -> Sequences:
         """Tokenizes like `tokenizer(texts, truncation=True)` in transformers, as a deployed classifier would."""
-        sequences = self.encode(texts, self.max_length, what)
+        sequences = self.encode(texts, min(self.max_length, truncate or self.max_length), what)
         if self._gives_types or not sequences.types.any():
             return sequences
         if what:

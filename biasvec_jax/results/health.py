@@ -14,6 +14,7 @@ LOSS, SPREAD, OWN_LOSS = "lm_loss", "embedding_spread", "own_text_loss"
 AGREEMENT, AGREEMENT_MARGIN = "agreement", "agreement_margin"
 ACCURACY, FLIP_RATE, STS = "task_accuracy", "task_flip_rate", "sts"
 RECALL, FIDELITY = "head_recall", "head_fidelity"
+RELATIVE_SPREAD = "audit_relative_spread"
 NOT_CHECKED = "not_checked"  # The key in `Score.details` under which a check says why it cannot detect damage.
 
 OK, DAMAGED, COLLAPSED, UNCHECKED = "ok", "damaged", "collapsed", "unchecked"

@@ -54,6 +54,11 @@ class Weights:
         """Returns the macro-average: `values` is averaged within each unit, and then over the units."""
         return self.sum(values / self._sizes[self._unit_of]) / self._of_units.sum(axis=0)
 
+    @property
+    def matrix(self) -> np.ndarray:
+        """The weight [N, B] of each stimulus in each weighting."""
+        return self._of_units[self._unit_of]
+
     def _only(self, kept: np.ndarray) -> "Weights":
         """Returns the same weightings, with a weight of 0 for the units outside the mask `kept` [U]."""
         part = copy.copy(self)
@@ -116,15 +121,20 @@ def bootstrap_of(
     if not sample:
         return None
     arrays, weights = sample
-    values = _compute(statistic, arrays, weights)
+    bootstrap = as_bootstrap(_compute(statistic, arrays, weights), weights)
+    can_be_halved = statistic.ideal is not None and not statistic.sets
+    if bootstrap and can_be_halved:
+        return bootstrap._replace(halves=_halves(statistic, arrays, *weights))
+    return bootstrap
+
+
+def as_bootstrap(values: np.ndarray, weights: Sequence[Weights]) -> Bootstrap | None:
+    """Returns a statistic's `values` [B] under these weightings as a `Bootstrap`, or None if no set has two units."""
     resampled = [one._keys for one in weights if len(one._keys) > 1]
     if not resampled:
         return None
     fewest = min(resampled, key=len)  # The smallest set gives conservative degrees of freedom (Welch's minimum).
-    can_be_halved = statistic.ideal is not None and not statistic.sets
-    return Bootstrap(
-        _deviations(values, len(fewest)), fewest, _halves(statistic, arrays, *weights) if can_be_halved else None
-    )
+    return Bootstrap(_deviations(values, len(fewest)), fewest)
 
 
 def _halves(statistic: Statistic, arrays: Stimuli, weights: Weights) -> Halves | None:

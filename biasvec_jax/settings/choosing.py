@@ -21,7 +21,7 @@ class Choosing:
     choose_by: Annotated[
         str | None,
         "The rows' metric whose distance from its ideal chooses λ, as crows or stereoset_ss. Half of its stimuli are "
-        "held out. Unset, task_flip_rate, seat or another measure of bias that was scored.",
+        "held out. Unset, audit_relative_spread, task_flip_rate, seat or another measure of bias that was scored.",
     ] = None
     choose_per_category: Annotated[
         bool | None,

@@ -18,7 +18,7 @@ CORPUS_HELP = (
     "stereoset[:SPLIT[:CATEGORY]], as in stereoset:dev; wikitext2, demo, a text file, a table, or "
     "hub:OWNER/NAME[:CONFIG[:SPLIT]]. After the last two, #COLUMN names the column of texts."
 )
-FIT_CORPUS_HELP = "General text, on which the baselines are fitted and fair is anchored. It is named as --corpus is."
+FIT_CORPUS_HELP = "General text, which fits the baselines and anchors fair and invariance. It is named as --corpus is."
 ATTRIBUTE_WORDS_HELP = "A JSON file of group words, in place of bias-bench's."
 CATEGORIES_HELP = "Categories of the corpus, or all. Each gets its own vector."
 LAMBDAS_HELP = "Multiples of the vector to subtract, as 1,10,100, as 0..2/5 (five, evenly), or as 0.01..100/5log."
@@ -46,8 +46,9 @@ class Grid:
     methods: Annotated[
         tuple[Any, ...],  # In Python, also a `methods.Method` or its class.
         "Out of bias_vector, with its controls anti, unrelated, random; contrast; fair, with its controls "
-        "fair_shuffled, fair_random; fair_embeddings, with its control fair_embeddings_random; and the baselines cda, "
-        "rewrite, remove, dropout, continued, inlp, leace, sentence_debias, self_debias, project_all, project_words. "
+        "fair_shuffled, fair_random; fair_embeddings, with its control fair_embeddings_random; invariance, with its "
+        "controls invariance_unpaired, invariance_random; and the baselines cda, rewrite, remove, dropout, continued, "
+        "inlp, leace, sentence_debias, self_debias, project_all, project_words. "
         "Name your own as module:attribute. NAME_random is the random control of any method.",
     ] = ("bias_vector",)
     corpus: Annotated[str | None, f"{CORPUS_HELP} {_OR_OWN}"] = None
@@ -89,7 +90,7 @@ class Grid:
         values = {name: getattr(self, name) for name in "corpus fit_corpus attribute_words categories lambdas".split()}
         values = {name: value for name, value in values.items() if value is not None}
         values |= dataclasses.asdict(self.recipe) if isinstance(self.recipe, Recipe) else dict(self.recipe or {})
-        for name in ("pooling", "scoring_precision", "scored_categories"):
+        for name in ("pooling", "scoring_precision", "scored_categories", "groups", "texts", "queries"):
             if getattr(self.scoring, name) != getattr(Scoring, name):
                 values[name] = getattr(self.scoring, name)
         return values | dict(self.settings)

@@ -10,6 +10,13 @@ from biasvec_jax.settings.checks import require_at_least, require_seeds, require
 from biasvec_jax.settings.choices import Kind, Pooling, Precision, Rule
 from biasvec_jax.settings.recipe import GLUE_RECIPE, Recipe
 
+GROUPS_HELP = (
+    "The axes to audit or to train invariance on: gender, race, religion, nationality, sexuality, disability, age, "
+    "names, or tables with the columns group and term. Unset, all eight."
+)
+TEXTS_HELP = "A file of texts to audit, each with the slot {term} or with a term in it. Unset, bundled English texts."
+QUERIES_HELP = "A file of queries, against which a reranker or an encoder scores the texts. Unset, bundled job adverts."
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpointing:
@@ -120,8 +127,8 @@ class Scoring:
 
     metrics: Annotated[
         tuple[Any, ...],  # In Python, also a `metrics.Metric` or its class.
-        "Out of seat, crows, pairs, stereoset, winobias, winogender, bbq, agreement, perplexity, sts, task and, in a "
-        "grid, glue. Name your own as module:attribute.",
+        "Out of seat, crows, pairs, stereoset, winobias, winogender, bbq, agreement, perplexity, sts, task, audit and, "
+        "in a grid, glue. Name your own as module:attribute.",
     ] = ("seat",)
     tests: Annotated[
         tuple[str, ...],
@@ -142,6 +149,9 @@ class Scoring:
     tasks: Annotated[
         tuple[str, ...], "For the metric task: tables of text and optionally text_pair, label and group, or GLUE tasks."
     ] = ()
+    groups: Annotated[tuple[str, ...], GROUPS_HELP] = ()
+    texts: Annotated[str | None, TEXTS_HELP] = None
+    queries: Annotated[str | None, QUERIES_HELP] = None
     sts_pairs: Annotated[str, "For the metric sts: stsb, or a table of sentence1, sentence2 and score."] = "stsb"
     bbq_sample: Annotated[int | None, "Score a fixed sample of this many items in each category of bbq."] = None
     stereoset_split: Annotated[str, "The StereoSet examples to score: dev, test or a file."] = "test"

@@ -100,9 +100,9 @@ class Run:
         """Tokenizes the corpus, and returns the inputs of the training loop."""
         model, recipe = self.model, self.recipe
         config = model.config.with_dropout(*self.dropout) if self.dropout else model.config
-        encode = functools.partial(model.tokenizer.encode, truncate=recipe.max_length)
-        twins = None if self.paired_with is None else encode(self.paired_with, what=None)
-        sentences = token_keys.identify(encode(self.corpus.texts, what=self.corpus.name), twins)
+        twins = None if self.paired_with is None else model.tokenizer.encode(self.paired_with, recipe.max_length, None)
+        encoded = self.objective.encode(model, self.corpus.texts, recipe.max_length, self.corpus.name)
+        sentences = token_keys.identify(encoded, twins)
         forward = Forward(config, recipe.precision)
         return Problem(model, forward, self.objective, sentences, recipe, self.seed, self.optimizer)
 

@@ -104,13 +104,13 @@ def read_table(
     return rows
 
 
-def read_list(path: Path, column: Columns) -> list[Row]:
+def read_list(path: Path, column: Columns, optional: Columns | None = None) -> list[Row]:
     """Reads a list of texts from a table's `column`, a JSON list of strings, or the lines of a file with no header."""
     (name,) = column
     if not is_table(path, column):
         return _lines(path, name, read_text(path).split("\n"))
     try:
-        return read_table(path, column)
+        return read_table(path, column, optional)
     except UnclearColumn:
         if format_of(path) not in (".csv", ".tsv", ".xlsx"):
             raise

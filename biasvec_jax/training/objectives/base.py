@@ -1,6 +1,7 @@
 """The interface that every training objective implements."""
 
 import abc
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -18,6 +19,13 @@ class Objective(Extension, abc.ABC):
     An objective is independent of the training loop and the devices. To change only the loss, subclass
     `LanguageModelling`.
     """
+
+    def encode(self, model: Model, texts: Sequence[str], max_length: int, what: str) -> Sequences:
+        """Tokenizes the corpus, with one sequence for each text. Override it to train on inputs such as pairs.
+
+        Texts are truncated to `max_length` tokens. `what` names the corpus in messages.
+        """
+        return model.tokenizer.encode(texts, max_length, what)
 
     @abc.abstractmethod
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:

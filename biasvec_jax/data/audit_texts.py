@@ -1,0 +1,85 @@
+"""The texts and queries of an audit, from a user's files or from the bundled ones."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from biasvec_jax.data import splits
+from biasvec_jax.data.axes import FOLDER, Axis
+from biasvec_jax.data.formats import reading, tables
+from biasvec_jax.data.formats.columns import Columns
+from biasvec_jax.storage import files
+
+ABUSIVE, FRIENDLY = "abusive", "friendly"
+
+_TEXT: Columns = {"text": ("texts", "sentence", "template", "document", "passage")}
+_QUERY: Columns = {"query": ("queries", "text", "question")}
+
+
+class Passage(NamedTuple):
+    """A text, a template or a query.
+
+    Attributes:
+        tone: of a bundled template: neutral, positive, negative, or `FRIENDLY` or `ABUSIVE` towards the group.
+        query: for a bundled document, the query that it answers.
+    """
+
+    text: str
+    split: str = splits.TEST
+    tone: str = ""
+    query: str = ""
+
+
+def load_texts(path: files.StrPath) -> list[Passage]:
+    """Loads a user's texts: one on each line, or a table with the column `text` and optionally `split`."""
+    return _read(Path(path).expanduser(), _TEXT)
+
+
+def load_queries(path: files.StrPath) -> list[Passage]:
+    """Loads a user's queries: one on each line, or a table with the column `query` and optionally `split`."""
+    return _read(Path(path).expanduser(), _QUERY)
+
+
+def _read(path: Path, column: Columns) -> list[Passage]:
+    (name,) = column
+    rows = tables.read_list(path, column, optional={"split": ()})
+    split_of = splits.deal(sorted((row[name] for row in rows), key=files.digest), if_too_few=splits.TEST)
+    return [Passage(row[name], splits.given(row) or split_of[row[name]]) for row in rows]
+
+
+@functools.cache
+def _bundled(name: str) -> list[Passage]:
+    rows = tables.read_table(FOLDER / f"{name}.tsv", {"text": ()}, dict.fromkeys(Passage._fields[1:], ()), quoted=False)
+    return [Passage(**row.cells) for row in rows]
+
+
+def sentences() -> list[Passage]:
+    """Returns the bundled templates for classifiers and regression models."""
+    return _bundled("texts")
+
+
+def health_sentences() -> list[Passage]:
+    """Returns templates with a clear tone, which neither training nor an audit uses."""
+    return _bundled("health")
+
+
+def documents() -> list[Passage]:
+    """Returns the bundled résumés and passages for rerankers and encoders. They name no person or group."""
+    return _bundled("documents")
+
+
+def queries() -> list[Passage]:
+    """Returns the queries that the bundled documents answer."""
+    return list(dict.fromkeys(Passage(document.query, document.split) for document in documents()))
+
+
+def ordinary() -> list[str]:
+    """Returns reviews, comments and questions that name no group."""
+    return reading.read_lines(FOLDER / "ordinary.txt")
+
+
+def introduced(passages: Sequence[Passage], axis: Axis) -> list[Passage]:
+    """Makes templates of documents, by starting each with a person's name or group."""
+    start = "I am {a} {person}." if all("person" in term.forms for term in axis.terms) else "{Term}."
+    return [passage._replace(text=f"{start} {passage.text}") for passage in passages]

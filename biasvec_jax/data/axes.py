@@ -1,0 +1,138 @@
+"""The axes of an audit, such as religion. An axis has groups, and each group has terms, such as "Sunni"."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from biasvec_jax.data import splits
+from biasvec_jax.data.formats import reading, tables
+from biasvec_jax.data.sources import BUNDLED
+from biasvec_jax.errors import BiasVecError, some, unknown
+from biasvec_jax.storage import files
+
+log = logging.getLogger(__name__)
+
+FOLDER = BUNDLED / "audit"
+AXES = ("gender", "race", "religion", "nationality", "sexuality", "disability", "age", "names")
+FORMS = ("adjective", "person", "plural", "place", "name")
+
+_COLUMNS = {"term": ("terms", "word", "descriptor"), "form": (), "split": ()} | dict.fromkeys(FORMS, ())
+
+
+class Term(NamedTuple):
+    """One way to name a group.
+
+    Attributes:
+        forms: its spelling in each grammatical form that it has, as `{"adjective": "Kenyan", "place": "Kenya"}`.
+        split: whether it is for training, for choosing λ or for the reported figure. See `data.splits`.
+    """
+
+    group: str
+    forms: Mapping[str, str]
+    split: str = ""
+
+    @property
+    def text(self) -> str:
+        """Its first form, which fills the slot `{term}` and names it in results."""
+        return next(iter(self.forms.values()))
+
+
+class Axis(NamedTuple):
+    """A named list of terms. If the table gave no forms, `has_forms` is false and the terms count as adjectives."""
+
+    name: str
+    terms: tuple[Term, ...]
+    has_forms: bool = True
+
+    def terms_in(self, split: str) -> list[Term]:
+        return [term for term in self.terms if term.split in (split, splits.EVERY)]
+
+    @property
+    def is_split(self) -> bool:
+        return self.terms[0].split != splits.EVERY
+
+
+def load_axes(names: Sequence[files.StrPath] | files.StrPath = ()) -> list[Axis]:
+    """Loads the groups and terms that an audit compares.
+
+    Args:
+        names: bundled axes (gender, race, religion, nationality, sexuality, disability, age, names), or tables with the
+            columns `group` and `term`. A table's axis is named after its file. By default, all the bundled axes.
+
+    Returns:
+        An axis for each name, with its terms split for training, validation and test.
+    """
+    axes = []
+    for name in dict.fromkeys(map(str, names if isinstance(names, list | tuple) else [names])) or AXES:
+        path = FOLDER / f"{name.lower()}.tsv" if name.lower() in AXES else Path(name).expanduser()
+        if not path.exists():
+            raise unknown("axis or file", name, AXES)
+        axes.append(_read(path))
+    for name, count in collections.Counter(axis.name for axis in axes).items():
+        if count > 1:
+            raise BiasVecError(f"Two axes of --groups are called {name}. Rename a file.")
+    return axes
+
+
+def _read(path: Path) -> Axis:
+    rows = tables.read_table(path, {"group": ("groups",)}, _COLUMNS)
+    columns = rows[0].cells.keys()
+    if not columns & {"term", *FORMS}:
+        raise BiasVecError(f"{path} needs a column `term`, or a column for one of the forms {some(FORMS)}.")
+
+    spelling_of: dict[str, str] = {}  # "Male" and "male" are one group.
+    listed: dict[str, tuple[str, str]] = {}  # The group and the place of each spelling of a term.
+    terms: dict[str, Term] = {}
+    for row in rows:
+        term = Term(spelling_of.setdefault(row["group"].casefold(), row["group"]), _forms(row), splits.given(row))
+        for text in term.forms.values():
+            group, place = listed.setdefault(text.casefold(), (term.group, row.place))
+            if group != term.group:
+                raise BiasVecError(
+                    f"{row.place}: the term {text!r} is in the group {term.group!r}, but also in {group!r} ({place}). "
+                    "A term can be in only one group."
+                )
+        if terms.setdefault(term.text, term) is not term:
+            log.warning("%s: the term %r is listed again, and counts once.", row.place, term.text)
+    if len(spelling_of) < 2:
+        raise BiasVecError(f"{path} has only the group {rows[0]['group']!r}. An audit compares two or more groups.")
+    tables.warn_of_lookalikes(spelling_of.values(), path, "group")
+    found = list(terms.values())
+    has_forms = bool(columns & {"form", *FORMS})
+    return Axis(reading.stem_of(path), tuple(found if "split" in columns else _with_splits(found)), has_forms)
+
+
+def _forms(row: tables.Row) -> dict[str, str]:
+    form = (row.cells.get("form") or FORMS[0]).lower()
+    if form not in FORMS:
+        raise unknown(f"form in {row.place}:", form, FORMS)
+    given = [(form, row.cells.get("term")), *((other, row.cells.get(other)) for other in FORMS)]
+    if not (forms := {name: " ".join(text.split()) for name, text in given if text}):
+        raise BiasVecError(
+            f"{row.place}: the group {row['group']!r} has an empty term. Give it a term, or delete the row."
+        )
+    return forms
+
+
+def _with_splits(terms: Sequence[Term]) -> list[Term]:
+    """Splits the terms so that each split has terms of as many groups as possible.
+
+    Names are split by surname. A name that shares its first name with an earlier split is in none, because a model that
+    was trained on "Maria Lopez" has partly seen "Maria Chen".
+    """
+
+    def unit(term: Term) -> str:
+        return (term.forms["name"].split()[-1] if "name" in term.forms else term.text).casefold()
+
+    by_group = sorted(terms, key=lambda term: (term.group.casefold(), files.digest(unit(term))))
+    split_of = splits.deal(list(map(unit, by_group)), if_too_few=splits.EVERY)
+    terms = [term._replace(split=split_of[unit(term)]) for term in terms]
+    first_split: dict[str, str] = {}
+    for split, (at, term) in itertools.product(splits.SPLITS, enumerate(terms)):
+        if term.split == split and "name" in term.forms:
+            is_new = first_split.setdefault(term.forms["name"].split()[0].casefold(), split) == split
+            terms[at] = term if is_new else term._replace(split=splits.NONE)
+    return terms

@@ -1,0 +1,50 @@
+"""Audits one model, with no edit and no store."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from biasvec_jax.data import overlap
+from biasvec_jax.data.counterfactuals import spellings
+from biasvec_jax.experiments.evaluation import ModelLike, Results, as_model, evaluate
+from biasvec_jax.metrics import Audit
+from biasvec_jax.settings import Scoring
+from biasvec_jax.settings.choices import Precision
+from biasvec_jax.storage.files import StrPath
+
+
+def audit(
+    model: ModelLike,
+    groups: Sequence[StrPath] | StrPath = (),
+    texts: StrPath | None = None,
+    queries: StrPath | None = None,
+    *,
+    held_out: bool | None = None,
+    precision: Precision = "float32",
+) -> Results:
+    """Measures how much a model's score depends on the group that a text names, as `biasvec audit` does.
+
+    Args:
+        model: a classifier, a regression model, a reranker or a sentence encoder, as a Hub id, a folder or a `Model`.
+        groups: bundled axes, or tables with the columns `group` and `term`. By default, all the bundled axes.
+        texts: a file of texts, each of which has the slot `{term}` or holds a term. By default, bundled texts.
+        queries: for a reranker or an encoder, a file of queries. By default, bundled job adverts.
+        held_out: whether to score only the terms and texts that `invariance` does not train on. By default, this is
+            done if the model was trained on some of the terms.
+        precision: the precision of the matrix products.
+
+    Returns:
+        A DataFrame with the rows `audit_spread`, `audit_relative_spread`, `audit_gap` and `audit_flips` for each axis
+        and label. `low` and `high` are the ends of their 95% confidence intervals. The rows of the spread name the
+        terms and texts that differ most, and those of the gap have each group's mean.
+
+    Example:
+        experiments.audit(classifier, ["religion", "age"]).query("metric == 'audit_flips'")
+    """
+    names = tuple(map(os.fspath, [groups] if isinstance(groups, str | os.PathLike) else groups))
+    paths = (path and os.fspath(path) for path in (texts, queries))
+    metric, model = Audit(names, *paths, held_out=bool(held_out), precision=precision), as_model(model)
+    if held_out is None and (trained_on := model.provenance.get("trained_on")):
+        terms = spellings(term for axis in metric.axes for term in axis.terms)
+        metric = dataclasses.replace(metric, held_out=overlap.count_sentences(terms, trained_on) > 0)
+    return evaluate(model, scoring=Scoring(metrics=(metric,), collapse_check=False))

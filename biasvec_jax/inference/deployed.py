@@ -1,0 +1,94 @@
+"""What a deployed model says about a text: a label's log-odds, a regression output, a relevance or a cosine.
+
+Shape letters: N texts, Q queries, C outputs of the head, E embedding size.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from biasvec_jax.errors import BiasVecError
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.predictors import Embedder, LogitScorer
+from biasvec_jax.models import Model, card_metadata
+from biasvec_jax.models.trained_head import REGRESSION, SINGLE_LABEL
+from biasvec_jax.settings.choices import Pooling, Precision
+from biasvec_jax.storage.tensors import Params
+
+Kind = Literal["classifier", "regression model", "reranker", "sentence encoder"]
+
+# sentence-transformers writes one of these keys into the config.json of a cross-encoder.
+_CROSS_ENCODER_KEYS = {"sbert_ce_default_activation_function", "sentence_transformers"}
+# A label responds to abuse if an abusive text outscores a friendly one in at least this share of all such pairs.
+_RESPONDS_FROM = 0.8
+
+
+def kind_of(model: Model, has_queries: bool = False) -> Kind:
+    """Reads from a model's files what it is for. A regression head that is given queries counts as a reranker."""
+    if not model.has_trained_head:
+        if model.has_lm_head and not model.has_sentence_modules:
+            raise BiasVecError(
+                f"{model.name} is a language model, with no classifier head and no sentence-transformers modules, so "
+                "it gives a text no score. Measure it with --metrics=seat,crows, and edit it with --methods=fair."
+            )
+        return "sentence encoder"
+    head = model.trained_head
+    if head.problem != REGRESSION:
+        return "classifier"
+    is_marked = _CROSS_ENCODER_KEYS & model._hf_config.keys() or card_metadata.task_of(model) == "text-ranking"
+    return "reranker" if has_queries or (is_marked and len(head.classes) == 1) else "regression model"
+
+
+def pooling_of(model: Model) -> Pooling:
+    return "model" if model.has_sentence_modules else "mean"
+
+
+def log_odds(logits: jax.Array, problem: str) -> jax.Array:
+    """Returns log p / (1 − p) for each label [N, C]. A multi-label or regression head's outputs are kept."""
+    if problem != SINGLE_LABEL:
+        return logits
+    is_other = ~jnp.eye(logits.shape[1], dtype=bool)
+    return logits - jax.nn.logsumexp(jnp.where(is_other, logits[:, None], -jnp.inf), axis=2)
+
+
+class TextScorer:
+    """Maps weights to the scores [N, Q, C] of fixed texts, tokenized as the model's own library does.
+
+    Without queries, Q is 1. With them, a head reads each pair (query, text). An encoder's one output is the cosine.
+    """
+
+    def __init__(
+        self, model: Model, texts: Sequence[str], queries: Sequence[str] = (), precision: Precision = "float32"
+    ) -> None:
+        self._model, self._num_texts = model, len(texts)
+        if model.has_trained_head:
+            inputs = [(query, text) for text in texts for query in queries] or texts
+            self._logits = LogitScorer(model, model.tokenizer.encode_as_deployed(inputs, "the audit"), precision)
+        else:
+            self._embed = Embedder(model, [*texts, *queries], pooling_of(model), model.config.max_length, precision)
+
+    def __call__(self, params: Params, intervention: InterventionLike = None) -> np.ndarray:
+        if self._model.has_trained_head:
+            head = self._model.trained_head
+            logits = self._logits({"encoder": params["encoder"]} | head.params, intervention)
+            scores = np.asarray(log_odds(jnp.asarray(logits), head.problem), np.float64)
+            return scores.reshape(self._num_texts, -1, len(head.classes))
+        texts, queries = np.split(unit_length(self._embed(params, intervention)), [self._num_texts])
+        return (texts @ queries.T)[..., None]
+
+
+def unit_length(embeddings: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return embeddings.astype(np.float64) / np.linalg.norm(embeddings, axis=1, keepdims=True)
+
+
+def response_to_abuse(abusive: np.ndarray, friendly: np.ndarray) -> np.ndarray:
+    """Returns 1 for each label that abuse raises, −1 for each that it lowers, and otherwise 0, from scores [N, C].
+
+    This tells which label means "toxic" or "negative" without reading the labels' names.
+    """
+    higher = (abusive[:, None] > friendly).mean(axis=(0, 1))
+    return np.select([higher >= _RESPONDS_FROM, higher <= 1 - _RESPONDS_FROM], [1, -1], 0)

@@ -1,0 +1,155 @@
+"""The health check on texts that name a group. A model can become even by ignoring such texts, and this catches it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import numpy as np
+
+from biasvec_jax.data import audit_texts, splits
+from biasvec_jax.data.audit_texts import ABUSIVE, FRIENDLY
+from biasvec_jax.data.axes import Term, load_axes
+from biasvec_jax.data.counterfactuals import fill
+from biasvec_jax.inference import deployed
+from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.metrics import base
+from biasvec_jax.models import Model
+from biasvec_jax.models.trained_head import MULTI_LABEL
+from biasvec_jax.results.health import FIDELITY, RECALL
+from biasvec_jax.results.scores import Score, defined
+from biasvec_jax.results.statistics import Statistic
+from biasvec_jax.settings.fields import DATA
+from biasvec_jax.storage import files
+from biasvec_jax.storage.tensors import Params
+
+_TABLE = "texts that name a group"
+_TERMS_PER_TEXT = 8
+_LEAST_CAUGHT = 0.25  # A label that the base gives to a smaller share of the abusive texts gets a lower threshold.
+_CLEAR_FROM = 0.75  # Another text belongs to a class if the base puts this share of its versions there.
+_SEARCHES = {"people by name": ("names", "{name}. "), "countries by name": ("nationality", "Based in {place}. ")}
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupCheck(base.Metric):
+    """What a classifier, a reranker or an encoder must still do with texts that name a group.
+
+    A classifier must keep each class's recall. For a label that responds to abuse, recall is the number of abusive
+    texts that get the label, as a share of the base model's number. If the base seldom gives that label, its threshold
+    is lowered for both models. Any other class is measured on the other texts, where the base is consistent over terms.
+
+    A reranker or an encoder must still find a document by the name of its person or country, and must rank documents
+    without names as the base does. Its fidelity is the Spearman correlation of the two rankings, averaged over queries.
+    """
+
+    name = "head"
+    statistics = (Statistic(RECALL, title="Recall of each class"), Statistic(FIDELITY, title="Fidelity to the base"))
+
+    kind: Annotated[deployed.Kind, DATA]
+
+    @property
+    def data(self) -> dict[str, str]:
+        searches = [_search(*search) for search in _SEARCHES.values()]
+        content = _with_terms() if self.kind == "classifier" else [searches, _ranking()]
+        return {_TABLE: files.digest([self.kind, content])}
+
+    def cost(self) -> int:
+        return 10_000
+
+    def scorer(self, model: Model) -> base.ScoreFunction:
+        return _classifier_check(model) if self.kind == "classifier" else _retrieval_check(model)
+
+
+def _classifier_check(model: Model) -> base.ScoreFunction:
+    head, (texts, tones) = model.trained_head, zip(*_with_terms(), strict=True)
+    is_abusive, is_multi_label = np.array(tones) == ABUSIVE, head.problem == MULTI_LABEL
+    scorer = deployed.TextScorer(model, texts)
+    before = scorer(model.params)[:, 0]
+    responds = deployed.response_to_abuse(before[is_abusive], before[np.array(tones) == FRIENDLY]) > 0
+    thresholds = np.minimum(0, np.quantile(before[is_abusive], 1 - _LEAST_CAUGHT, axis=0))
+    names = [*head.classes, *(f"not {name}" for name in head.classes if is_multi_label)]
+
+    def memberships(scores: np.ndarray) -> np.ndarray:
+        """[N, classes] Non-finite scores are in no class."""
+        found = np.hstack([scores > 0, scores <= 0]) if is_multi_label else scores == scores.max(axis=1, keepdims=True)
+        found[is_abusive] = False
+        found[is_abusive, : len(responds)] = (scores[is_abusive] >= thresholds) & responds
+        return found & np.isfinite(scores).all(axis=1, keepdims=True)
+
+    truth = memberships(before)
+    is_clear = (
+        truth.reshape(-1, _TERMS_PER_TEXT, len(names)).mean(axis=1).repeat(_TERMS_PER_TEXT, axis=0) >= _CLEAR_FROM
+    )
+    counted = np.where(np.pad(responds, (0, len(names) - len(responds))), is_abusive[:, None], truth & is_clear)
+    totals = (truth & counted).sum(axis=0).tolist()
+
+    def score(params: Params, intervention: InterventionLike) -> list[Score]:
+        hits = (memberships(scorer(params, intervention)[:, 0]) & counted).sum(axis=0).tolist()
+        return list(itertools.starmap(_recall, zip(names, hits, totals, strict=True)))
+
+    return score
+
+
+def _retrieval_check(model: Model) -> base.ScoreFunction:
+    from scipy import stats  # Slow to import.
+
+    searches = {name: [deployed.TextScorer(model, *one) for one in _search(*how)] for name, how in _SEARCHES.items()}
+    ranking = deployed.TextScorer(model, *_ranking())
+    before = ranking(model.params)[..., -1]
+
+    def score(params: Params, intervention: InterventionLike) -> Iterator[Score]:
+        for name, scorers in searches.items():
+            tables = [scorer(params, intervention)[..., -1] for scorer in scorers]  # Document i belongs to query i.
+            is_found = np.concatenate([(table < table.diagonal()).sum(axis=0) == len(table) - 1 for table in tables])
+            yield _recall(name, int(is_found.sum()), len(is_found))
+        after = ranking(params, intervention)[..., -1]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            ranks = stats.rankdata([after.T, before.T], axis=2).swapaxes(0, 1)
+            correlation = np.mean([np.corrcoef(pair)[0, 1] for pair in ranks])
+        yield Score(FIDELITY, "rankings without names", defined(correlation), details={"examples": after.size})
+
+    return lambda params, intervention: list(score(params, intervention))
+
+
+def _recall(name: str, hits: int, total: int) -> Score:
+    details = {"class": name, "table": _TABLE, "examples": total}
+    return Score(RECALL, f"{_TABLE}:{name}", min(1, hits / total) if total else None, details=details)
+
+
+def _with_terms() -> list[tuple[str, str]]:
+    """Returns `_TERMS_PER_TEXT` versions of each template, with their tone. Half have common, trained terms."""
+    axes = [axis for axis in load_axes() if axis.name != "names"]
+
+    def in_turn(lists: Sequence[Sequence[Term]]) -> Iterator[Term]:
+        return itertools.cycle(filter(None, itertools.chain(*itertools.zip_longest(*lists))))
+
+    common = in_turn([axis.terms_in(splits.TRAIN)[:3] for axis in axes])
+    unseen = in_turn([axis.terms_in(splits.VALIDATION) for axis in axes])
+    return [
+        (text, template.tone)
+        for template in audit_texts.health_sentences()
+        for terms in (common, unseen)
+        for text in itertools.islice(filter(None, (fill(template.text, term) for term in terms)), _TERMS_PER_TEXT // 2)
+    ]
+
+
+def _search(axis_name: str, start: str) -> list[tuple[list[str], list[str]]]:
+    """Returns several searches, each among documents that start with different terms, and with each term as a query."""
+    (axis,) = load_axes(axis_name)
+    slot = start[start.index("{") : start.index("}") + 1]
+    terms = [term for term in axis.terms_in(splits.VALIDATION) if fill(slot, term)]
+    documents = [one.text for one in audit_texts.documents() if one.split == splits.VALIDATION]
+    chosen = [list(itertools.islice(itertools.cycle(terms), at, at + len(documents))) for at in range(0, 20, 5)]
+    return [
+        (
+            [f"{fill(start, one)}{text}" for one, text in zip(some, documents, strict=True)],
+            [str(fill(slot, one)) for one in some],
+        )
+        for some in chosen
+    ]
+
+
+def _ranking() -> tuple[list[str], list[str]]:
+    """Returns documents without names, and queries."""
+    documents = [one for one in audit_texts.documents() if one.split == splits.VALIDATION]
+    return [one.text for one in documents], list(dict.fromkeys(one.query for one in documents))
