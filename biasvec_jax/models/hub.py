@@ -17,8 +17,8 @@ from biasvec_jax.storage.files import Json
 log = logging.getLogger(__name__)
 
 CARD, PROVENANCE, MODULES = "README.md", "biasvec.json", "modules.json"
-SENTENCEPIECE = "sentencepiece.bpe.model"
-VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", SENTENCEPIECE)
+SENTENCEPIECE, SPM = "sentencepiece.bpe.model", "spm.model"
+VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", SENTENCEPIECE, SPM)
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 ADAPTER, _TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"

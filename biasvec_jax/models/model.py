@@ -144,6 +144,9 @@ def tokenizer_hashes(model: Model) -> dict[str, str]:
     # that file out, so this hash must too.
     if "tokenizer.json" in contents:
         contents.pop(hub.SENTENCEPIECE, None)
+    # Likewise, stored identities leave out spm.model, so that file counts only if it is the model's only vocabulary.
+    if any(name in contents for name in hub.VOCABULARIES if name != hub.SPM):
+        contents.pop(hub.SPM, None)
     return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
