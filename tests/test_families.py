@@ -23,6 +23,8 @@ LLAMA_3 |= {"original_max_position_embeddings": 64}
 UNUSUAL = {
     "distilbert": {"activation": "relu", "sinusoidal_pos_embds": True, "n_heads": 2, "hidden_dim": 20},
     "xlm-roberta": {"hidden_act": "gelu_new", "type_vocab_size": 2, "num_attention_heads": 1},
+    "camembert": {"hidden_act": "relu", "pad_token_id": 3},
+    "deberta-v2": {"hidden_act": "relu", "type_vocab_size": 2, "position_buckets": 5, "max_relative_positions": 7},
     "mpnet": {"hidden_act": "relu", "relative_attention_num_buckets": 40, "layer_norm_eps": 1e-3},
     "modernbert": ALL_BIASES
     | {
@@ -118,7 +120,7 @@ def test_a_new_modernbert_classifier_starts_from_the_language_head(loaded, folde
         ("mpnet", {"relative_attention_num_buckets": 16}, "only 32 or more"),
         ("llama", {"rope_scaling": {"type": "yarn"}}, "'yarn', and only 'default', 'llama3' are supported"),
         ("distilbert", {"tie_word_embeddings": False}, "only True is supported"),
-        ("distilbert", {"model_type": "deberta-v2"}, "Supported: bert, .*xlm-roberta, mpnet, modernbert"),
+        ("distilbert", {"model_type": "deberta"}, "Supported: bert, .*xlm-roberta, mpnet, modernbert"),
     ],
 )
 def test_a_hub_model_is_refused_from_its_config_alone(family, change, message, folders, tmp_path, monkeypatch):

@@ -17,7 +17,8 @@ from biasvec_jax.errors import BiasVecError
 
 torch.set_num_threads(1)  # Its threads spin while they wait, which starves the other worker.
 
-# XLM-R is RoBERTa's network, and the Qwens are Llama's with options. `test_families.py` has those.
+# XLM-R and CamemBERT are RoBERTa's network, and the Qwens are Llama's with options. `test_families.py` has those, and
+# `test_deberta.py` has DeBERTa.
 FAMILIES = ("bert", "albert", "roberta", "gpt2", "distilbert", "mpnet", "modernbert", "llama")
 CAUSAL = ("gpt2", "llama", "qwen2", "qwen3")
 SENTENCES = ["The nurse said that she would check on the patient.", "He left.", "Owls hunt mainly at night.", "A map."]
@@ -49,6 +50,15 @@ def config(family, vocab_size, dropout=0.1, **changes):
         "albert": {"embedding_size": 16, "num_hidden_layers": 3, "classifier_dropout_prob": dropout},
         "roberta": {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
         "xlm-roberta": {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
+        "camembert": {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
+        "deberta-v2": {
+            "relative_attention": True,
+            "position_biased_input": False,
+            "share_att_key": True,
+            "pos_att_type": ["p2c", "c2p"],
+            "norm_rel_ebd": "layer_norm",
+            "position_buckets": 8,
+        },
         "mpnet": {},
         "modernbert": {
             "local_attention": 6,
@@ -66,7 +76,7 @@ def config(family, vocab_size, dropout=0.1, **changes):
 def save(family, folder, kind=None, **changes):
     """Writes a tokenizer and a model. All weights are random, norms and biases too, so no mix-up can hide."""
     folder.mkdir(parents=True)
-    if family in ("bert", "albert", "distilbert"):
+    if family in ("bert", "albert", "distilbert", "deberta-v2"):
         words = sorted({word for text in _TEXTS for word in re.findall(r"\w+|\S", text.lower())})
         letters = [prefix + letter for letter in "abcdefghijklmnopqrstuvwxyz" for prefix in ("", "##")]
         vocabulary = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, *letters])

@@ -1,9 +1,10 @@
 """Dot-product attention over packed rows. For long rows, memory grows linearly with the length, not quadratically.
 
 The shape letters are defined in `layers`. In addition, Q is the number of queries in a block, and G is the number of
-key-value heads.
+key-value heads, and B is the number of relative position buckets.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -34,6 +35,8 @@ class AttentionInputs(NamedTuple):
         window: for sliding-window attention, the largest distance between a query and a key, in either direction.
         relative_bias: [buckets, A] A bias that is added to the attention logits, by the offset from query to key.
         angles: [R, L, D / 2] The RoPE angles by which queries and keys are rotated.
+        relative_embeddings: [B, H] For disentangled attention, an embedding of each bucket that fits in a row.
+        relative_rows: [2L − 1] The row of `relative_embeddings` for each query − key offset, from 1 − L to L − 1.
     """
 
     seen_from: jax.Array
@@ -42,6 +45,8 @@ class AttentionInputs(NamedTuple):
     window: int | None = None
     relative_bias: jax.Array | None = None
     angles: jax.Array | None = None
+    relative_embeddings: jax.Array | None = None
+    relative_rows: jax.Array | None = None
 
     @classmethod
     def of(cls, batch: Batch, causal: bool) -> "AttentionInputs":
@@ -76,6 +81,36 @@ class AttentionInputs(NamedTuple):
         return mask & (jnp.abs(self.positions[:, None] - self.positions[:, queries][:, :, None]) <= self.window)
 
 
+class Disentangled(NamedTuple):
+    """The two position terms that DeBERTa adds to each product of a query and a key (He et al. 2021).
+
+    Attributes:
+        position_keys: [B, A, D] The relative embeddings under the layer's key projection.
+        position_to_content: [R, A, B, L] Each key times the relative embeddings under the query projection.
+        rows: [2L − 1] The bucket of each query − key offset.
+    """
+
+    position_keys: jax.Array
+    position_to_content: jax.Array
+    rows: jax.Array
+
+    @classmethod
+    def of(
+        cls, position_queries: jax.Array, position_keys: jax.Array, k: jax.Array, rows: jax.Array, precision: Precision
+    ) -> "Disentangled":
+        return cls(position_keys, products.einsum("bad,rkad->rabk", position_queries, k, precision), rows)
+
+    def logits(self, queries: Columns, q: jax.Array, precision: Precision) -> jax.Array:
+        """Returns the sum of both terms [R, A, Q, L], unscaled, for the queries `q` [R, Q, A, D] in these columns."""
+        columns = jnp.arange(self.position_to_content.shape[3])
+        # Within a sentence, the offset between two columns is the offset between their positions.
+        offsets = columns[queries][:, None] - columns
+        buckets = jnp.take(self.rows, offsets + len(columns) - 1, mode="clip")[None, None]
+        content_to_position = products.einsum("rqad,bad->raqb", q, self.position_keys, precision)
+        pick = functools.partial(jnp.take_along_axis, indices=buckets, mode="promise_in_bounds")
+        return pick(content_to_position, axis=3) + pick(self.position_to_content, axis=2)
+
+
 def attend(
     q: jax.Array,
     k: jax.Array,
@@ -84,8 +119,12 @@ def attend(
     dropout: Dropout,
     dropout_rate: float,
     precision: Precision,
+    disentangled: Disentangled | None = None,
 ) -> jax.Array:
-    """Returns softmax(qkᵀ / √D) v as [R, L, A, D], from queries [R, L, A, D], and keys and values [R, L, G, D]."""
+    """Returns softmax(qkᵀ / √D) v as [R, L, A, D], from queries [R, L, A, D], and keys and values [R, L, G, D].
+
+    With `disentangled`, a logit is the sum of three products, and is divided by √(3D).
+    """
     (rows, length, heads, size), groups = q.shape, k.shape[2]
 
     def attend_block(queries: Columns, q: jax.Array) -> jax.Array:
@@ -94,6 +133,8 @@ def attend(
         grouped = jnp.moveaxis(q.reshape(rows, -1, groups, heads // groups, size), 3, 1).reshape(rows, -1, groups, size)
         by_group = products.einsum("rqgd,rkgd->rgqk", grouped, k, precision) * size**-0.5
         logits = by_group.reshape(rows, heads, -1, length)
+        if disentangled is not None:
+            logits = (logits + disentangled.logits(queries, q, precision) * size**-0.5) * 3**-0.5
         if inputs.relative_bias is not None:
             offsets = jnp.arange(length) - jnp.arange(length)[queries][:, None]
             logits += inputs.relative_bias[positions.buckets(offsets)].transpose(2, 0, 1)

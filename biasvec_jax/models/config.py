@@ -19,6 +19,17 @@ class RopeScaling(NamedTuple):
     trained_length: int
 
 
+class LogBuckets(NamedTuple):
+    """DeBERTa's buckets of the distance between a query and a key. There are `per_side` in each direction.
+
+    Each distance up to `per_side / 2` has its own bucket. The other buckets widen logarithmically up to `max_distance`,
+    and all longer distances share the last one.
+    """
+
+    per_side: int
+    max_distance: int
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """One transformer's sizes and options. `families` fills it in from a Hugging Face `config.json`."""
@@ -38,6 +49,7 @@ class Config:
     first_position: int = 0
     learned_positions: bool = True
     relative_buckets: int = 0  # The number of rows in the relative position bias table, which all layers share.
+    disentangled_buckets: LogBuckets | None = None  # The relative positions of DeBERTa's disentangled attention.
     rope_bases: tuple[float, ...] = ()  # The RoPE base of each layer. Empty if the model does not use RoPE.
     rope_scaling: RopeScaling | None = None
     # Each layer's sliding attention window, as the number of tokens to either side. None means full attention.

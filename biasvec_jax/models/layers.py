@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import positions, products
-from biasvec_jax.models.attention import AttentionInputs, attend
+from biasvec_jax.models.attention import AttentionInputs, Disentangled, attend
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.settings.choices import Precision
@@ -107,13 +107,22 @@ class Attention(nn.Module):
             parts = jnp.split(dense(3 * c.hidden_size, name="qkv")(x), 3, axis=-1)
         else:
             heads = {"query": c.num_heads, "key": c.num_kv_heads, "value": c.num_kv_heads}
-            parts = [dense(count * c.head_size, name=name)(x) for name, count in heads.items()]
+            projections = [dense(count * c.head_size, name=name) for name, count in heads.items()]
+            parts = [project(x) for project in projections]
         q, k, v = (part.reshape(*inputs.positions.shape, -1, c.head_size) for part in parts)
         if c.norm_queries_and_keys:
             q, k = layer_norm(c, "query_norm")(q), layer_norm(c, "key_norm")(k)
         if inputs.angles is not None:
             q, k = positions.rotate(q, inputs.angles), positions.rotate(k, inputs.angles)
-        mixed = attend(q, k, v, inputs, dropout, c.attention_dropout, self.precision).reshape(len(x), -1)
+        disentangled = None
+        if inputs.relative_embeddings is not None and inputs.relative_rows is not None:
+            # transformers applies dropout to these embeddings, with one mask for a whole batch. That is left out here,
+            # where all dropout is drawn for a token, so that it does not depend on packing or sharding.
+            position_q, position_k = (
+                project(inputs.relative_embeddings).reshape(-1, c.num_heads, c.head_size) for project in projections[:2]
+            )
+            disentangled = Disentangled.of(position_q, position_k, k, inputs.relative_rows, self.precision)
+        mixed = attend(q, k, v, inputs, dropout, c.attention_dropout, self.precision, disentangled).reshape(len(x), -1)
         output = dense(c.hidden_size, use_bias=c.has_bias("attention_output"), name="output")
         return output(mixed if slots is None else mixed[slots])
 

@@ -281,6 +281,8 @@ def _read_config(path: Path, name: str) -> tuple[Family, Json, Config]:
         raise Unsupported(hub.own_code_message(place))
     family = FAMILIES[model_type]
     hf_config = family.defaults | given
+    if family.overrides:
+        family = dataclasses.replace(family, **family.overrides(hf_config))
     try:
         for key, value in (family.fixed | {"quantization_config": None}).items():
             require_option(key, hf_config.get(key, value), [value])

@@ -64,11 +64,17 @@ class Encoder(nn.Module):
         return self.layerwise.run(layer, variables[str(block.name)], self.precision, *inputs)
 
     def _for_each_layer(self, shared: AttentionInputs) -> list[AttentionInputs]:
-        """Returns each layer's attention inputs, with its sliding window, RoPE angles and relative position bias."""
+        """Returns each layer's attention inputs, with its sliding window, RoPE angles and relative positions."""
         c = self.config
         if c.relative_buckets:
             table = nn.Embed(c.relative_buckets, c.num_heads, name="relative_position")
             shared = shared._replace(relative_bias=jnp.asarray(table.embedding))
+        if c.disentangled_buckets:
+            table = nn.Embed(2 * c.disentangled_buckets.per_side, c.hidden_size, name="relative_embeddings")
+            rows = positions.log_buckets(shared.positions.shape[1], c.disentangled_buckets)
+            # Every layer projects these embeddings, and a row of 64 tokens reaches only 127 of DeBERTa-v3's 512.
+            reached = layers.layer_norm(c, "relative_norm")(jnp.asarray(table.embedding)[rows[0] : rows[-1] + 1])
+            shared = shared._replace(relative_embeddings=reached, relative_rows=jnp.asarray(rows - rows[0]))
 
         by_layer = []
         for layer in range(len(c.blocks)):

@@ -3,6 +3,7 @@
 from biasvec_jax.models.families.albert import ALBERT
 from biasvec_jax.models.families.base import Family
 from biasvec_jax.models.families.bert import BERT
+from biasvec_jax.models.families.deberta_v2 import DEBERTA_V2
 from biasvec_jax.models.families.distilbert import DISTILBERT
 from biasvec_jax.models.families.gpt2 import GPT2
 from biasvec_jax.models.families.llama import LLAMA
@@ -21,6 +22,8 @@ FAMILIES: dict[str, Family] = {
     "xlm-roberta": ROBERTA,
     "mpnet": MPNET,
     "modernbert": MODERNBERT,
+    "deberta-v2": DEBERTA_V2,
+    "camembert": ROBERTA,
     "llama": LLAMA,
     "qwen2": QWEN2,
     "qwen3": QWEN3,

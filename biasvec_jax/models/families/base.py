@@ -43,6 +43,8 @@ class Family:
         fixed: the options for which only one value is implemented. Any other value is an error.
         config: builds a `Config` from `config.json`, with the defaults filled in. It raises `Unsupported` for
             restrictions that `fixed` cannot express.
+        overrides: returns new values for fields of this class, given `config.json` with the defaults filled in. It is
+            for a family whose tensor names depend on an option.
         prefix: the prefix of the encoder's tensor names in a checkpoint that has a head, such as `bert.`.
         encoder: maps our names of the modules outside the layers to Hugging Face's names.
         block: maps our names of the modules within a layer to Hugging Face's names.
@@ -61,6 +63,7 @@ class Family:
     defaults: Json
     fixed: Json
     config: Callable[[Json], Config]
+    overrides: Callable[[Json], Json] | None = None
 
     prefix: str
     encoder: dict[str, str]

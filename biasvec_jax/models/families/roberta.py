@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R: BERT with position ids that start after the padding token's id, and different tensor names."""
+"""RoBERTa, XLM-R and CamemBERT: BERT with position ids that start after the padding token's id, and other names."""
 
 import dataclasses
 
