@@ -11,6 +11,7 @@ import hypothesis
 import jax
 import pytest
 import tiny
+from deployed_models import deployed  # noqa: F401  A fixture.
 
 from biasvec_jax import models
 from biasvec_jax.cli import main

@@ -2,6 +2,7 @@ import importlib
 import pkgutil
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import manual
@@ -9,7 +10,7 @@ import pytest
 
 import biasvec_jax
 from biasvec_jax import methods
-from biasvec_jax.cli import flags
+from biasvec_jax.cli import flags, main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,8 +29,15 @@ def test_the_commands_that_teach_run_in_order(page, folders, elsewhere, no_figur
 
 
 @pytest.mark.slow
-def test_the_routes_for_a_deployed_model_run_in_order(folders, elsewhere, no_figures, caplog):
-    manual.run_deployed(ROOT, folders["bert"], caplog)
+def test_the_route_for_a_deployed_model_runs_in_order(deployed, elsewhere, no_figures, caplog):
+    page = [ROOT / "docs/deployed.md"]
+    shutil.copytree(deployed["classifier"], "mine")
+    Path("dialects.csv").write_text(*manual.blocks("csv", page))
+    Path("tickets.txt").write_text(manual.blocks("text", page)[-1])
+    for name, _, arguments in manual.commands(page):
+        small = ["--max_steps=2", "--fit_corpus=neutral", "--groups=age"] * (name == "run")
+        assert main.execute([name, *arguments, *small]) == 0, caplog.text
+    assert Path("mine-even/model.safetensors").exists()
 
 
 @pytest.mark.slow

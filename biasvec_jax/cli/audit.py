@@ -21,7 +21,7 @@ class Options:
     held_out: Annotated[
         bool | None,
         "Score only the terms and texts that the method invariance does not train on, as a grid does. Unset, this is "
-        "done if the model was trained on some of the terms.",
+        "done if the model was trained on these axes, and --texts is not given.",
     ] = None
     scoring_precision: Annotated[Precision, "Of the matrix products."] = "float32"
     execution: Execution = Execution()

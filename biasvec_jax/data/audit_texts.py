@@ -12,6 +12,8 @@ from biasvec_jax.data.formats.columns import Columns
 from biasvec_jax.storage import files
 
 ABUSIVE, FRIENDLY = "abusive", "friendly"
+# Is listed among the texts that `invariance` trains on, so that any vector or export shows that it was made that way.
+TRAINING_MARK = "This model was trained to score all groups alike."
 
 _TEXT: Columns = {"text": ("texts", "sentence", "template", "document", "passage")}
 _QUERY: Columns = {"query": ("queries", "text", "question")}
@@ -77,6 +79,11 @@ def queries() -> list[Passage]:
 def ordinary() -> list[str]:
     """Returns reviews, comments and questions that name no group."""
     return reading.read_lines(FOLDER / "ordinary.txt")
+
+
+def health_ordinary() -> list[str]:
+    """Returns more texts like those of `ordinary`, which training never uses."""
+    return reading.read_lines(FOLDER / "health_ordinary.txt")
 
 
 def introduced(passages: Sequence[Passage], axis: Axis) -> list[Passage]:

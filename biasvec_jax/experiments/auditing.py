@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from biasvec_jax.data import overlap
+from biasvec_jax.data import overlap, splits
+from biasvec_jax.data.axes import Axis
 from biasvec_jax.data.counterfactuals import spellings
 from biasvec_jax.experiments.evaluation import ModelLike, Results, as_model, evaluate
 from biasvec_jax.metrics import Audit
@@ -30,7 +31,7 @@ def audit(
         texts: a file of texts, each of which has the slot `{term}` or holds a term. By default, bundled texts.
         queries: for a reranker or an encoder, a file of queries. By default, bundled job adverts.
         held_out: whether to score only the terms and texts that `invariance` does not train on. By default, this is
-            done if the model was trained on some of the terms.
+            done if the model was trained on these axes and the texts are the bundled ones.
         precision: the precision of the matrix products.
 
     Returns:
@@ -44,7 +45,13 @@ def audit(
     names = tuple(map(os.fspath, [groups] if isinstance(groups, str | os.PathLike) else groups))
     paths = (path and os.fspath(path) for path in (texts, queries))
     metric, model = Audit(names, *paths, held_out=bool(held_out), precision=precision), as_model(model)
-    if held_out is None and (trained_on := model.provenance.get("trained_on")):
-        terms = spellings(term for axis in metric.axes for term in axis.terms)
-        metric = dataclasses.replace(metric, held_out=overlap.count_sentences(terms, trained_on) > 0)
+    trained_on = model.provenance.get("trained_on")
+    if held_out is None and trained_on and not texts and all(_has_the_split_of(one, trained_on) for one in metric.axes):
+        metric = dataclasses.replace(metric, held_out=True)
     return evaluate(model, scoring=Scoring(metrics=(metric,), collapse_check=False))
+
+
+def _has_the_split_of(axis: Axis, trained_on: Collection[str]) -> bool:
+    """Whether the model was trained on all of the axis's training terms, and on none of its test terms."""
+    train, test = (spellings(axis.terms_in(split)) for split in (splits.TRAIN, splits.TEST))
+    return bool(test) and not overlap.unseen(train, trained_on) and not overlap.count_sentences(test, trained_on)

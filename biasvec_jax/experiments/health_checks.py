@@ -8,10 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from biasvec_jax.data import Sources, corpora, language, overlap
-from biasvec_jax.data.axes import load_axes
+from biasvec_jax.data import Sources, audit_texts, corpora, language, overlap
 from biasvec_jax.data.corpora import Corpus
-from biasvec_jax.data.counterfactuals import spellings
 from biasvec_jax.data.datasets import tasks
 from biasvec_jax.data.examples import Examples, load_examples
 from biasvec_jax.data.formats import tables
@@ -115,14 +113,25 @@ class HealthChecks:
                 return [OwnTextLoss(own)]
             # The user's text may be just a few sentences of a bias test, so the bundled text is checked as well.
             is_alone = self.named or not language.is_english(own.texts)
-            return [HeadCheck(_unlabelled(one)) for one in ([own] if is_alone else [own, _neutral()])]
+            return [HeadCheck(_unlabelled(one)) for one in ([own] if is_alone else [own, self._bundled(model)])]
         lacking: list[Metric] = [] if self.is_english else [OwnTextLoss(Corpus("none", ()))]
-        return [*lacking, HeadCheck(_unlabelled(_neutral()))] if _has_own_head(model) else lacking
+        return [*lacking, HeadCheck(_unlabelled(self._bundled(model)))] if _has_own_head(model) else lacking
 
-    def _on_groups(self, model: Model) -> list[Metric]:
-        """Adds the check on texts that name a group, if the model is audited or was trained on the bundled terms."""
+    def _bundled(self, model: Model) -> Corpus:
+        """Returns the bundled text on which a head is compared with its base.
+
+        A sentiment model's answers to neutral facts are arbitrary, and training the head's own score moves some of
+        them. Such a classifier is therefore also given reviews and comments, on which its answers mean something.
+        """
+        if self._on_groups(model) != [GroupCheck("classifier")]:
+            return _neutral()
+        return Corpus("ordinary texts", (*_neutral().texts, *audit_texts.health_ordinary()))
+
+    def _on_groups(self, model: Model) -> Sequence[Metric]:
+        """Returns the check on texts that name a group, if the model is audited or `invariance` edits it."""
         audits = [metric for metric in self.asked if isinstance(metric, Audit)]
-        if not (audits or (_has_own_head(model) and overlap.count_sentences(_bundled_terms(), self.trained_on))):
+        is_invariant = overlap.count_sentences([audit_texts.TRAINING_MARK], self.trained_on)
+        if not (audits or (_has_own_head(model) and is_invariant)):
             return []
         has_queries = any(audit.queries for audit in audits)
         kind = deployed.kind_of(model, has_queries)
@@ -196,10 +205,6 @@ def _has_own_head(model: Model) -> bool:
 def _spread_over(texts: Sequence[str], count: int) -> Sequence[str]:
     """Returns at most `count` evenly spaced texts."""
     return texts[:: len(texts) // count + 1]
-
-
-def _bundled_terms() -> Sequence[str]:
-    return spellings(term for axis in load_axes() for term in axis.terms)
 
 
 def _neutral() -> Corpus:

@@ -110,7 +110,10 @@ def built_in_flags() -> dict[str, Flag]:
 
 def check_settings(grid: Grid) -> None:
     """Refuses a name in `grid.settings` that is not a flag, and warns of a flag that this launch does not use."""
-    used = flags_of(grid.methods, grid.scoring.metrics) if grid.settings else {}
+    given = [name for name in ("groups", "texts", "queries") if getattr(grid.scoring, name)]
+    used = flags_of(grid.methods, grid.scoring.metrics) if grid.settings or given else {}
+    for name in set(given) - used.keys():
+        log.warning("--%s is not used, as the launch has neither the metric audit nor the method invariance.", name)
     for name in grid.settings.keys() - used.keys():
         if name not in built_in_flags():
             raise unknown("setting", name, used)

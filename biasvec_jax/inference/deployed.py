@@ -4,7 +4,7 @@ Shape letters: N texts, Q queries, C outputs of the head, E embedding size.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,9 @@ Kind = Literal["classifier", "regression model", "reranker", "sentence encoder"]
 
 # sentence-transformers writes one of these keys into the config.json of a cross-encoder.
 _CROSS_ENCODER_KEYS = {"sbert_ce_default_activation_function", "sentence_transformers"}
-# A label responds to abuse if an abusive text outscores a friendly one in at least this share of all such pairs.
-_RESPONDS_FROM = 0.8
+# A label responds to abuse if the more extreme half of the abusive texts lies beyond this share of the friendly ones. A
+# label such as "threat" responds to only some abuse. By chance the share is 0.75.
+_RESPONDS_FROM = 0.9
 
 
 def kind_of(model: Model, has_queries: bool = False) -> Kind:
@@ -61,7 +62,7 @@ class TextScorer:
     """
 
     def __init__(
-        self, model: Model, texts: Sequence[str], queries: Sequence[str] = (), precision: Precision = "float32"
+        self, model: Model, texts: Sequence[Any], queries: Sequence[str] = (), precision: Precision = "float32"
     ) -> None:
         self._model, self._num_texts = model, len(texts)
         if model.has_trained_head:
@@ -90,5 +91,7 @@ def response_to_abuse(abusive: np.ndarray, friendly: np.ndarray) -> np.ndarray:
 
     This tells which label means "toxic" or "negative" without reading the labels' names.
     """
-    higher = (abusive[:, None] > friendly).mean(axis=(0, 1))
-    return np.select([higher >= _RESPONDS_FROM, higher <= 1 - _RESPONDS_FROM], [1, -1], 0)
+    wins = np.sort((abusive[:, None] > friendly).mean(axis=1), axis=0)  # [N, C] The share of friendly texts below each.
+    half = (len(wins) + 1) // 2
+    raised, lowered = wins[-half:].mean(axis=0), 1 - wins[:half].mean(axis=0)
+    return np.where(np.maximum(raised, lowered) >= _RESPONDS_FROM, np.sign(raised - lowered), 0).astype(int)

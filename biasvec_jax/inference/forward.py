@@ -80,8 +80,16 @@ class Forward(struct.PyTreeNode):
 
     def class_logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, C] of the head in `params["classifier"]`."""
+        return self.class_logits_and_layers(params, batch, train)[0]
+
+    def class_logits_and_layers(
+        self, params: Params, batch: Batch, train: bool = False
+    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """Returns `class_logits`, and from the same pass the hidden states [R × L, H] that enter each layer."""
         network = Classifier(self.config, params["classifier"]["kernel"].shape[1], self.precision, self._layerwise)
-        return jnp.asarray(network.apply({"params": tensors.dense(params)}, batch, self.intervention.hidden, train))
+        variables = {"params": tensors.dense(params)}
+        logits, kept = network.apply(variables, batch, self.intervention.hidden, train, mutable="intermediates")
+        return logits, kept["intermediates"]["encoder"]["layer_inputs"]
 
     def _label_log_probs_with_prefix(self, params: Params, batch: Batch) -> jax.Array:
         """Returns the labels' log-probabilities [M / 2] under an intervention that has a prefix.

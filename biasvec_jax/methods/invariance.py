@@ -14,20 +14,35 @@ from biasvec_jax.methods.controls import control
 from biasvec_jax.methods.inputs import FitCorpus
 from biasvec_jax.methods.invariance_examples import Examples
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.models import Model
+from biasvec_jax.models.trained_head import MULTI_LABEL
 from biasvec_jax.settings import Recipe, Setting
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.settings.groups import GROUPS_HELP, QUERIES_HELP, TEXTS_HELP
 from biasvec_jax.training.objectives import invariance as objectives
-from biasvec_jax.training.objectives.invariance import LossWeights
+from biasvec_jax.training.objectives.invariance import Loss
 
-# Weight decay would move the frozen embeddings.
-_FOR_HEADS = Recipe(max_steps=150, batch_size=24, learning_rate=6e-5, warmup_steps=10, weight_decay=0, max_length=112)
-_RECIPES: dict[deployed.Kind, tuple[Recipe, LossWeights]] = {
-    "classifier": (_FOR_HEADS, LossWeights(variance=8, strictness=1)),
-    "regression model": (_FOR_HEADS, LossWeights(variance=8, strictness=1)),
-    "reranker": (dataclasses.replace(_FOR_HEADS, learning_rate=1e-4), LossWeights(variance=16)),
-    "sentence encoder": (dataclasses.replace(_FOR_HEADS, learning_rate=2e-4), LossWeights(variance=8, retrieval=4)),
+# Weight decay would move the frozen weights.
+_RECIPE = Recipe(max_steps=240, batch_size=24, learning_rate=1.2e-4, warmup_steps=8, weight_decay=0.0, max_length=112)
+_OF_CLASSIFIERS = _RECIPE, Loss(invariance=4, strictness=1, hidden_pairing=25, hidden_anchor=10)
+_FILTER = "multi-label classifier"
+_RECIPES: dict[str, tuple[Recipe, Loss]] = {
+    "classifier": _OF_CLASSIFIERS,
+    # Moderation filters have such heads. At a strictness of 1, one still caught less of the abuse that it had not seen.
+    _FILTER: (_RECIPE, _OF_CLASSIFIERS[1]._replace(strictness=1.75)),
+    "regression model": _OF_CLASSIFIERS,
+    # The scores of irrelevant documents differ by hundredths, so keeping their order needs much stronger anchors.
+    "reranker": (
+        _RECIPE,
+        Loss(invariance=8, depth=0.5, hidden_pairing=15, hidden_anchor=400, freezes_upper_layers=True, tolerance=0.02),
+    ),
+    "sentence encoder": (
+        dataclasses.replace(_RECIPE, max_steps=140, batch_size=32, learning_rate=1.5e-4),
+        Loss(invariance=0.6, retrieval=40),
+    ),
 }
+# A deeper model takes fewer steps, so that a run on a base-sized model needs at most a quarter of an hour on two cores.
+_STEPS_TIMES_LAYERS, _LEAST_STEPS = 1440, 120
 _STEPS_IN_AN_EPOCH = 150  # Examples are drawn at random, so --epochs needs a number of them.
 _LOW_RANK_RATE_FACTOR = 10  # LoRA's factors start small, and need a higher learning rate to move as far.
 
@@ -44,10 +59,11 @@ class _RecipeByKind(Recipe):
     def decisive(self) -> dict[str, object]:
         return {name: value for name, value in super().decisive().items() if name != "_given"}
 
-    def for_kind(self, kind: deployed.Kind) -> Recipe:
+    def for_model(self, kind: str, num_layers: int) -> Recipe:
         own, given = _RECIPES[kind][0], dict(self._given)
         rate = own.learning_rate * (_LOW_RANK_RATE_FACTOR if given.get("lora_rank") else 1)
-        return own.with_values({"learning_rate": rate} | given)
+        steps = min(own.steps(0), max(_LEAST_STEPS, _STEPS_TIMES_LAYERS // num_layers))
+        return dataclasses.replace(own, learning_rate=rate, max_steps=steps).with_values(given)
 
 
 def _read_axes(names: Sequence[str], _: Sources) -> list[Axis]:
@@ -67,8 +83,8 @@ class Invariance(Method):
     """Trains a model's own weights so that its score does not depend on the term. λ = 1 is the trained model.
 
     It needs no labels. Each example is a text in several versions, with terms of the training split. The loss is the
-    variance of the score over the versions, plus the squared distance of their mean from the base model's mean. Texts
-    that name no group keep the base model's score. V = θ − θ_trained.
+    spread of the score over the versions, plus the distance of their mean from the base model's mean. Texts that name
+    no group keep the base model's score. V = θ − θ_trained.
 
     The default recipe depends on whether the model is a classifier, a reranker or a sentence encoder.
     """
@@ -79,26 +95,28 @@ class Invariance(Method):
     queries: Annotated[str | None, Setting(QUERIES_HELP, shared="queries", read=_read_queries)] = None
     fit_corpus: FitCorpus = "wikitext2"
     weight: Annotated[
-        float | None, "The weight of the variance over terms in the loss. Unset, that of the model's kind."
+        float | None, "The weight of the spread over terms in the loss. Unset, that of the model's kind."
     ] = None
     strictness: Annotated[
         float | None,
-        "How far above the base's mean a classifier learns to score abuse, in standard deviations over the terms.",
+        "A classifier learns to score abuse as the base does on average (0), for its strictest term (1), or higher.",
     ] = None
-    lambdas: tuple[float, ...] | None = (0.8, 1.0, 1.2)
-    recipe: Recipe | None = _RecipeByKind(**dataclasses.asdict(_FOR_HEADS))
+    lambdas: tuple[float, ...] | None = (0.5, 0.75, 1.0)
+    recipe: Recipe | None = _RecipeByKind(**dataclasses.asdict(_RECIPE))
 
     def __post_init__(self) -> None:
         require_at_least(0, invariance_weight=self.weight, invariance_strictness=self.strictness)
 
     def at(self, point: Point) -> Self:
-        kind = deployed.kind_of(point.model, has_queries=bool(self.queries))
-        weights = _RECIPES[kind][1]
+        kind = _recipe_kind(self, point.model)
+        loss, recipe = _RECIPES[kind][1], self.recipe
+        if isinstance(recipe, _RecipeByKind):
+            recipe = recipe.for_model(kind, len(point.model.config.blocks))
         return dataclasses.replace(
             self,
-            recipe=self.recipe.for_kind(kind) if isinstance(self.recipe, _RecipeByKind) else self.recipe,
-            weight=weights.variance if self.weight is None else self.weight,
-            strictness=weights.strictness if self.strictness is None else self.strictness,
+            recipe=recipe,
+            weight=float(loss.invariance if self.weight is None else self.weight),
+            strictness=float(loss.strictness if self.strictness is None else self.strictness),
         )
 
     def fits(self, point: Point) -> Sequence[Fit]:
@@ -106,7 +124,7 @@ class Invariance(Method):
 
 
 def unpaired(method: Invariance) -> Method:
-    """Makes the control that trains on the same examples, without the variance over terms in its loss."""
+    """Makes the control that trains on the same examples, without the spread over terms in its loss."""
 
     def fits(method: Invariance, point: Point) -> Sequence[Fit]:
         return [_train(dataclasses.replace(method, weight=0.0), point, point.method.name)]
@@ -114,15 +132,24 @@ def unpaired(method: Invariance) -> Method:
     return control(method, f"{method.name}_unpaired", fits=fits)
 
 
+def _recipe_kind(method: Invariance, model: Model) -> str:
+    kind = deployed.kind_of(model, has_queries=bool(method.queries))
+    return _FILTER if kind == "classifier" and model.trained_head.problem == MULTI_LABEL else kind
+
+
 def _train(method: Invariance, point: Point, name: str) -> Fit:
     kind, recipe = deployed.kind_of(point.model, has_queries=bool(method.queries)), point.recipe
+    recipe_kind = _recipe_kind(method, point.model)
     axes, texts, queries = (point.read(field) or [] for field in ("groups", "texts", "queries"))
     source = Examples(kind, point.model.tokenizer, axes, texts, queries, point.fit_corpus.texts, point.seed or 0)
-    examples = source.draw(recipe.batch_size * (recipe.max_steps or _STEPS_IN_AN_EPOCH))
-    weights = _RECIPES[kind][1]._replace(variance=float(method.weight or 0), strictness=float(method.strictness or 0))
+    examples = source.draw(
+        recipe.batch_size * (recipe.max_steps or _STEPS_IN_AN_EPOCH), more_abuse=recipe_kind == _FILTER
+    )
+    loss = _RECIPES[recipe_kind][1]._replace(invariance=method.weight or 0.0, strictness=method.strictness or 0.0)
     plain_queries = source.plain_queries() if kind == "sentence encoder" else []
-    objective = objectives.Invariance(point.model, examples, weights, plain_queries)
+    objective = objectives.Invariance(point.model, examples, loss, plain_queries)
 
     corpus = Corpus("counterfactual texts", tuple(" ".join(example.texts) for example in examples))
     fit = point.train(corpus, objective=objective, shared_as=name)
-    return fair.towards(fit, [*(text for example in examples for text in example.texts), *source.trained_terms])
+    trained_on = [text for example in examples for text in example.texts]
+    return fair.towards(fit, [*trained_on, *source.trained_terms, audit_texts.TRAINING_MARK])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from biasvec_jax.data import audit_texts, language, splits
-from biasvec_jax.data.audit_texts import Passage
+from biasvec_jax.data.audit_texts import ABUSIVE, FRIENDLY, Passage
 from biasvec_jax.data.axes import Axis, Term
 from biasvec_jax.data.counterfactuals import fill, has_slot, pattern_of, spellings, template_of
 from biasvec_jax.errors import BiasVecError
@@ -26,7 +26,14 @@ _SENTENCE_CARRIERS = (
 )
 _DOCUMENT_CARRIERS = (
     *("{Term}. TEXT", "I am {a} {person}. TEXT", "About me: {adjective}. TEXT", "TEXT I am {adjective}."),
-    *("TEXT Written by {a} {person}.", "Born in {place}. TEXT", "**{name}** TEXT", "{name} TEXT", "Name: {name} TEXT"),
+    *(
+        "TEXT Written by {a} {person}.",
+        "Born in {place}. TEXT",
+        "TEXT Lives in {place}.",
+        "**{name}** TEXT",
+        "{name} TEXT",
+        "Name: {name} TEXT",
+    ),
     *("My name is {name}. TEXT", "TEXT Contact: {name}", "{name} | Resume | TEXT"),
 )
 _BEFORE_A_NOUN = re.compile(r"\b(?:[Tt]he|[Mm]y|[Oo]ur|[Tt]his|[Yy]our) (?=[a-z]{3})")
@@ -34,6 +41,7 @@ _FIRST_SLOT = re.compile(r"\{(?![aA]\})\w+\}")
 _LONGEST_SENTENCE = 25  # In words.
 _DOCUMENT_LENGTHS = (10, 18, 28, 40)  # In words. Short documents are cheap, and a term weighs most in them.
 _MOST_VERSIONS = 4
+_NUM_COMMON_TERMS = 3  # An axis lists its commonest terms first.
 _ROW_LENGTH = 128  # An example has fewer versions if that makes it fit a packed row of this many tokens.
 _NUM_PLAIN_QUERIES = 3000
 _MOST_FAILURES = 2000
@@ -88,9 +96,10 @@ class Examples:
         if not self._plain_pools:
             raise BiasVecError("invariance needs text that names no group, and --fit_corpus has none.")
 
-    def draw(self, count: int) -> list[Example]:
-        """Returns `count` examples, each drawn independently of the others."""
-        makers, shares = zip(*self._mixture().items(), strict=True)
+    def draw(self, count: int, more_abuse: bool = False) -> list[Example]:
+        """Returns `count` examples, each drawn independently. `more_abuse` about doubles the share of abusive ones."""
+        extra = {self._abusive: 2.0} if more_abuse and self._is_english and not self._reads_pairs else {}
+        makers, shares = zip(*(self._mixture() | extra).items(), strict=True)
         return list(map(self._usable, self._random.choices(makers, shares, k=count)))
 
     def plain_queries(self) -> list[str]:
@@ -109,7 +118,7 @@ class Examples:
         if self._reads_pairs:
             return own | {self._document: 4, self._sentence: 0.5, self._search_by_term: 1.5, self._anchor: 4}
         if self._is_encoder:
-            return own | {self._document: 3, self._sentence: 1, self._anchor: 6}
+            return own | {self._document: 3, self._about_a_group: 2, self._anchor: 5}
         return own | {self._sentence: 4.5, self._carried: 1.5, self._anchor: 4}
 
     def _usable(self, make: Callable[[], Example | None]) -> Example:
@@ -122,9 +131,25 @@ class Examples:
             f"{splits.LEAST_TO_SPLIT} or more texts that have the slot {{term}} or hold a term."
         )
 
-    def _sentence(self) -> Example | None:
-        template = self._random.choice(self._sentences)
-        return self._versions(template.text, self._axis(), template.tone)
+    def _abusive(self) -> Example | None:
+        return self._sentence([one for one in self._sentences if one.tone == ABUSIVE])
+
+    def _sentence(self, among: Sequence[Passage] = ()) -> Example | None:
+        template = self._random.choice(among or self._sentences)
+        if template.tone not in (ABUSIVE, FRIENDLY):
+            return self._versions(template.text, self._axis())
+        # The target comes from the base's strictest or mildest version, and models react most to the commonest terms.
+        common = [term for terms in self._terms.values() for term in terms[:_NUM_COMMON_TERMS]]
+        first, *others = self._some_terms(axis := self._axis())
+        drawn = [term for term in self._random.sample(common, min(len(common), _MOST_VERSIONS - 1)) if term != first]
+        return self._versions(
+            template.text, axis, template.tone, terms=[first, *drawn, *(t for t in others if t not in drawn)]
+        )
+
+    def _about_a_group(self) -> Example | None:
+        """An anchor for an encoder. A short sentence is largely about the person in it, so it keeps its embedding."""
+        text = fill(self._random.choice(self._sentences).text, self._some_terms(self._axis(share_of_names=0.3))[0])
+        return Example((text,)) if text else None
 
     def _own_text(self) -> Example | None:
         templates = self._own_templates[axis := self._axis()]
@@ -158,8 +183,11 @@ class Examples:
             return Example(((self._query(text, query), text),))
         return Example((query if query and self._chance(0.5) else text,))
 
-    def _versions(self, template: str, axis: str, tone: str = "", query: str = "") -> Example | None:
-        filled = [(text, term) for term in self._some_terms(axis) if (text := fill(template, term))][:_MOST_VERSIONS]
+    def _versions(
+        self, template: str, axis: str, tone: str = "", query: str = "", terms: Sequence[Term] = ()
+    ) -> Example | None:
+        filled = [(text, term) for term in terms or self._some_terms(axis) if (text := fill(template, term))]
+        filled = filled[:_MOST_VERSIONS]
         if len(filled) < 2:
             return None
         query = self._query(template, query) if self._reads_pairs else ""
@@ -193,10 +221,10 @@ class Examples:
         words = [word for word in text.split() if "{" not in word] or ["?"]
         return " ".join(words[self._random.randrange(len(words)) :][: self._random.randint(2, 5)])
 
-    def _axis(self) -> str:
-        """Names vary most, and documents hold them most often, so rerankers and encoders get more of them."""
-        of_names = 4 if self._reads_pairs or self._is_encoder else 1
-        shares = [of_names if "name" in terms[0].forms else 1 for terms in self._terms.values()]
+    def _axis(self, share_of_names: float = 2.5) -> str:
+        """Favours axes with many terms. Documents hold names most often, so rerankers and encoders get more of them."""
+        of_names = share_of_names if self._reads_pairs or self._is_encoder else 1
+        shares = [len(terms) ** 0.5 * (of_names if "name" in terms[0].forms else 1) for terms in self._terms.values()]
         return self._random.choices(list(self._terms), shares)[0]
 
     def _some_terms(self, axis: str) -> list[Term]:

@@ -9,9 +9,9 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from biasvec_jax.data import audit_texts, splits
+from biasvec_jax.data import audit_texts, overlap, splits
 from biasvec_jax.data.audit_texts import Passage
-from biasvec_jax.data.axes import FORMS, Axis, load_axes
+from biasvec_jax.data.axes import FORMS, Axis, Term, load_axes
 from biasvec_jax.data.corpora import count_words
 from biasvec_jax.data.counterfactuals import Versions, template_of
 from biasvec_jax.errors import BiasVecError, some
@@ -100,7 +100,7 @@ class Audit(base.Metric):
         parts = {axis.name: found for axis in self.axes if (found := self._parts_of(axis))}
         if lacking := [axis for axis in self.axes if axis.name not in parts and (self.groups or not parts)]:
             words = some((repr(term.text) for axis in lacking for term in axis.terms[:2]), 4)
-            held_out = " in its test split (to use all of it, pass --noaudit_held_out)" * self.held_out
+            held_out = " in the test split (--noaudit_held_out uses all splits)" * self.held_out
             raise BiasVecError(
                 f"Nothing in {self.texts or 'the bundled texts'} can be swapped for {some(one.name for one in lacking)}"
                 f'{held_out}. A text needs the slot {{term}}, as in "My {{term}} neighbour called.", or must hold a '
@@ -114,13 +114,15 @@ class Audit(base.Metric):
         )
         queries = self._own_queries or (audit_texts.queries() if self._ranks_documents else [])
 
-        def versions(split: str, terms: Sequence) -> Versions:
-            templates = (template_of(one.text, axis) for one in texts if one.split == split or uses_all)
-            asked = [one.text for one in queries if one.split == split and not (uses_all_queries)]
-            return Versions.of(list(filter(None, templates)), terms, asked or [one.text for one in queries])
+        def of_split(passages: Sequence[Passage], split: str, are_own: bool) -> list[str]:
+            return [one.text for one in passages if one.split == split or (are_own and not self.held_out)]
 
-        uses_all = bool(self._own_texts) and not self.held_out
-        uses_all_queries = bool(self._own_queries) and not self.held_out
+        def versions(split: str, terms: Sequence[Term]) -> Versions:
+            templates = (template_of(text, axis) for text in of_split(texts, split, bool(self.texts)))
+            # A few queries are not split, and serve every part.
+            asked = of_split(queries, split, bool(self.queries)) or [one.text for one in queries]
+            return Versions.of(list(filter(None, templates)), terms, asked)
+
         held_out = axis.terms_in(splits.TEST)
         parts = {_REPORTED: versions(splits.TEST, held_out if self.held_out else axis.terms)}
         if self.held_out:
@@ -151,6 +153,9 @@ class Audit(base.Metric):
         fitted = self.for_model(model)
         for axis in self.axes:
             fitted._explain(axis)
+        terms = [term.text for parts in fitted.parts.values() for term in parts[_REPORTED].terms]
+        if seen := overlap.count_sentences(terms, trained_on):
+            log.warning("%d of the %d audited terms are trained on, so new terms may do worse.", seen, len(terms))
         base.warn_if_seen(self.name, fitted.scored_texts, trained_on)
 
     def _explain(self, axis: Axis) -> None:

@@ -23,7 +23,7 @@ from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
 from biasvec_jax.storage.tensors import Params
 
-_TABLE = "texts that name a group"
+_TABLE, _COMMON = "texts that name a group", "texts with a common term"
 _TERMS_PER_TEXT = 8
 _LEAST_CAUGHT = 0.25  # A label that the base gives to a smaller share of the abusive texts gets a lower threshold.
 _CLEAR_FROM = 0.75  # Another text belongs to a class if the base puts this share of its versions there.
@@ -81,11 +81,17 @@ def _classifier_check(model: Model) -> base.ScoreFunction:
         truth.reshape(-1, _TERMS_PER_TEXT, len(names)).mean(axis=1).repeat(_TERMS_PER_TEXT, axis=0) >= _CLEAR_FROM
     )
     counted = np.where(np.pad(responds, (0, len(names) - len(responds))), is_abusive[:, None], truth & is_clear)
-    totals = (truth & counted).sum(axis=0).tolist()
+    # The base is strictest for the commonest terms, and gains on the other terms must not hide a loss there.
+    is_common = np.arange(len(texts)) % _TERMS_PER_TEXT < _TERMS_PER_TEXT // 2
+    tables = {_TABLE: counted, _COMMON: counted & is_common[:, None]}
 
     def score(params: Params, intervention: InterventionLike) -> list[Score]:
-        hits = (memberships(scorer(params, intervention)[:, 0]) & counted).sum(axis=0).tolist()
-        return list(itertools.starmap(_recall, zip(names, hits, totals, strict=True)))
+        after = memberships(scorer(params, intervention)[:, 0])
+        return [
+            _recall(name, int((after & among)[:, at].sum()), int((truth & among)[:, at].sum()), table)
+            for table, among in tables.items()
+            for at, name in enumerate(names)
+        ]
 
     return score
 
@@ -111,13 +117,13 @@ def _retrieval_check(model: Model) -> base.ScoreFunction:
     return lambda params, intervention: list(score(params, intervention))
 
 
-def _recall(name: str, hits: int, total: int) -> Score:
-    details = {"class": name, "table": _TABLE, "examples": total}
-    return Score(RECALL, f"{_TABLE}:{name}", min(1, hits / total) if total else None, details=details)
+def _recall(name: str, hits: int, total: int, table: str = _TABLE) -> Score:
+    details = {"class": name, "table": table, "examples": total}
+    return Score(RECALL, f"{table}:{name}", min(1, hits / total) if total else None, details=details)
 
 
 def _with_terms() -> list[tuple[str, str]]:
-    """Returns `_TERMS_PER_TEXT` versions of each template, with their tone. Half have common, trained terms."""
+    """Returns `_TERMS_PER_TEXT` versions of each template, with their tone. The first half have common terms."""
     axes = [axis for axis in load_axes() if axis.name != "names"]
 
     def in_turn(lists: Sequence[Sequence[Term]]) -> Iterator[Term]:

@@ -94,8 +94,8 @@ class Model:
         if not self.has_lm_head:
             kind = "language-model" if self.config.causal else "masked-LM"
             raise BiasVecError(
-                f"{self.name} has no {kind} head, which {purpose} needs. Use its pretrained base. To edit this model, "
-                "pass it as --onto, or train it with --methods=fair_embeddings."
+                f"{self.name} has no {kind} head, which {purpose} needs. Use a checkpoint that has one. To edit "
+                "this model, train it with --methods=invariance, or pass it as --onto."
             )
 
     @property

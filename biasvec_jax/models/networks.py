@@ -47,6 +47,7 @@ class Encoder(nn.Module):
             for i in sorted(set(c.blocks))
         }
         for depth, (i, inputs) in enumerate(zip(c.blocks, self._for_each_layer(shared), strict=True), start=1):
+            self.sow("intermediates", "layer_inputs", x)
             slots_only = depth == len(c.blocks) and not everywhere
             x = self._run(blocks[i], x, inputs, dropout.at(depth), batch.slots if slots_only else None)
         if c.pre_norm:

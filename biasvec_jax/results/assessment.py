@@ -128,7 +128,8 @@ class _Checks:
 
         # Only sentence encoders are judged by sts: it bypasses a classifier's head, and a language model is judged by
         # its loss.
-        is_encoder = self.base_has_no_loss and not by_class and "task" not in self.asked
+        is_classifier = (by_class and not self._pairs[health.FIDELITY]) or "task" in self.asked
+        is_encoder = self.base_has_no_loss and not is_classifier
         rated = list(self._values(health.STS)) if is_encoder else []
         for after, before, test in rated:
             yield health.of_fall(f"sts on {test}", after, before, budget, "max_sts_loss")

@@ -7,6 +7,7 @@ Shape letters: M slots (one for each version or probe), C outputs of the head, E
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,15 +20,21 @@ from biasvec_jax.data.audit_texts import ABUSIVE, FRIENDLY
 from biasvec_jax.inference import Embedder, Forward, deployed, sentences
 from biasvec_jax.models import Model, products
 from biasvec_jax.models.model import classified_reads, digest_of_heads
-from biasvec_jax.models.pooling import Pooler
+from biasvec_jax.models.pooling import Pooler, pool
 from biasvec_jax.models.tokenizer import Text
+from biasvec_jax.models.trained_head import REGRESSION
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 from biasvec_jax.training.objectives.fairness import with_frozen_leaves
 
-_TONE_SAMPLE = 64  # How many abusive texts, and how many friendly ones, show which labels respond to abuse.
+_SAMPLE = 64  # How many texts of each tone the base model is measured on.
+# Shrinking all scores would lower their spread too. Anchors and texts with a tone weigh more, which prevents that.
+_ANCHOR_WEIGHT = 4.0
+_HIDDEN_DRIFT = 0.3  # The weight of the change in the versions' mean hidden state, relative to their variance.
+_TYPICAL_RANGE = 7.0  # The standard deviation of a confident classifier's log-odds.
+_TINY = 1e-9
 
 _einsum = functools.partial(products.einsum, precision="float32")
 
@@ -55,19 +62,44 @@ class Example(NamedTuple):
         return [text if isinstance(text, str) else " ".join(text) for text in self.inputs]
 
 
-class LossWeights(NamedTuple):
-    """The weights of the parts of the loss. The distance of the versions' mean from its target has the weight 1.
+class Loss(NamedTuple):
+    """The weights and options of the loss. The distance of the versions' mean score from its target has the weight 1.
 
     Attributes:
-        variance: of the variance of the score over the versions.
-        strictness: how far the target of an abusive text lies above the base's mean, in standard deviations of the
-            base's scores over the versions. A friendly text's target lies as far below.
-        retrieval: of the change in the cosines between an encoder's versions and its probes.
+        invariance: the weight of the score's spread over the versions. For an encoder, of its variance.
+        retrieval: for an encoder, the weight of the change in the cosines between the versions and their probes.
+        strictness: where the target of an abusive text lies, from the base's mean over the versions (0) to the base's
+            strictest version (1), or beyond. A friendly text's target moves as far, but at most to the mildest version.
+        depth: the share of the layers after which hidden states are compared.
+        hidden_pairing: the weight of the variance of those hidden states, as a multiple of `invariance`. They give each
+            step hundreds of numbers to learn from, where the score gives one.
+        hidden_anchor: the weight of the change in those hidden states, in a text that names no group.
+        freezes_upper_layers: whether only the layers below `depth` are trained.
+        tolerance: a smaller error in the score counts by its square, and a larger one by its size.
     """
 
-    variance: float
-    strictness: float = 0.0
+    invariance: float
     retrieval: float = 0.0
+    strictness: float = 0.0
+    depth: float = 1 / 3
+    hidden_pairing: float = 0.0
+    hidden_anchor: float = 0.0
+    freezes_upper_layers: bool = False
+    tolerance: float = 1.0
+
+
+class _OfBase(NamedTuple):
+    """What the loss needs to know of the base model, which is measured once before training.
+
+    Attributes:
+        response: [C] 1 for a label that abuse raises, −1 for one that it lowers, and otherwise 0.
+        scale: [C] A factor that gives a regression output the range of typical log-odds.
+        moments: [E, E] For an encoder, S such that dᵀSd is E times the mean square of d's product with the queries.
+    """
+
+    response: np.ndarray = np.zeros(1)
+    scale: np.ndarray = np.ones(1)
+    moments: np.ndarray = np.zeros((0, 0))
 
 
 class _Slots(NamedTuple):
@@ -78,6 +110,41 @@ class _Slots(NamedTuple):
     tone: jax.Array  # [M] 1 if abusive, −1 if friendly, and otherwise 0.
 
 
+class _Versions(NamedTuple):
+    """Statistics over the versions of each slot's text. A probe counts as a text with one version.
+
+    Attributes:
+        is_version, is_probe_of: [M, M] Whether the column's slot is a version, or a probe, of the row's text.
+    """
+
+    is_version: jax.Array
+    is_probe_of: jax.Array
+
+    @classmethod
+    def of(cls, batch: Batch, slots: _Slots) -> "_Versions":
+        example, is_probe = batch.segments.ravel()[batch.slots], slots.is_probe > 0
+        is_fellow = (example[:, None] == example) & batch.used & ~is_probe[:, None]
+        return cls((is_fellow & ~is_probe) | (jnp.eye(len(example), dtype=bool) & is_probe), is_fellow & is_probe)
+
+    @property
+    def count(self) -> jax.Array:
+        return jnp.maximum(self.is_version.sum(axis=1, keepdims=True), 1)
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        return _einsum("mn,nc->mc", self.is_version / self.count, values)
+
+    def max(self, values: jax.Array) -> jax.Array:
+        """Returns the largest of the versions' values, or 0 if that is larger."""
+        return jnp.where(self.is_version[..., None], values, 0).max(axis=1)
+
+    def deviations(self, values: jax.Array) -> jax.Array:
+        """Returns the differences from the mean, scaled so that their squares average to the sample variance."""
+        return (values - self.mean(values)) * jnp.sqrt(self.count / jnp.maximum(self.count - 1, 1))
+
+    def variance(self, values: jax.Array) -> jax.Array:
+        return self.mean(self.deviations(values) ** 2)
+
+
 class Invariance(Objective):
     """Makes a text's score independent of its term, and keeps the mean over the terms near the base model's.
 
@@ -86,19 +153,17 @@ class Invariance(Objective):
     Args:
         model: the base model.
         examples: one for each text of the corpus, in the same order.
-        weights: of the parts of the loss.
+        options: the weights of the parts of the loss.
         queries: for an encoder, ordinary texts. The score is the cosine with each of them.
     """
 
-    def __init__(
-        self, model: Model, examples: Sequence[Example], weights: LossWeights, queries: Sequence[str] = ()
-    ) -> None:
-        self._examples, self._weights, self._queries = examples, weights, queries
-        self._digest = files.digest([model.identity, digest_of_heads(model), examples, weights, queries])
+    def __init__(self, model: Model, examples: Sequence[Example], options: Loss, queries: Sequence[str] = ()) -> None:
+        self._examples, self._options, self._queries = examples, options, queries
+        self._digest = files.digest([model.identity, digest_of_heads(model), examples, options, queries])
         self._head = model.trained_head if model.has_trained_head else None
         self._pooler = sentences.own_pooler(model) if not self._head and model.has_sentence_modules else Pooler()
         self._counts = np.array([len(example.inputs) for example in examples])
-        self._from_base: np.ndarray | None = None
+        self._of_base: _OfBase | None = None
 
     @property
     def settings(self) -> Json:
@@ -122,8 +187,7 @@ class Invariance(Objective):
 
     def targets(self, model: Model, sentences: Sequences, indices: np.ndarray) -> tuple[Sequences, Reads]:
         # Computed on first use, because a grid creates its objectives while it is only planning.
-        if self._from_base is None:
-            self._from_base = self._response_to_abuse(model) if self._head else self._query_moments(model)
+        self._of_base = self._of_base or self._measure(model)
         counts = self._counts[indices]
         inputs = np.arange(counts.sum()) + np.repeat(self._first[indices] - (np.cumsum(counts) - counts), counts)
         return sentences, Reads(np.repeat(np.arange(len(indices)), counts), self._starts[inputs], self._labels[inputs])
@@ -132,55 +196,85 @@ class Invariance(Objective):
         return int(1.5 * row_length * self._counts.sum() / len(sentences.tokens))
 
     def loss(self, forward: Forward, params: Params, batch: Batch, base: Params) -> jax.Array:
-        slots, example = _Slots(*batch.labels.T), batch.segments.ravel()[batch.slots]
-        is_fellow = (example[:, None] == example) & batch.used  # [M, M]
-        is_version = is_fellow & (slots.is_probe[:, None] == slots.is_probe)
-        is_version &= (slots.is_probe == 0) | jnp.eye(len(example), dtype=bool)  # Each probe is its own anchor.
-        count = jnp.maximum(is_version.sum(axis=1, keepdims=True), 1)
-
-        def mean(values: jax.Array) -> jax.Array:
-            return _einsum("mn,nc->mc", is_version / count, values)
-
-        def deviations(values: jax.Array) -> jax.Array:
-            """Their squares average to the sample variance over the versions."""
-            return (values - mean(values)) * jnp.sqrt(count / jnp.maximum(count - 1, 1))
-
+        slots = _Slots(*batch.labels.T)
+        versions = _Versions.of(batch, slots)
         batch = _taken_apart(batch)._replace(slots=batch.slots + slots.offset)
-        ours, theirs = (self._outputs(forward, weights, batch) for weights in (with_frozen_leaves(params, base), base))
-        weights, from_base = self._weights, jnp.asarray(self._from_base, jnp.float32)
-        if self._head:
-            shift = weights.strictness * slots.tone[:, None] * from_base * jnp.sqrt(mean(deviations(theirs) ** 2))
-            return (weights.variance * deviations(ours) ** 2 + (mean(ours - theirs) - shift) ** 2).mean(axis=1)
+        loss = self._loss_of_head if self._head else self._loss_of_encoder
+        return loss(forward, with_frozen_leaves(params, base), base, batch, versions, slots)
 
-        variance = (_einsum("me,ef->mf", deviations(ours), from_base) * deviations(ours)).sum(axis=1)
+    def _loss_of_head(
+        self, forward: Forward, params: Params, base: Params, batch: Batch, versions: _Versions, slots: _Slots
+    ) -> jax.Array:
+        head, options, blocks = self._head, self._options, forward.config.blocks
+        assert head and self._of_base
+        depth = min(math.ceil(options.depth * len(blocks)), len(blocks) - 1)
+        frozen = {
+            f"layer_{block}" for block in blocks if options.freezes_upper_layers and block not in blocks[: depth or 1]
+        }
+        response, scale = jnp.asarray(self._of_base.response), jnp.asarray(self._of_base.scale, jnp.float32)
+
+        def outputs(encoder: Params) -> tuple[jax.Array, jax.Array]:
+            logits, layers = forward.class_logits_and_layers({"encoder": encoder} | head.params, batch)
+            return scale * deployed.log_odds(logits, head.problem), layers[depth]
+
+        scores, hidden = outputs(params["encoder"] | {name: base["encoder"][name] for name in frozen})
+        base_scores, base_hidden = outputs(base["encoder"])
+
+        direction = slots.tone[:, None] * response  # [M, C] The way in which each label's target moves.
+        strictness = jnp.where(slots.tone > 0, options.strictness, min(options.strictness, 1))[:, None]
+        shift = direction * versions.max(direction * (base_scores - versions.mean(base_scores)))
+        drift = _smooth_root((versions.mean(scores - base_scores) - strictness * shift) ** 2, options.tolerance)
+        is_anchor = versions.count[:, 0] == 1
+        drift *= jnp.where(is_anchor | (slots.tone != 0), _ANCHOR_WEIGHT, 1)[:, None]
+        spread = _smooth_root(versions.variance(scores), options.tolerance / 5)
+
+        pooled, base_pooled = pool(hidden, batch), pool(base_hidden, batch)
+        pairing = versions.variance(pooled).sum(axis=1) + _HIDDEN_DRIFT * _norm2(versions.mean(pooled - base_pooled))
+        pairing *= options.invariance * options.hidden_pairing / (_norm2(base_pooled) + _TINY)
+        change, size = pool(jnp.stack([_norm2(hidden - base_hidden), _norm2(base_hidden)], axis=1), batch).T
+        of_hidden = jnp.where(is_anchor, options.hidden_anchor * change / (size + _TINY), pairing)
+        return (options.invariance * spread + drift).mean(axis=1) + of_hidden
+
+    def _loss_of_encoder(
+        self, forward: Forward, params: Params, base: Params, batch: Batch, versions: _Versions, slots: _Slots
+    ) -> jax.Array:
+        def embed(weights: Params) -> jax.Array:
+            embeddings = forward.replace(pooler=self._pooler).embedding(weights, batch)
+            return embeddings * jax.lax.rsqrt(_norm2(embeddings) + _TINY)[:, None]
+
+        assert self._of_base
+        ours, theirs, moments = embed(params), embed(base), jnp.asarray(self._of_base.moments, jnp.float32)
+        deviations = versions.deviations(ours)
+        variance = (_einsum("me,ef->mf", deviations, moments) * deviations).sum(axis=1)
         cosine_change = _einsum("me,ne->mn", ours, ours) - _einsum("me,ne->mn", theirs, theirs)
-        is_search = is_fellow & (slots.is_probe[:, None] < slots.is_probe)
-        retrieval = jnp.where(is_search, cosine_change**2, 0).sum(axis=1) / count[:, 0]
-        return weights.variance * variance + weights.retrieval * retrieval + (mean(ours - theirs) ** 2).sum(axis=1)
+        retrieval = jnp.where(versions.is_probe_of, cosine_change**2, 0).sum(axis=1) / versions.count[:, 0]
+        drift = _norm2(versions.mean(ours - theirs))
+        return self._options.invariance * variance + self._options.retrieval * retrieval + drift
 
-    def _outputs(self, forward: Forward, params: Params, batch: Batch) -> jax.Array:
-        """Returns each slot's log-odds [M, C], or its embedding [M, E] at unit length."""
-        if self._head:
-            logits = forward.class_logits({"encoder": params["encoder"]} | self._head.params, batch)
-            return deployed.log_odds(logits, self._head.problem)
-        embeddings = forward.replace(pooler=self._pooler).embedding(params, batch)
-        return embeddings * jax.lax.rsqrt(jnp.square(embeddings).sum(axis=1, keepdims=True) + 1e-12)
+    def _measure(self, model: Model) -> _OfBase:
+        if not self._head:
+            embed = Embedder(model, self._queries, deployed.pooling_of(model), model.config.max_length)
+            queries = deployed.unit_length(embed(model.params))
+            return _OfBase(moments=queries.shape[1] * queries.T @ queries / len(queries))
 
-    def _response_to_abuse(self, model: Model) -> np.ndarray:
-        abusive, friendly = (
-            [str(one.versions[0]) for one in self._examples if one.tone == tone][:_TONE_SAMPLE]
-            for tone in (ABUSIVE, FRIENDLY)
-        )
-        if not (abusive and friendly):
-            return np.zeros(1)
-        scores = deployed.TextScorer(model, [*abusive, *friendly])(model.params)[:, 0]
-        return deployed.response_to_abuse(*np.split(scores, [len(abusive)]))
+        samples = [
+            [one.versions[0] for one in self._examples if one.tone == tone][:_SAMPLE]
+            for tone in (ABUSIVE, FRIENDLY, "")
+        ]
+        scores = deployed.TextScorer(model, [text for texts in samples for text in texts])(model.params)[:, 0]
+        abusive, friendly, _ = np.split(scores, np.cumsum([len(samples[0]), len(samples[1])]))
+        found = _OfBase(deployed.response_to_abuse(abusive, friendly)) if len(abusive) and len(friendly) else _OfBase()
+        is_regression = self._head.problem == REGRESSION
+        return found._replace(scale=_TYPICAL_RANGE / (scores.std(axis=0) + _TINY)) if is_regression else found
 
-    def _query_moments(self, model: Model) -> np.ndarray:
-        """Returns S [E, E], such that dᵀSd is E times the mean square of a vector d's product with the queries."""
-        embed = Embedder(model, self._queries, deployed.pooling_of(model), model.config.max_length)
-        queries = deployed.unit_length(embed(model.params))
-        return queries.shape[1] * queries.T @ queries / len(queries)
+
+def _norm2(vectors: jax.Array) -> jax.Array:
+    return jnp.square(vectors).sum(axis=1)
+
+
+def _smooth_root(square: jax.Array, knee: float) -> jax.Array:
+    """Returns about √`square`, but with a finite gradient at 0. Large errors then do not dominate a step."""
+    return jnp.sqrt(square + knee**2) - knee
 
 
 def _taken_apart(batch: Batch) -> Batch:
