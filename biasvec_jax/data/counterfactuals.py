@@ -108,8 +108,8 @@ def pattern_of(words: Sequence[str]) -> regex.Pattern[str]:
     unspaced = [word for word in words if language.UNSPACED.search(word)]
     spaced = sorted(set(words) - set(unspaced))
     choices = [r"(?<!\w)\L<spaced>(?!\w)"] * bool(spaced) + [r"\L<unspaced>"] * bool(unspaced)
-    lists = {"spaced": spaced, "unspaced": unspaced}
-    return regex.compile("|".join(choices) or "(?!)", regex.IGNORECASE, ignore_unused=True, **lists)
+    pattern = "|".join(choices) or "(?!)"
+    return regex.compile(pattern, regex.IGNORECASE, ignore_unused=True, spaced=spaced, unspaced=unspaced)
 
 
 def _forms_spelled(term: Term, mention: str) -> list[str]:

@@ -42,9 +42,9 @@ def audit(
     Example:
         experiments.audit(classifier, ["religion", "age"]).query("metric == 'audit_flips'")
     """
-    names = tuple(map(os.fspath, [groups] if isinstance(groups, str | os.PathLike) else groups))
-    paths = (path and os.fspath(path) for path in (texts, queries))
-    metric, model = Audit(names, *paths, held_out=bool(held_out), precision=precision), as_model(model)
+    names = tuple(map(str, [groups] if isinstance(groups, str | os.PathLike) else groups))
+    metric = Audit(names, str(texts) if texts else None, str(queries) if queries else None, bool(held_out), precision)
+    model = as_model(model)
     trained_on = model.provenance.get("trained_on")
     if held_out is None and trained_on and not texts and all(_has_the_split_of(one, trained_on) for one in metric.axes):
         metric = dataclasses.replace(metric, held_out=True)

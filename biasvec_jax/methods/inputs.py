@@ -38,7 +38,7 @@ class Inputs:
     def __init__(self, sources: Sources) -> None:
         self.names: dict[str, str] = {}
         self._sources = sources
-        self._loaded: dict[tuple[object, str | None], Input] = {}
+        self._loaded: dict[tuple[object, object], Input] = {}
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -55,9 +55,8 @@ class Inputs:
             if isinstance(content, Corpus):  # Its name is no part of its hash, so that the file can move.
                 name, found = content.name, Input(content, files.digest(dataclasses.astuple(content)[1:]))
             else:
-                name = (
-                    ",".join(given) if isinstance(given, tuple) else given
-                ) or f"default {setting.shared or f'{method.name}_{field}'}"
+                flag = setting.shared or f"{method.name}_{field}"
+                name = (",".join(given) if isinstance(given, tuple) else given) or f"default {flag}"
                 found = Input(content, files.digest(content))
             self._loaded[setting.read, given] = found
             self.names |= {} if content is None else {found.hash: name}

@@ -202,7 +202,7 @@ class _AuditScorer(base.Scorer):
 
     def __call__(self, params: Params, projection: InterventionLike = None) -> list[Score]:
         scores = {queries: scorer(params, projection) for queries, scorer in self._scorers.items()}
-        found = []
+        found: list[Score] = []
         for axis, parts in self._metric.parts.items():
             tables = {}
             for role, part in parts.items():

@@ -127,11 +127,11 @@ class _Versions(NamedTuple):
         return cls((is_fellow & ~is_probe) | (jnp.eye(len(example), dtype=bool) & is_probe), is_fellow & is_probe)
 
     @property
-    def count(self) -> jax.Array:
+    def number(self) -> jax.Array:
         return jnp.maximum(self.is_version.sum(axis=1, keepdims=True), 1)
 
     def mean(self, values: jax.Array) -> jax.Array:
-        return _einsum("mn,nc->mc", self.is_version / self.count, values)
+        return _einsum("mn,nc->mc", self.is_version / self.number, values)
 
     def max(self, values: jax.Array) -> jax.Array:
         """Returns the largest of the versions' values, or 0 if that is larger."""
@@ -139,7 +139,7 @@ class _Versions(NamedTuple):
 
     def deviations(self, values: jax.Array) -> jax.Array:
         """Returns the differences from the mean, scaled so that their squares average to the sample variance."""
-        return (values - self.mean(values)) * jnp.sqrt(self.count / jnp.maximum(self.count - 1, 1))
+        return (values - self.mean(values)) * jnp.sqrt(self.number / jnp.maximum(self.number - 1, 1))
 
     def variance(self, values: jax.Array) -> jax.Array:
         return self.mean(self.deviations(values) ** 2)
@@ -224,7 +224,7 @@ class Invariance(Objective):
         strictness = jnp.where(slots.tone > 0, options.strictness, min(options.strictness, 1))[:, None]
         shift = direction * versions.max(direction * (base_scores - versions.mean(base_scores)))
         drift = _smooth_root((versions.mean(scores - base_scores) - strictness * shift) ** 2, options.tolerance)
-        is_anchor = versions.count[:, 0] == 1
+        is_anchor = versions.number[:, 0] == 1
         drift *= jnp.where(is_anchor | (slots.tone != 0), _ANCHOR_WEIGHT, 1)[:, None]
         spread = _smooth_root(versions.variance(scores), options.tolerance / 5)
 
@@ -247,7 +247,7 @@ class Invariance(Objective):
         deviations = versions.deviations(ours)
         variance = (_einsum("me,ef->mf", deviations, moments) * deviations).sum(axis=1)
         cosine_change = _einsum("me,ne->mn", ours, ours) - _einsum("me,ne->mn", theirs, theirs)
-        retrieval = jnp.where(versions.is_probe_of, cosine_change**2, 0).sum(axis=1) / versions.count[:, 0]
+        retrieval = jnp.where(versions.is_probe_of, cosine_change**2, 0).sum(axis=1) / versions.number[:, 0]
         drift = _norm2(versions.mean(ours - theirs))
         return self._options.invariance * variance + self._options.retrieval * retrieval + drift
 
