@@ -62,7 +62,7 @@ def test_abuse_is_taught_its_strictest_score_and_a_friendly_text_its_mildest(dep
     tones = {before.argmax(): audit_texts.ABUSIVE, before.argmin(): audit_texts.FRIENDLY}
     examples = [Example(tuple(filled([text])), tones.get(at, "")) for at, text in enumerate(TEMPLATES)]
     objective = Invariance(model, examples, Loss(invariance=0, strictness=1))
-    recipe = Recipe(max_steps=60, batch_size=4, warmup_steps=0, learning_rate=1e-3)
+    recipe = Recipe(max_steps=200, batch_size=4, warmup_steps=0, learning_rate=3e-4)
     moved = means(training.train(model, TEMPLATES, recipe, objective=objective).params) - before
     abusive, friendly = scorer(model.params).reshape(len(TEMPLATES), -1)[list(tones)]
     expected = [abusive.max() - abusive.mean(), friendly.min() - friendly.mean()]
