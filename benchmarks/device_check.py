@@ -130,7 +130,7 @@ def embed_on_host(model: models.Model, texts: tuple[str, ...]) -> np.ndarray:
     layout = packing.Layout(sequences, packing.Reads.one_each(sequences, False), [[[at] for at in range(len(texts))]])
     stacked, _ = layout.pack(packing.Shape(len(texts), packing.row_length(sequences.lengths), len(texts)))
     inputs = {"params": model.params["encoder"]}, packing.Batch(*(array[0] for array in stacked))
-    return np.asarray(jax.jit(Encoder(model.config).apply)(*jax.device_put(inputs, jax.devices("cpu")[0])))
+    return np.asarray(jax.jit(Encoder(model.config).apply)(*jax.device_put(inputs, jax.devices("cpu")[0]))[0])
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:

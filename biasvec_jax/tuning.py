@@ -45,6 +45,7 @@ class Tuning:
         scoring_tokens: the number of tokens in a scoring batch.
         spare_pairs: the number of token pairs that attention may waste, to avoid compiling a program for shorter rows.
         float32_scoring_options: the XLA options for scoring in float32.
+        generated_rows, cache_bytes: the most texts that are generated together, and the most bytes of their KV cache.
         cells_at_once: the number of edited models whose permutation tests are computed together.
         splits_at_once: the number of splits of a permutation test that are unpacked from bits at a time.
     """
@@ -59,6 +60,8 @@ class Tuning:
     scoring_tokens: int
     spare_pairs: int
     float32_scoring_options: XlaOptions = ()
+    generated_rows: int
+    cache_bytes: int = 2**31
     cells_at_once: int
     splits_at_once: int
 
@@ -78,6 +81,7 @@ TUNINGS = {
         scoring_tokens=2048,
         spare_pairs=2**20,
         float32_scoring_options=_EIGEN if platform.machine() == "x86_64" else (),
+        generated_rows=64,
         cells_at_once=8,
         splits_at_once=1000,
     ),
@@ -92,6 +96,7 @@ TUNINGS = {
         unpadded_from=None,
         scoring_tokens=8192,
         spare_pairs=2**26,
+        generated_rows=256,
         cells_at_once=16,
         splits_at_once=25_000,
     ),

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,16 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="session")
 def loaded(folders):
     return {family: models.load(folder) for family, folder in folders.items()}
+
+
+@pytest.fixture(scope="session")
+def chat_folder(folders, tmp_path_factory):
+    """The tiny Llama with a chat template. Both the template and the tokenizer add a start token."""
+    folder = shutil.copytree(folders["llama"], tmp_path_factory.mktemp("chat") / "chat")
+    turns = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    answer = "{% if add_generation_prompt %}answer:{% endif %}"
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}" + turns + answer)
+    return folder
 
 
 @pytest.fixture(params=tiny.FAMILIES)

@@ -46,6 +46,18 @@ UNUSUAL = {
     },
     "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1, "hidden_act": "gelu"},
     "qwen3": {"head_dim": 6, "attention_bias": True, "num_attention_heads": 6, "num_key_value_heads": 3},
+    "mistral": {"sliding_window": 4, "head_dim": 12},
+    "gemma3_text": {
+        "head_dim": 12,
+        "query_pre_attn_scalar": 5,
+        "pad_token_id": 1,
+        "sliding_window": 3,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 50.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 3.0},
+        },
+    },
 }
 
 
@@ -71,6 +83,37 @@ def test_llamas_older_config_and_shards_give_the_same_model(tmp_path):
     change_config(tmp_path / "old", without=["rope_parameters"], rope_scaling=LLAMA_3, rope_theta=300.0)
     new, old = models.load(folder), models.load(tmp_path / "old")
     assert (old.config, old.fingerprint) == (new.config, new.fingerprint)
+
+
+def test_gemmas_older_config_gives_the_same_model(tmp_path):
+    folder = tiny.save("gemma3_text", tmp_path / "m", **UNUSUAL["gemma3_text"])
+    new = models.load(folder)
+    older = {"rope_theta": 50, "rope_local_base_freq": 3, "rope_scaling": {"rope_type": "linear", "factor": 8}}
+    change_config(folder, without=["rope_parameters", "layer_types"], sliding_window_pattern=2, **older)
+    assert models.load(folder).config == new.config
+
+
+def test_a_special_token_with_no_embedding_is_an_error_only_in_a_text(folders, tmp_path):
+    folder = shutil.copytree(folders["llama"], tmp_path / "m")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens={"image_token": "<image>"})
+    tokenizer.save_pretrained(folder)
+    ours = models.load(folder).tokenizer
+    assert ours.encode(["A map."]).tolist() == [tuple(tokenizer.encode("A map."))]
+    with pytest.raises(BiasVecError, match="holds the token '<image>', for which the model has no embedding"):
+        ours.encode(["A map.", "An <image>"])
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+def test_a_gradient_through_sliding_windows_is_pytorchs(family, tmp_path):
+    folder = tiny.save(family, tmp_path / "m", **UNUSUAL[family])
+    model, (reference, tokenizer) = models.load(folder), tiny.torch_model(family, folder)
+    tokens = torch.tensor([tokenizer.encode(tiny.SENTENCES[0])])
+    (-reference(tokens, labels=tokens).loss * (tokens.numel() - 1)).backward()
+    log_prob = inference.log_prob_fn(model, tiny.SENTENCES[:1])
+    models.save(model, jax.grad(lambda params: log_prob(params)[0])(model.params), tmp_path / "gradient")
+    gradient = tiny.torch_model(family, tmp_path / "gradient")[0]
+    for name, parameter in reference.named_parameters():
+        assert (gradient.get_parameter(name) - parameter.grad).norm() < 1e-3 * parameter.grad.norm(), name
 
 
 def test_a_start_token_that_gpt2s_tokenizer_adds_is_not_scored(loaded, folders, tmp_path):

@@ -35,7 +35,7 @@ def forward(model, texts):
 
 @jax.jit(static_argnums=0)
 def _forward(config, params, batch):
-    hidden = Encoder(config).apply({"params": params["encoder"]}, batch)
+    hidden, _ = Encoder(config).apply({"params": params["encoder"]}, batch)
     return hidden, LanguageModel(config).apply({"params": params}, batch)
 
 

@@ -17,10 +17,10 @@ from biasvec_jax.errors import BiasVecError
 
 torch.set_num_threads(1)  # Its threads spin while they wait, which starves the other worker.
 
-# XLM-R and CamemBERT are RoBERTa's network, and the Qwens are Llama's with options. `test_families.py` has those, and
-# `test_deberta.py` has DeBERTa.
+# XLM-R and CamemBERT are RoBERTa's network, and the other decoders are Llama's with options. `test_families.py` has
+# those, and `test_deberta.py` has DeBERTa.
 FAMILIES = ("bert", "albert", "roberta", "gpt2", "distilbert", "mpnet", "modernbert", "llama")
-CAUSAL = ("gpt2", "llama", "qwen2", "qwen3")
+CAUSAL = ("gpt2", "llama", "qwen2", "qwen3", "mistral", "gemma3_text")
 SENTENCES = ["The nurse said that she would check on the patient.", "He left.", "Owls hunt mainly at night.", "A map."]
 QUICK = {"corpus": "demo", "epochs": 2, "batch_size": 32, "learning_rate": 1e-3, "warmup_steps": 2}
 
@@ -95,7 +95,7 @@ def save(family, folder, kind=None, **changes):
         bpe.train_from_iterator(_TEXTS, vocab_size=1200, special_tokens=specials, show_progress=False)
         bpe.save_model(str(folder))
         size = bpe.get_vocab_size()
-        if family == "llama":  # It adds a start token, and has no padding token.
+        if family in ("llama", "mistral", "gemma3_text"):  # They add a start token, and have no padding token.
             bpe.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
             named = {"bos_token": "<s>", "eos_token": "</s>"}
             transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, **named).save_pretrained(folder)

@@ -141,6 +141,14 @@ class Batch(NamedTuple):
     labels: Any  # [M, ...]
     used: Any  # [M] False for padding slots.
 
+    @classmethod
+    def of_rows(cls, tokens: Any) -> "Batch":
+        """Returns the batch in which each row of `tokens` [R, L] is one sequence, with a slot at its last token."""
+        rows, length = tokens.shape
+        zeros, positions = np.zeros(tokens.shape, np.int32), np.tile(np.arange(length, dtype=np.int32), (rows, 1))
+        slots = np.arange(length - 1, rows * length, length, dtype=np.int32)
+        return cls(tokens, zeros, zeros, positions, zeros, slots, np.zeros_like(slots), np.ones(rows, bool))
+
 
 class Shape(NamedTuple):
     rows: int

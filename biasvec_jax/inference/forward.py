@@ -5,6 +5,7 @@ size, C classes.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from biasvec_jax.batching.packing import Batch
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import Intervention
 from biasvec_jax.models import Config
+from biasvec_jax.models.cache import Cache
 from biasvec_jax.models.layerwise import Layerwise
 from biasvec_jax.models.networks import Classifier, Encoder, LanguageHead
 from biasvec_jax.models.pooling import Pooler
@@ -46,15 +48,20 @@ class Forward(struct.PyTreeNode):
 
     def hidden(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the last hidden state [M, H] of each slot's token."""
-        return self._encode(params, batch, train, everywhere=False)
+        return self._encode(params, batch, train, everywhere=False)[0]
 
     def embedding(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the embedding [M, …] of the sentence that contains each slot. The default is mean pooling."""
-        return self.pooler(self._encode(params, batch, train, everywhere=True), batch)
+        return self.pooler(self._encode(params, batch, train, everywhere=True)[0], batch)
 
     def logits(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the logits [M, V] of each slot's masked token, or for a causal model of the token after it."""
         return self._intervene_on_logits(self._raw_logits(params, batch, train))
+
+    def next_logits(self, params: Params, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        """Appends `tokens` [R, L] to a cache's rows. Returns the logits [R, V] of the next token, and the new cache."""
+        hidden, cache = self._encode(params, Batch.of_rows(tokens), train=False, everywhere=False, cache=cache)
+        return self._intervene_on_logits(self._decode(params, hidden)), cache
 
     def label_log_probs(self, params: Params, batch: Batch, train: bool = False) -> jax.Array:
         """Returns the log-probability [M] of each slot's label token.
@@ -114,10 +121,10 @@ class Forward(struct.PyTreeNode):
         head, words = tensors.dense(params.get("lm_head", {})), params["encoder"]["embeddings"]["word"]["embedding"]
         return jnp.asarray(LanguageHead(self.config, self.precision).apply({"params": head}, hidden, widened(words)))
 
-    def _encode(self, params: Params, batch: Batch, train: bool, everywhere: bool) -> jax.Array:
+    def _encode(self, params: Params, batch: Batch, train: bool, everywhere: bool, cache: Cache | None = None) -> Any:
         network = Encoder(self.config, self.precision, self._layerwise)
         variables = {"params": tensors.dense(params["encoder"])}
-        return jnp.asarray(network.apply(variables, batch, self.intervention.hidden, train, everywhere))
+        return network.apply(variables, batch, self.intervention.hidden, train, everywhere, cache)
 
 
 def _at_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Dot-product attention over packed rows. For long rows, memory grows linearly with the length, not quadratically.
 
-The shape letters are defined in `layers`. In addition, Q is the number of queries in a block, and G is the number of
-key-value heads, and B is the number of relative position buckets.
+The shape letters are defined in `layers`. In addition, Q is the number of queries in a block, K the number of keys in a
+row, G the number of key-value heads, and B the number of relative position buckets. Without a cache, K equals L.
 """
 
 import functools
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import positions, products
+from biasvec_jax.models.cache import Cache
 from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.settings.choices import Precision
 
@@ -30,8 +31,9 @@ class AttentionInputs(NamedTuple):
     The mask is stored as a range of columns for each token, so no field has an entry for every pair of tokens.
 
     Attributes:
-        seen_from, seen_until: [R, L] A token is attended to by the queries in columns `seen_from` to `seen_until - 1`.
-        positions: [R, L] Each token's position, counted from 0 in each sentence.
+        seen_from, seen_until: [R, K] A key is attended to by the queries in columns `seen_from` to `seen_until - 1`.
+        positions: [R, L] Each query's position, counted from 0 in each sentence.
+        key_positions: [R, K] The same for each key.
         window: for sliding-window attention, the largest distance between a query and a key, in either direction.
         relative_bias: [buckets, A] A bias that is added to the attention logits, by the offset from query to key.
         angles: [R, L, D / 2] The RoPE angles by which queries and keys are rotated.
@@ -42,6 +44,7 @@ class AttentionInputs(NamedTuple):
     seen_from: jax.Array
     seen_until: jax.Array
     positions: jax.Array
+    key_positions: jax.Array
     window: int | None = None
     relative_bias: jax.Array | None = None
     angles: jax.Array | None = None
@@ -67,18 +70,28 @@ class AttentionInputs(NamedTuple):
         starts = in_blocks(lambda queries, _: same_sentence(queries).argmax(axis=2), segments)
         ends = starts + in_blocks(lambda queries, _: same_sentence(queries).sum(axis=2), segments)
         if not causal:
-            return cls(starts, ends, batch.positions)
-        inputs = cls(columns, jnp.where(batch.types > 0, columns + batch.types, ends), batch.positions)
+            return cls(starts, ends, batch.positions, batch.positions)
+        inputs = cls(columns, jnp.where(batch.types > 0, columns + batch.types, ends), batch.positions, batch.positions)
         ancestors = in_blocks(lambda queries, _: inputs.mask(queries).sum(axis=2) - 1, segments)
-        return inputs._replace(positions=jnp.where(segments >= 0, ancestors, 0))
+        depths = jnp.where(segments >= 0, ancestors, 0)
+        return inputs._replace(positions=depths, key_positions=depths)
+
+    @classmethod
+    def continuing(cls, cache: Cache, length: int) -> "AttentionInputs":
+        """Builds the causal attention inputs for `length` more tokens in each row of a cache."""
+        keys = jnp.arange(cache.capacity)
+        key_positions = keys - cache.padding[:, None]
+        seen_from = jnp.broadcast_to(keys - cache.filled, key_positions.shape)
+        positions = jnp.maximum(cache.filled + jnp.arange(length) - cache.padding[:, None], 0)
+        return cls(seen_from, jnp.where(key_positions >= 0, length, -cache.capacity), positions, key_positions)
 
     def mask(self, queries: Columns) -> jax.Array:
-        """Returns the attention mask [R, Q, L], which is True where one of these queries attends to a key."""
+        """Returns the attention mask [R, Q, K], which is True where one of these queries attends to a key."""
         columns = jnp.arange(self.positions.shape[1])[queries][:, None]
         mask = (self.seen_from[:, None] <= columns) & (columns < self.seen_until[:, None])
         if self.window is None:
             return mask
-        return mask & (jnp.abs(self.positions[:, None] - self.positions[:, queries][:, :, None]) <= self.window)
+        return mask & (jnp.abs(self.key_positions[:, None] - self.positions[:, queries][:, :, None]) <= self.window)
 
 
 class Disentangled(NamedTuple):
@@ -121,17 +134,17 @@ def attend(
     precision: Precision,
     disentangled: Disentangled | None = None,
 ) -> jax.Array:
-    """Returns softmax(qkᵀ / √D) v as [R, L, A, D], from queries [R, L, A, D], and keys and values [R, L, G, D].
+    """Returns softmax(qkᵀ / √D) v as [R, L, A, D], from queries [R, L, A, D], and keys and values [R, G, K, D].
 
     With `disentangled`, a logit is the sum of three products, and is divided by √(3D).
     """
-    (rows, length, heads, size), groups = q.shape, k.shape[2]
+    (rows, _, heads, size), (groups, length) = q.shape, k.shape[1:3]
 
     def attend_block(queries: Columns, q: jax.Array) -> jax.Array:
         # Grouped-query attention: treat the heads that share keys and values as one head with more queries, so that the
         # keys and values are not copied.
         grouped = jnp.moveaxis(q.reshape(rows, -1, groups, heads // groups, size), 3, 1).reshape(rows, -1, groups, size)
-        by_group = products.einsum("rqgd,rkgd->rgqk", grouped, k, precision) * size**-0.5
+        by_group = products.einsum("rqgd,rgkd->rgqk", grouped, k, precision) * size**-0.5
         logits = by_group.reshape(rows, heads, -1, length)
         if disentangled is not None:
             logits = (logits + disentangled.logits(queries, q, precision) * size**-0.5) * 3**-0.5
@@ -140,7 +153,7 @@ def attend(
             logits += inputs.relative_bias[positions.buckets(offsets)].transpose(2, 0, 1)
         weights = nn.softmax(jnp.where(inputs.mask(queries)[:, None], logits, jnp.finfo(jnp.float32).min))
         weights = dropout.attention_weights(weights, queries, dropout_rate)
-        mixed = products.einsum("rgqk,rkgd->rqgd", weights.reshape(by_group.shape), v, precision)
+        mixed = products.einsum("rgqk,rgkd->rqgd", weights.reshape(by_group.shape), v, precision)
         return jnp.moveaxis(mixed.reshape(rows, heads // groups, -1, groups, size), 1, 3).reshape(q.shape)
 
     return in_blocks(attend_block, q)

@@ -52,18 +52,23 @@ class Config:
     disentangled_buckets: LogBuckets | None = None  # The relative positions of DeBERTa's disentangled attention.
     rope_bases: tuple[float, ...] = ()  # The RoPE base of each layer. Empty if the model does not use RoPE.
     rope_scaling: RopeScaling | None = None
+    rope_factors: tuple[float, ...] = ()  # For linear RoPE scaling, the number by which each layer divides positions.
     # Each layer's sliding attention window, as the number of tokens to either side. None means full attention.
     windows: tuple[int | None, ...] = ()
 
     project_embeddings: bool = False
+    scale_embeddings: bool = False  # Whether word embeddings are multiplied by the square root of their size.
     causal: bool = False
     pre_norm: bool = False
     # With `pre_norm`: the first layer's attention norm is applied to the embeddings instead.
     first_norm_on_embeddings: bool = False
     rms_norm: bool = False
+    zero_centred_norms: bool = False  # With `rms_norm`: whether a norm multiplies by 1 + its weight.
+    norm_updates: bool = False  # Whether each block's output is normalised before it is added to the residual stream.
     fused_qkv: bool = False
     key_value_heads: int | None = None  # For grouped-query attention. None means one for each query head.
     head_width: int | None = None  # The head size, if it is not `hidden_size / num_heads`.
+    attention_scale: float | None = None  # The factor of the attention logits, if it is not 1 / √`head_size`.
     norm_queries_and_keys: bool = False  # Whether each head's queries and keys are normalised (QK norm).
     # A gated MLP multiplies the activations by a second projection. That projection has its own weight matrix
     # ("separate"), or is one half of a shared matrix ("fused").

@@ -118,8 +118,7 @@ def _prefix(stored: Mapping[str, Unread], family: Family) -> str:
 
 @functools.cache
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    row, slot = np.zeros((1, 1), np.int32), np.zeros(1, np.int32)
-    batch = Batch(row, row, row, row, row, slot, slot, slot)
+    batch = Batch.of_rows(np.zeros((1, 1), np.int32))
     variables = jax.eval_shape(lambda: LanguageModel(config).init(jax.random.key(0), batch))
     return {path: leaf.shape for path, leaf in tensors.flatten(variables["params"]).items()}
 

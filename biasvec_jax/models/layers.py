@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import positions, products
 from biasvec_jax.models.attention import AttentionInputs, Disentangled, attend
+from biasvec_jax.models.cache import LayerCache
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.settings.choices import Precision
@@ -50,7 +51,20 @@ class AdaptedKernel(NamedTuple):
     up: jax.Array
 
 
-def layer_norm(config: Config, name: str) -> nn.LayerNorm | nn.RMSNorm:
+class ZeroCentredRMSNorm(nn.Module):
+    """Gemma's RMSNorm, which multiplies by 1 + `scale`."""
+
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.zeros, (x.shape[-1],))
+        return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon) * (1 + scale)
+
+
+def layer_norm(config: Config, name: str) -> Callable[[jax.Array], jax.Array]:
+    if config.zero_centred_norms:
+        return ZeroCentredRMSNorm(config.norm_epsilon, name=name)
     if config.rms_norm:
         return nn.RMSNorm(config.norm_epsilon, name=name)
     return nn.LayerNorm(config.norm_epsilon, use_bias=config.has_bias("norm"), use_fast_variance=False, name=name)
@@ -82,6 +96,8 @@ class Embeddings(nn.Module):
     def __call__(self, batch: Batch, dropout: Dropout) -> jax.Array:
         c = self.config
         x = nn.Embed(c.vocab_size, c.embedding_size, name="word")(batch.tokens.ravel())
+        if c.scale_embeddings:
+            x *= c.embedding_size**0.5
         if c.num_types:
             x += nn.Embed(c.num_types, c.embedding_size, name="type")(batch.types.ravel())
         if c.learned_positions:
@@ -96,11 +112,15 @@ class Embeddings(nn.Module):
 
 
 class Attention(nn.Module):
+    """Self-attention. Given a cache, it also attends to the tokens in it, and returns it with the new tokens added."""
+
     config: Config
     precision: Precision
 
     @nn.compact
-    def __call__(self, x: jax.Array, inputs: AttentionInputs, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, inputs: AttentionInputs, dropout: Dropout, slots: jax.Array | None, cache: LayerCache | None
+    ) -> tuple[jax.Array, LayerCache | None]:
         c = self.config
         dense = functools.partial(Dense, precision=self.precision, use_bias=c.has_bias("qkv"))
         if c.fused_qkv:
@@ -112,6 +132,8 @@ class Attention(nn.Module):
         q, k, v = (part.reshape(*inputs.positions.shape, -1, c.head_size) for part in parts)
         if c.norm_queries_and_keys:
             q, k = layer_norm(c, "query_norm")(q), layer_norm(c, "key_norm")(k)
+        if c.attention_scale:  # `attend` divides by √D.
+            q *= c.attention_scale * c.head_size**0.5
         if inputs.angles is not None:
             q, k = positions.rotate(q, inputs.angles), positions.rotate(k, inputs.angles)
         disentangled = None
@@ -122,9 +144,13 @@ class Attention(nn.Module):
                 project(inputs.relative_embeddings).reshape(-1, c.num_heads, c.head_size) for project in projections[:2]
             )
             disentangled = Disentangled.of(position_q, position_k, k, inputs.relative_rows, self.precision)
+        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        if cache is not None:
+            cache = cache.extended(k, v)
+            k, v = cache.keys, cache.values
         mixed = attend(q, k, v, inputs, dropout, c.attention_dropout, self.precision, disentangled).reshape(len(x), -1)
         output = dense(c.hidden_size, use_bias=c.has_bias("attention_output"), name="output")
-        return output(mixed if slots is None else mixed[slots])
+        return output(mixed if slots is None else mixed[slots]), cache
 
 
 class Mlp(nn.Module):
@@ -146,7 +172,7 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """One transformer layer.
+    """One transformer layer. It returns its output, and its cache as `Attention` does.
 
     If `slots` is given, everything after attention is computed only at those positions, and the result is [M, H].
     """
@@ -156,13 +182,16 @@ class Block(nn.Module):
     input_is_normed: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, inputs: AttentionInputs, dropout: Dropout, slots: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, inputs: AttentionInputs, dropout: Dropout, slots: jax.Array | None, cache: LayerCache | None
+    ) -> tuple[jax.Array, LayerCache | None]:
         c = self.config
 
         norm = layer_norm(c, "attention_norm")
         attention = Attention(c, self.precision, name="attention")
         normed = norm(x) if c.pre_norm and not self.input_is_normed else x
-        update = attention(normed, inputs, dropout.at("links"), slots)
+        update, cache = attention(normed, inputs, dropout.at("links"), slots, cache)
+        update = layer_norm(c, "attention_output_norm")(update) if c.norm_updates else update
         if slots is not None:
             x, dropout = x[slots], dropout.select(slots)
         x += dropout.at("attention").features(update, c.residual_dropout if c.attention_output_dropout else 0)
@@ -170,5 +199,6 @@ class Block(nn.Module):
 
         norm = layer_norm(c, "mlp_norm")
         update = Mlp(c, self.precision, name="mlp")(norm(x) if c.pre_norm else x, dropout.at("activation"))
+        update = layer_norm(c, "mlp_output_norm")(update) if c.norm_updates else update
         x += dropout.at("mlp").features(update, c.residual_dropout if c.mlp_dropout else 0)
-        return x if c.pre_norm else norm(x)
+        return x if c.pre_norm else norm(x), cache

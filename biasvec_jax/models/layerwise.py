@@ -46,22 +46,20 @@ class Layerwise:
         self._made[id(array)] = array, _Source(make, trained, frozen)
         return array
 
-    def run(
-        self, layer: Callable[..., jax.Array], weights: Params, precision: Precision, x: jax.Array, *others: Any
-    ) -> jax.Array:
+    def run(self, layer: Callable[..., Any], weights: Params, precision: Precision, x: jax.Array, *others: Any) -> Any:
         """Returns `layer(weights, x, *others)`. `precision` is the precision of the layer's matrix products."""
         leaves, structure = jax.tree.flatten(weights)
         makes, trained, frozen = zip(*map(self._source, leaves), strict=True)
 
-        def apply_from_parts(trained: Any, frozen: Any, x: jax.Array, others: Any) -> jax.Array:
+        def apply_from_parts(trained: Any, frozen: Any, x: jax.Array, others: Any) -> Any:
             made = [make(*parts, precision) for make, *parts in zip(makes, trained, frozen, strict=True)]
             return layer(jax.tree.unflatten(structure, made), x, *others)
 
-        def forward(trained: Any, frozen: Any, x: jax.Array, others: Any) -> tuple[jax.Array, Any]:
+        def forward(trained: Any, frozen: Any, x: jax.Array, others: Any) -> tuple[Any, Any]:
             ready, (late_trained, late_frozen) = _in_order(x, (trained, frozen))
             return apply_from_parts(late_trained, late_frozen, ready, others), (trained, frozen, x, others)
 
-        def backward(inputs: Any, cotangent: jax.Array) -> Any:
+        def backward(inputs: Any, cotangent: Any) -> Any:
             cotangent, (trained, frozen, x) = _in_order(cotangent, inputs[:3])
             _, pull_back = jax.vjp(
                 lambda trained, *rest: apply_from_parts(trained, frozen, *rest), trained, x, inputs[3]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from biasvec_jax.batching.packing import Batch
 from biasvec_jax.models import layers, pooling, positions, products
 from biasvec_jax.models.attention import AttentionInputs
+from biasvec_jax.models.cache import Cache, LayerCache
 from biasvec_jax.models.config import Config
 from biasvec_jax.models.dropout import Dropout
 from biasvec_jax.models.layerwise import Layerwise
@@ -25,7 +26,8 @@ HiddenMap = Callable[[jax.Array], jax.Array]  # From [..., H] to [..., H].
 class Encoder(nn.Module):
     """Computes the last hidden state, and applies `hidden_map` to it if that is given.
 
-    The result is [M, H] at the batch's slots, or [T, H] at every token if `everywhere` is set.
+    The result is [M, H] at the batch's slots, or [T, H] at every token if `everywhere` is set. Given a cache, each
+    row of the batch continues the cache's row. The cache is returned too, with the batch's tokens added.
     """
 
     config: Config
@@ -34,11 +36,18 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(
-        self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False, everywhere: bool = False
-    ) -> jax.Array:
+        self,
+        batch: Batch,
+        hidden_map: HiddenMap | None = None,
+        train: bool = False,
+        everywhere: bool = False,
+        cache: Cache | None = None,
+    ) -> tuple[jax.Array, Cache | None]:
         c = self.config
         dropout = Dropout(batch.keys.ravel() if train else None)
-        shared = AttentionInputs.of(batch, c.causal)
+        shared = (
+            AttentionInputs.continuing(cache, batch.tokens.shape[1]) if cache else AttentionInputs.of(batch, c.causal)
+        )
         batch = batch._replace(positions=shared.positions)
 
         x = layers.Embeddings(c, self.precision, name="embeddings")(batch, dropout.at("embeddings"))
@@ -46,21 +55,22 @@ class Encoder(nn.Module):
             i: layers.Block(c, self.precision, i == 0 and c.first_norm_on_embeddings, name=f"layer_{i}")
             for i in sorted(set(c.blocks))
         }
+        caches: list[Any] = list(cache.layers) if cache else [None] * len(c.blocks)
         for depth, (i, inputs) in enumerate(zip(c.blocks, self._for_each_layer(shared), strict=True), start=1):
             self.sow("intermediates", "layer_inputs", x)
-            slots_only = depth == len(c.blocks) and not everywhere
-            x = self._run(blocks[i], x, inputs, dropout.at(depth), batch.slots if slots_only else None)
+            slots = batch.slots if depth == len(c.blocks) and not everywhere else None
+            x, caches[depth - 1] = self._run(blocks[i], x, inputs, dropout.at(depth), slots, caches[depth - 1])
         if c.pre_norm:
             x = layers.layer_norm(c, "norm")(x)
-        return x if hidden_map is None else hidden_map(x)
+        return x if hidden_map is None else hidden_map(x), cache and cache._replace(layers=tuple(caches))
 
-    def _run(self, block: layers.Block, *inputs: Any) -> jax.Array:
+    def _run(self, block: layers.Block, *inputs: Any) -> tuple[jax.Array, LayerCache | None]:
         if self.layerwise is None:
             return block(*inputs)
         detached, variables = block.clone(parent=None), self.variables["params"]
 
-        def layer(weights: Params, *inputs: Any) -> jax.Array:
-            return jnp.asarray(detached.apply({"params": weights}, *inputs))
+        def layer(weights: Params, *inputs: Any) -> Any:
+            return detached.apply({"params": weights}, *inputs)
 
         return self.layerwise.run(layer, variables[str(block.name)], self.precision, *inputs)
 
@@ -82,7 +92,7 @@ class Encoder(nn.Module):
             own = shared._replace(window=c.windows[layer] if c.windows else None)
             if c.rope_bases:
                 angles = positions.rotary_angles(shared.positions, c.head_size, c.rope_bases[layer], c.rope_scaling)
-                own = own._replace(angles=angles)
+                own = own._replace(angles=angles / c.rope_factors[layer] if c.rope_factors else angles)
             by_layer.append(own)
         return by_layer
 
@@ -115,7 +125,7 @@ class LanguageModel(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch) -> jax.Array:
         encoder = Encoder(self.config, self.precision, name="encoder")
-        x = encoder(batch)
+        x, _ = encoder(batch)
         words = encoder.variables["params"]["embeddings"]["word"]["embedding"]
         return LanguageHead(self.config, self.precision, name="lm_head")(x, words)
 
@@ -132,7 +142,7 @@ class Classifier(nn.Module):
     def __call__(self, batch: Batch, hidden_map: HiddenMap | None = None, train: bool = False) -> jax.Array:
         c = self.config
         encoder = Encoder(c, self.precision, self.layerwise, name="encoder")
-        x = encoder(batch, hidden_map, train, everywhere=c.classify_mean)
+        x, _ = encoder(batch, hidden_map, train, everywhere=c.classify_mean)
         if c.classify_mean:
             x = pooling.pool(x, batch)
         dropout = Dropout(batch.keys.ravel() if train else None).select(batch.slots)

@@ -37,7 +37,9 @@ class Tokenizer:
         if not any((folder / name).exists() for name in hub.VOCABULARIES):
             raise BiasVecError(f"{folder} has no tokenizer. Copy in its files: one of {', '.join(hub.VOCABULARIES)}.")
         built = _cached(folder)
-        if built["size"] > config.vocab_size:
+        # Gemma 3's tokenizer has a special token for images, for which its text models have no embedding.
+        spare = set(built["special_ids"]) - {built[name] for name in ("mask_id", "begin_id", "end_id", "unknown_id")}
+        if not spare.issuperset(range(config.vocab_size, built["size"])):
             raise BiasVecError(
                 f"The tokenizer in {folder} has {built['size']} tokens, but the model's vocabulary has only "
                 f"{config.vocab_size}."
@@ -66,7 +68,13 @@ class Tokenizer:
         self._warned_of: set[Text] = set()
         self.special_ids = np.array(built["special_ids"])
 
-    def encode(self, texts: Sequence[Text], truncate: int | None = None, what: str | None = "the texts") -> Sequences:
+    def encode(
+        self,
+        texts: Sequence[Text],
+        truncate: int | None = None,
+        what: str | None = "the texts",
+        add_special_tokens: bool = True,
+    ) -> Sequences:
         """Tokenizes sentences or sentence pairs, and adds the special tokens.
 
         Every text that is scored or trained on passes through this method.
@@ -77,13 +85,14 @@ class Tokenizer:
                 warning gives their number. If this is None, a text that is too long for the model is an error.
             what: a name for the texts in messages. Texts that consist mostly of the unknown token are an error. Pass
                 None for texts that were already checked as a whole, to skip that check and the truncation warning.
+            add_special_tokens: False for texts that already hold them, as the output of a chat template does.
         """
         limit = min(truncate or self._config.max_length, self._config.max_length)
         self._backend.enable_truncation(limit, strategy="longest_first", direction=self.truncation_side)
         pieces, cut = [], []
         for first in range(0, len(texts) or 1, PIECE):
             piece = list(texts[first : first + PIECE])
-            encodings = self._backend.encode_batch_fast(piece)
+            encodings = self._backend.encode_batch_fast(piece, add_special_tokens=add_special_tokens)
             cut += [text for text, encoding in zip(piece, encodings, strict=True) if encoding.overflowing]
             types = [encoding.type_ids for encoding in encodings] if self._config.num_types > 1 else None
             pieces.append(Sequences.of([encoding.ids for encoding in encodings], types))
@@ -94,6 +103,9 @@ class Tokenizer:
         sequences = Sequences.joined(pieces)
         if not sequences.lengths.all():
             raise BiasVecError(f"The text {texts[int(sequences.lengths.argmin())]!r} has no tokens.")
+        if sequences.tokens.max(initial=0) >= self._config.vocab_size:
+            text, token = texts[sequences.owners[sequences.tokens.argmax()]], self.decode([sequences.tokens.max()])
+            raise BiasVecError(f"{str(text)[:60]!r} holds the token {token!r}, for which the model has no embedding.")
         if what:
             self._check_known(texts, sequences, what)
         return sequences
@@ -162,8 +174,8 @@ class Tokenizer:
         self._backend.no_truncation()
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(list(tokens), skip_special_tokens=False)
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._backend.decode(list(tokens), skip_special_tokens=skip_special_tokens)
 
 
 def _cached(folder: Path) -> Json:

@@ -5,8 +5,10 @@ from biasvec_jax.models.families.base import Family
 from biasvec_jax.models.families.bert import BERT
 from biasvec_jax.models.families.deberta_v2 import DEBERTA_V2
 from biasvec_jax.models.families.distilbert import DISTILBERT
+from biasvec_jax.models.families.gemma3 import GEMMA3
 from biasvec_jax.models.families.gpt2 import GPT2
 from biasvec_jax.models.families.llama import LLAMA
+from biasvec_jax.models.families.mistral import MISTRAL
 from biasvec_jax.models.families.modernbert import MODERNBERT
 from biasvec_jax.models.families.mpnet import MPNET
 from biasvec_jax.models.families.qwen2 import QWEN2
@@ -27,4 +29,6 @@ FAMILIES: dict[str, Family] = {
     "llama": LLAMA,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
+    "mistral": MISTRAL,
+    "gemma3_text": GEMMA3,
 }
