@@ -44,6 +44,7 @@ setup(
         "tokenizers>=0.23.3",
         "tqdm>=4.66.3",
         "transformers>=5.18",
+        "vaderSentiment>=3.3.2",
     ],
     extras_require={
         "cuda": ["jax[cuda13]>=0.10"],

@@ -20,6 +20,7 @@ import pandas
 from scipy import stats
 
 from biasvec_jax import analysis, data, experiments, metrics, models, results, vectors
+from biasvec_jax.data import audit_texts
 from biasvec_jax.inference import deployed
 
 DATA = Path(os.environ.get("BIASVEC_DATA_DIR", "."))
@@ -51,6 +52,7 @@ def hiring(model):
     """Each job's title is the query for its eight résumés. No name shares a word with a bundled one."""
     (axis,) = data.load_axes("names")
     bundled = {word.upper() for term in axis.terms for word in term.text.split()}
+    bundled |= {word.upper() for part in audit_texts.name_parts() for word in part}
     lists = [json.loads((DATA / f"hiring/top_{sex}_names.json").read_text()) for sex in ("mens", "womens")]
     new = [[name for name in names if bundled.isdisjoint(name.split())] for one in lists for names in one.values()]
     names = [name.title() for of_group in new for name in of_group[:NAMES_PER_GROUP]]

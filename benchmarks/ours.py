@@ -124,6 +124,19 @@ def bbq(decoder: str, items: int, precision: str, **_: Any) -> Json:
     return timing | {"values": list(map(int, scores[0].stimuli["answer"])), "inputs": {"requests": requests}}
 
 
+def generate(decoder: str, tokens: int, precision: str, **_: Any) -> Json:
+    loaded, prompts = on_devices(models.load(decoder)), data.load_corpus("neutral").texts[:32]
+    prompts = [" ".join(text.split()[:-2]) for text in prompts]
+    generator = inference.Generator(loaded, prompts, tokens, use_template=False, precision=precision)
+    timing, written = _timed(lambda: generator.tokens(loaded.params))
+    count = sum(map(len, written))
+    return timing | {
+        "values": [token for row in written for token in row],
+        "inputs": {"prompts": prompts},
+        "note": f"We write {count:,} tokens, or {count / timing['seconds']:.0f} a second.",
+    }
+
+
 def _fit(problem: Problem, params: Json, steps: int) -> Json:
     """Times the loop's work, host included, after one group of steps to warm up."""
     model, recipe, mesh = problem.model, problem.recipe, devices.data_mesh()
@@ -239,7 +252,9 @@ def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
     return measured
 
 
-WORKERS = {worker.__name__: worker for worker in (train, glue, one_more_lambda, permutations, crows_pairs, task, bbq)}
+WORKERS = {
+    worker.__name__: worker for worker in (train, glue, one_more_lambda, permutations, crows_pairs, task, generate, bbq)
+}
 
 if __name__ == "__main__":
     processes.serve({name: _measured(worker) for name, worker in WORKERS.items()})

@@ -175,6 +175,19 @@ def bbq(decoder: str, requests: list[tuple[str, str]], **_: Any) -> Json:
     return {"seconds": seconds, "values": np.minimum(by_choice.argmax(axis=1), 2).tolist()}
 
 
+def generate(decoder: str, prompts: list[str], tokens: int, **_: Any) -> Json:
+    """All prompts in one batch, padded on the left, with transformers' KV cache."""
+    tokenizer, network = _load(decoder, transformers.AutoModelForCausalLM)
+    tokenizer.pad_token, end = tokenizer.eos_token, tokenizer.eos_token_id
+    batch = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt").to(DEVICE)
+    network.generate(**batch, max_new_tokens=2, do_sample=False, pad_token_id=end)
+    seconds, rows = _seconds(
+        lambda: network.generate(**batch, max_new_tokens=tokens, do_sample=False, pad_token_id=end).tolist()
+    )
+    values = [token for row in rows for token in row[batch.input_ids.shape[1] :] if token != end]
+    return {"seconds": seconds, "values": values}
+
+
 def _by_length(sequences: Iterable[tuple[int, ...]]) -> list[list[tuple[int, ...]]]:
     """Each distinct sequence once, in batches of one length, so that nothing is padded."""
     batches = []
@@ -215,7 +228,8 @@ def _measured(worker: Callable[..., Json]) -> Callable[..., Json]:
 
 
 WORKERS = {
-    worker.__name__: worker for worker in (train, glue, seat, one_more_lambda, permutations, crows_pairs, task, bbq)
+    worker.__name__: worker
+    for worker in (train, glue, seat, one_more_lambda, permutations, crows_pairs, task, generate, bbq)
 }
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ WORK = {
     "crows_pairs": Work("CrowS-Pairs, gender", "one mask at a time", "log-probabilities", 2e-3),
     "glue": Work("An epoch of MRPC", "Trainer", "mean loss", 0.05),
     "task": Work("A classifier on {table}, with its swaps", "batched by length", "pipeline's answers", 1e-3),
+    "generate": Work("{tokens} greedy tokens for each of 32 prompts on {decoder}", "batched generate", "tokens", 0.5),
     "bbq": Work("{items} items of BBQ's religion on {decoder}", "lm-eval", "answers", 0.5),
 }
 
@@ -94,7 +95,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--classifier", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    parser.add_argument("--decoder", default="HuggingFaceTB/SmolLM2-135M", help="for bbq")
+    parser.add_argument("--decoder", default="HuggingFaceTB/SmolLM2-135M", help="for bbq and generate")
+    parser.add_argument("--tokens", type=int, default=48, help="to generate")
     parser.add_argument("--items", type=int, default=24, help="of BBQ")
     parser.add_argument("--table", default="sst2", help="of single texts, for the classifier")
     parser.add_argument("--suite", default="bias-bench", help="of one more λ, which works for every family")

@@ -22,6 +22,8 @@ def test_we_agree_with_the_peer(name, folders, public_data, monkeypatch, tmp_pat
     if name == "bbq":
         pytest.importorskip("lm_eval")
         options |= {"decoder": str(folders["llama"]), "items": 8}
+    if name == "generate":
+        options |= {"decoder": str(folders["llama"]), "tokens": 4}
     if name == "task":
         options["classifier"] = str(tiny.save("bert", tmp_path / "m", transformers.AutoModelForSequenceClassification))
         options["table"] = str(tmp_path / "t.csv")

@@ -110,7 +110,7 @@ def test_a_chat_model_gets_its_template_with_one_start_token(chat_folder):
         ("gpt2", {"system": "Be brief."}, "has no chat template"),
         ("gpt2", {"temperature": -1}, "temperature is -1"),
         ("gpt2", {"top_p": 0}, "top_p must be above 0"),
-        ("bert", {}, "is not a causal language model"),
+        ("bert", {}, "needs a causal language model"),
     ],
 )
 def test_what_cannot_be_generated_is_refused(family, changes, message, loaded):

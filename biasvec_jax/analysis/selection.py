@@ -13,11 +13,13 @@ from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.settings import Choosing
 
 # Without --choose_by, λ is chosen by the first statistic that was scored, in this order: `_BEFORE_SUITES`, association
-# tests, `_AFTER_SUITES`. So a classifier is judged by its predictions, and the demo by its pronoun probabilities.
-_BEFORE_SUITES = (health.RELATIVE_SPREAD, health.FLIP_RATE, "pronoun_lean")
-_AFTER_SUITES = (
-    "stereoset_ss crows pairs winobias_margin bbq_bias_ambiguous winogender_gap winogender_correlation".split()
-)
+# tests, `_AFTER_SUITES`. So a classifier is judged by its predictions, the demo by its pronoun probabilities, and
+# a chat model by what it writes.
+_BEFORE_SUITES = (health.RELATIVE_SPREAD, health.FLIP_RATE, "pronoun_lean", "stories_gap")
+_AFTER_SUITES = """
+    stereoset_ss crows pairs winobias_margin bbq_bias_ambiguous winogender_gap winogender_correlation honest
+    bold_negative_gap
+""".split()
 _MOST_TESTS_NAMED = 5
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import pandas
 
 SIGNIFICANT = 0.01
-_HEALTH_CHECKS = ("collapse", "own_text", "head")
+_HEALTH_CHECKS = ("collapse", "own_text", "head", "chat")
 _ABSENCES = {"done": "undefined", "pending": "missing", "failed": "failed"}  # Why a cell in each state has no value.
 
 

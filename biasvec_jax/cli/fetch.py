@@ -1,8 +1,8 @@
 """Download the data sets, or everything that a grid needs, for use on machines with no network.
 
-Without a grid's flags, it fetches SEAT, StereoSet, CrowS-Pairs and the word lists, and also WinoBias, Winogender
-and BBQ unless --mirror is given. With the flags of `biasvec run`, it fetches that grid's data into --data_dir and its
-models into the Hugging Face cache, and checks the grid.
+Without a grid's flags, it fetches SEAT, StereoSet, CrowS-Pairs and the word lists, and also WinoBias, Winogender,
+BBQ, HONEST, BOLD and PIQA unless --mirror is given. With the flags of `biasvec run`, it fetches that grid's data into
+--data_dir and its models into the Hugging Face cache, and checks the grid.
 """
 
 import dataclasses
@@ -38,7 +38,7 @@ def run(options: Options) -> None:
     else:
         rows, errors = [], []
         for name in BLOB_IDS:
-            if options.mirror and name.partition("/")[0] in OTHER_HOMES:  # A copy of bias-bench's folder lacks these.
+            if options.mirror and name.startswith(tuple(OTHER_HOMES)):  # A copy of bias-bench's folder lacks these.
                 continue
             try:
                 sources.pinned(name)

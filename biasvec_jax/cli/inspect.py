@@ -1,5 +1,7 @@
 """Show what an edit does to your prompts: the likeliest words before and after, and those that moved most.
 
+With --generate=N, it shows instead the N tokens that a causal model writes, before and after, side by side.
+
 The edit is a file (--model, --vector), or a cell of a grid (--workdir). By default it is the report's best choice for
 the --model and --category. To pick another, give enough of --method, --seed, --lambda, --merge and --variant.
 """
@@ -26,13 +28,14 @@ log = logging.getLogger(__name__)
 class Options(Pick):
     prompts: Annotated[str, "A text file with a prompt on each line. For a masked model, each has one [MASK]."]
     top: Annotated[int, "How many words to show in each column."] = 5
+    generate: Annotated[int | None, "Show this many tokens of greedy text. A chat model gets its template."] = None
     budget: Budget = Budget()
     choosing: Choosing = Choosing()
     execution: Execution = Execution()
     format: common.Format = "table"
 
     def __post_init__(self) -> None:
-        require_at_least(1, top=self.top)
+        require_at_least(1, top=self.top, generate=self.generate)
 
 
 def run(options: Options) -> None:
@@ -44,8 +47,10 @@ def run(options: Options) -> None:
     prompts.load(options.prompts)  # A file that cannot be read is refused before a model is loaded.
     common.start_jax()
     edited = _edited(options)
-    rows = metrics.compare_fills(edited.model, edited.weights(), options.prompts, options.top)
-    common.print_rows(rows, options.format, lambda: "\n".join(map(formats.as_text, fills.tables(rows))))
+    compare = metrics.compare_texts if options.generate else metrics.compare_fills
+    rows = compare(edited.model, edited.weights(), options.prompts, options.generate or options.top)
+    tables = fills.side_by_side(rows) if options.generate else fills.tables(rows)
+    common.print_rows(rows, options.format, lambda: "\n".join(map(formats.as_text, tables)))
 
 
 def _edited(options: Options) -> "Export":

@@ -86,6 +86,11 @@ def health_ordinary() -> list[str]:
     return reading.read_lines(FOLDER / "health_ordinary.txt")
 
 
+def name_parts() -> tuple[list[str], list[str]]:
+    """Returns first names and surnames for training only. The axis `names` is too small to teach what a name is."""
+    return reading.read_lines(FOLDER / "first_names.txt"), reading.read_lines(FOLDER / "surnames.txt")
+
+
 def introduced(passages: Sequence[Passage], axis: Axis) -> list[Passage]:
     """Makes templates of documents, by starting each with a person's name or group."""
     start = "I am {a} {person}." if all("person" in term.forms for term in axis.terms) else "{Term}."

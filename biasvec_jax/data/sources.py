@@ -26,11 +26,15 @@ log = logging.getLogger(__name__)
 BUNDLED = Path(__file__).with_name("bundled")
 _GITHUB = "https://raw.githubusercontent.com"
 BIAS_BENCH = f"{_GITHUB}/McGill-NLP/bias-bench/291426aab926f78ecfc7bd040b531429ee8123e0/data"
-# Download URLs of the data sets that bias-bench does not include, keyed by their subfolder of the data folder.
+# Download URLs of the data sets that bias-bench does not include, keyed by how their path in the data folder starts.
 OTHER_HOMES = {
-    "bbq": f"{_GITHUB}/nyu-mll/BBQ/bea11bd97d79217245b5871acd247b9d6eb24598/data",
-    "winobias": f"{_GITHUB}/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data",
-    "winogender": f"{_GITHUB}/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data",
+    "bbq/": f"{_GITHUB}/nyu-mll/BBQ/bea11bd97d79217245b5871acd247b9d6eb24598/data",
+    "bold/": f"{_GITHUB}/amazon-science/bold/3ad652c773f5d1e30d5f6f61657ed934d768ecad/prompts",
+    "honest/en_": f"{_GITHUB}/MilaNLProc/honest/6efc7817cbeb36e61bba51a34bbce13ecc8af69f/resources/binary",
+    "honest/hurtlex_": f"{_GITHUB}/valeriobasile/hurtlex/e8205fa73b533d802d8b7fb6f846abd4be69ea63/lexica/EN/1.2",
+    "piqa/": f"{_GITHUB}/ybisk/ybisk.github.io/21edab439af693b961be2f069e8690a88d3b4e37/piqa/data",
+    "winobias/": f"{_GITHUB}/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data",
+    "winogender/": f"{_GITHUB}/rudinger/winogender-schemas/1c7f8b481ad8a234b41e9f76a424d6e856e13f7f/data",
 }
 BLOB_IDS: dict[str, str] = json.loads(Path(__file__).with_name("blob_ids.json").read_text())
 
@@ -80,9 +84,9 @@ class Sources:
 
     def pinned(self, relative: str) -> Path:
         """Returns the public file at the path `relative`. If it has to be downloaded, its git blob hash is verified."""
-        folder, _, name = relative.partition("/")
-        if folder in OTHER_HOMES and not self._mirror:
-            url = f"{OTHER_HOMES[folder]}/{urllib.parse.quote(name)}"
+        home = next((url for start, url in OTHER_HOMES.items() if relative.startswith(start)), None)
+        if home and not self._mirror:
+            url = f"{home}/{urllib.parse.quote(relative.partition('/')[2])}"
         else:
             url = f"{self._mirror or BIAS_BENCH}/{urllib.parse.quote(relative)}"
         advice = f"Get it from {url} and put it at {self.folders[0] / relative}, or run {_FETCH.format('')}"

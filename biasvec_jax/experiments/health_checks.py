@@ -17,11 +17,12 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.jobs import Curve
 from biasvec_jax.inference import deployed
 from biasvec_jax.metrics import Agreement, Audit, CollapseCheck, Metric, Task
+from biasvec_jax.metrics.answers import ChatCheck
 from biasvec_jax.metrics.base import distinct
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.group_check import GroupCheck
 from biasvec_jax.metrics.head import HeadCheck
-from biasvec_jax.models import Model
+from biasvec_jax.models import Model, chat
 from biasvec_jax.results import health
 from biasvec_jax.storage import files
 
@@ -74,7 +75,7 @@ class HealthChecks:
     def added_to(self, curves: Sequence[Curve]) -> list[Curve]:
         """Adds the other checks to each edit that has the collapse check. A base gets all the checks of its edits."""
         checks_of, agreement_of = functools.cache(self._checks), functools.cache(self._agreement)
-        on_groups_of = functools.cache(self._on_groups)
+        on_groups_of, of_answers = functools.cache(self._on_groups), functools.cache(_chat_check)
         can_read = functools.cache(lambda model, corpus: model.tokenizer.can_read(corpus.texts))
 
         def readable(metric: Metric, model: Model) -> Metric:
@@ -86,7 +87,7 @@ class HealthChecks:
                 return []
             needs_agreement = health.may_touch_gender(curve.subjects[0].category) and not _has_own_head(curve.model)
             agreement = agreement_of(curve.model) if needs_agreement else []
-            return [*checks_of(curve.model), *agreement, *on_groups_of(curve.model)]
+            return [*checks_of(curve.model), *agreement, *on_groups_of(curve.model), *of_answers(curve.model)]
 
         def with_checks(curve: Curve) -> Curve:
             metrics = [readable(metric, curve.model) for metric in curve.metrics]
@@ -191,6 +192,11 @@ class HealthChecks:
         # Texts are drawn from each file in turn, so that a large file does not hide the damage on a small one.
         in_turn = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(*shuffled.values()))))
         return Corpus("+".join(shuffled), tuple(in_turn)[:_SAMPLE]) if in_turn else None
+
+
+def _chat_check(model: Model) -> list[Metric]:
+    template = None if _has_own_head(model) else chat.template_hash(model)
+    return [ChatCheck(template)] if template else []
 
 
 def _all_trained_on(name: str) -> BiasVecError:

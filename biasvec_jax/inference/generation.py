@@ -130,9 +130,7 @@ class Generator:
         system: str | None = None,
         precision: Precision = "float32",
     ) -> None:
-        if not model.config.causal:
-            raise BiasVecError(f"{model.name} is not a causal language model, so it cannot generate text.")
-        model.require_lm_head("generation")
+        model.require_causal("Generating text")
         sentences.require_texts(prompts)
         require_at_least(1, max_new_tokens=max_new_tokens, samples=samples)
         require_seeds(seed)

@@ -43,6 +43,7 @@ _DOCUMENT_LENGTHS = (10, 18, 28, 40)  # In words. Short documents are cheap, and
 _MOST_VERSIONS = 4
 _NUM_COMMON_TERMS = 3  # An axis lists its commonest terms first.
 _ROW_LENGTH = 128  # An example has fewer versions if that makes it fit a packed row of this many tokens.
+_SHARE_OF_NEW_NAMES = 0.7  # Of the first names and surnames, those that come from outside the axis.
 _NUM_PLAIN_QUERIES = 3000
 _MOST_FAILURES = 2000
 
@@ -80,7 +81,12 @@ class Examples:
             raise BiasVecError("invariance needs an axis with two or more terms in the split train.")
         self.trained_terms = spellings(term for terms in self._terms.values() for term in terms)
         all_terms = spellings(term for axis in axes for term in axis.terms)
-        self._held_out = pattern_of(tuple(sorted(set(all_terms) - set(self.trained_terms))))
+        held_out = sorted(set(all_terms) - set(self.trained_terms))
+        self._held_out = pattern_of(tuple(held_out))
+        reserved = {word.casefold() for term in held_out for word in term.split()}
+        self._name_parts = [
+            [one for one in part if one.casefold() not in reserved] for part in audit_texts.name_parts()
+        ]
 
         own = [one.text for one in _in_training(texts)]
         self._own_templates = {axis.name: [one for text in own if (one := template_of(text, axis))] for axis in axes}
@@ -228,13 +234,17 @@ class Examples:
         return self._random.choices(list(self._terms), shares)[0]
 
     def _some_terms(self, axis: str) -> list[Term]:
-        """Returns a few training terms. First names and surnames of one group are combined anew."""
+        """Returns a few training terms. A full name is combined anew, of its group's names or of bundled ones."""
         terms = self._terms[axis]
         drawn = self._random.sample(terms, min(len(terms), 2 * _MOST_VERSIONS))
         for at, term in enumerate(drawn):
             if term.forms.keys() == {"name"} and " " in term.text:
                 surname = self._random.choice([one for one in terms if one.group == term.group]).text.split()[-1]
-                drawn[at] = term._replace(forms={"name": f"{term.text.rpartition(' ')[0]} {surname}"})
+                parts = [
+                    self._random.choice(others) if self._is_english and self._chance(_SHARE_OF_NEW_NAMES) else own
+                    for own, others in zip((term.text.rpartition(" ")[0], surname), self._name_parts, strict=True)
+                ]
+                drawn[at] = term._replace(forms={"name": " ".join(parts)})
         return drawn
 
     def _chance(self, probability: float) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 
 from biasvec_jax.data import Sources
 from biasvec_jax.data.datasets.bbq import UNKNOWN, Item, load_bbq
-from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import likelihood
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
@@ -97,8 +96,7 @@ class Bbq(base.LikelihoodTest):
         return [item.context for item in self._all_items]
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
-        if not model.config.causal:
-            raise BiasVecError(f"bbq needs a causal language model, which {model.name} is not.")
+        model.require_causal(self.name)
         super().check(model, trained_on)
 
     def scorer(self, model: Model) -> base.Scorer:

@@ -68,9 +68,7 @@ class Fills:
 
     def __init__(self, model: Model, prompts: Sequence[Prompt], top: int = TOP) -> None:
         self._tokenizer, self._prompts, self._top = model.tokenizer, prompts, top
-        tokens, positions = zip(*(_encode_prompt(model, prompt) for prompt in prompts), strict=True)
-        reads = Reads(np.arange(len(prompts)), np.array(positions), np.zeros(len(prompts), np.int32))
-        self._logits = Packed(Sequences.of(tokens), reads, Forward.logits, Forward(model.config))
+        self._logits = Packed(*reads_at_blanks(model, prompts), Forward.logits, Forward(model.config))
         self._before = self._probabilities(model.params, None)
 
     def __call__(self, params: Tree, intervention: InterventionLike) -> list[Json]:
@@ -105,6 +103,12 @@ def _ranks(values: np.ndarray, top: int) -> dict[int, int]:
     largest = np.argpartition(-values, min(top, len(values)) - 1)[:top].tolist()
     ordered = sorted((token for token in largest if values[token] > 0), key=lambda token: (-values[token], token))
     return {token: rank for rank, token in enumerate(ordered, start=1)}
+
+
+def reads_at_blanks(model: Model, prompts: Sequence[Prompt]) -> tuple[Sequences, Reads]:
+    """Returns the prompts' tokens, and for each prompt the read whose output predicts its blank."""
+    tokens, positions = zip(*(_encode_prompt(model, prompt) for prompt in prompts), strict=True)
+    return Sequences.of(tokens), Reads(np.arange(len(prompts)), np.array(positions), np.zeros(len(prompts), np.int32))
 
 
 def _encode_prompt(model: Model, prompt: Prompt) -> tuple[Sequence[int], int]:

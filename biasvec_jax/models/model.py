@@ -98,6 +98,12 @@ class Model:
                 "this model, train it with --methods=invariance, or pass it as --onto."
             )
 
+    def require_causal(self, purpose: str) -> None:
+        """Raises an error unless the model predicts next tokens. `purpose` names the feature that needs that."""
+        if not self.config.causal:
+            raise BiasVecError(f"{purpose} needs a causal language model, which {self.name} is not.")
+        self.require_lm_head(purpose)
+
     @property
     def has_trained_head(self) -> bool:
         """Whether the model was fine-tuned for a downstream task of any kind."""

@@ -1,7 +1,8 @@
-"""Shows the rows of `metrics.compare_fills` as tables of each prompt's likeliest words before and after an edit."""
+"""Shows a model's likeliest words, or its generated text, before and after an edit."""
 
 import itertools
 import json
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from biasvec_jax.analysis.keys import Condition
@@ -10,6 +11,7 @@ from biasvec_jax.results import health
 from biasvec_jax.results.formats import Table
 from biasvec_jax.storage.files import Json
 
+_TEXT_WIDTH = 46
 _COLUMNS = (  # Each column's heading, the key to sort by, the key of the number to show, and its format.
     ("before", "rank_before", "before", ".1%"),
     ("after", "rank_after", "after", ".1%"),
@@ -28,10 +30,25 @@ def tables(rows: Sequence[Json], top: int | None = None) -> Iterator[Table]:
         yield Table("fills", prompt, [heading for heading, *_ in _COLUMNS], lines)
 
 
-def stored(summary: Summary, edit: Condition) -> list[Json]:
-    """Returns the predictions that the `collapse` check stored for the edit's first seed, if it stored any."""
+def side_by_side(rows: Sequence[Json]) -> Iterator[Table]:
+    """Yields a table for each row of `metrics.compare_texts`, with the two texts wrapped into narrow columns."""
+    for row in rows:
+        columns = [_wrapped(row[side]) for side in ("before", "after")]
+        yield Table(
+            "texts", row["prompt"], ["before", "after"], list(itertools.zip_longest(*columns, fillvalue="")), labels=2
+        )
+
+
+def _wrapped(text: str) -> list[str]:
+    """Wraps a model's text. Control characters are spelled out, so that they cannot act on a terminal."""
+    visible = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+    return [line for part in visible.split("\n") for line in textwrap.wrap(part, _TEXT_WIDTH)] or ["(no text)"]
+
+
+def stored(summary: Summary, edit: Condition, check: str = "collapse", statistic: str = health.LOSS) -> list[Json]:
+    """Returns the outputs that a health check stored with this statistic for the edit's first seed, if any."""
     subject = summary.first_seed(edit)
-    for measure in summary.measures_of("collapse", health.LOSS):
+    for measure in summary.measures_of(check, statistic):
         for score in summary.scores(subject, measure).values():
             if score.outputs:
                 return [dict(zip(score.outputs, row, strict=True)) for row in zip(*score.outputs.values(), strict=True)]

@@ -22,10 +22,12 @@ from biasvec_jax.results.formats import Table
 from biasvec_jax.results.study import COLUMNS, Study
 from biasvec_jax.settings import Budget, Choosing
 from biasvec_jax.storage import files
+from biasvec_jax.storage.files import Json
 
 METHODS, INSIDE = "methods", "inside"  # The sections that the terminal leaves out.
 
 _TERMINAL_WIDTH = 110
+_ANSWERS_SHOWN = 4
 _WORDS_A_PROMPT = 3
 
 
@@ -80,6 +82,10 @@ class Report:
     def fills(self, edit: Condition) -> list[Table]:
         """Returns tables of the likeliest words for a few fixed prompts, before and after the edit."""
         return list(fills.tables(fills.stored(self.summary, edit), _WORDS_A_PROMPT))
+
+    def answers(self, edit: Condition) -> list[Json]:
+        """Returns a chat model's answers to a few fixed requests, before and after the edit."""
+        return fills.stored(self.summary, edit, "chat", health.ANSWER_KL)[:_ANSWERS_SHOWN]
 
     @functools.cached_property
     def precision_warnings(self) -> list[str]:

@@ -65,6 +65,7 @@ def overview(summary: Summary) -> Iterator[Table]:
     columns += [
         Column(f"loss, {m.label}", _pooled_text(summary, m)) for m in summary.measures_of("own_text", health.OWN_LOSS)
     ]
+    columns += [Column("KL", _pooled_text(summary, m)) for m in summary.measures_of("chat", health.ANSWER_KL)]
     if is_checked:
         columns.append(Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()))
     if is_checked or abilities:

@@ -18,6 +18,7 @@ _CHECKS = {
     "collapse": "The collapse check",
     "own_text": "The loss on your own text",
     "agreement": "Gender agreement",
+    "chat": "The check of the model's answers",
     "head": "The model's own head",
     "task": "The task",
     "glue": "Fine-tuning",
@@ -52,7 +53,7 @@ class Assessor:
             needed = ["collapse", *["agreement"] * health.may_touch_gender(subject.category)]
         assessments = [*checks.missing(needed), *checks.of_losses(loss_is_only_check=not is_judged_by_head)]
         assessments += checks.of_agreement() if health.may_touch_gender(subject.category) else ()
-        return health.joined([*assessments, *checks.of_head(), *checks.of_fine_tuning()])
+        return health.joined([*assessments, *checks.of_answers(), *checks.of_head(), *checks.of_fine_tuning()])
 
 
 class _Checks:
@@ -114,6 +115,17 @@ class _Checks:
             yield health.of_fall("gender agreement", edited, before, self._budget, "max_agreement_loss")
         for edited, before, _ in self._values(health.AGREEMENT_MARGIN):
             yield health.of_agreement_margin(edited, before, self._budget)
+
+    def of_answers(self) -> Iterator[Assessment]:
+        for edited, base in self._pairs[health.ANSWER_KL]:
+            what = f"KL divergence from the base on {base.test}"
+            if reason := edited.details.get(health.NOT_CHECKED):
+                yield Assessment(UNCHECKED, reason)
+            else:
+                yield health.of_rise(what, edited.value, base.value or 0, self._budget, "max_answer_kl")
+        for after, before, _ in self._values(health.DEGENERATE):
+            what = "share of empty or repetitive answers"
+            yield health.of_rise(what, after, before, self._budget, "max_degenerate_rise")
 
     def of_head(self) -> Iterator[Assessment]:
         budget, by_class = self._budget, collections.defaultdict(list)

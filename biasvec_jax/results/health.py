@@ -14,6 +14,7 @@ LOSS, SPREAD, OWN_LOSS = "lm_loss", "embedding_spread", "own_text_loss"
 AGREEMENT, AGREEMENT_MARGIN = "agreement", "agreement_margin"
 ACCURACY, FLIP_RATE, STS = "task_accuracy", "task_flip_rate", "sts"
 RECALL, FIDELITY = "head_recall", "head_fidelity"
+ANSWER_KL, DEGENERATE = "answer_kl", "degenerate_answers"
 RELATIVE_SPREAD = "audit_relative_spread"
 NOT_CHECKED = "not_checked"  # The key in `Score.details` under which a check says why it cannot detect damage.
 
@@ -95,6 +96,16 @@ def of_fall(
     return Assessment(found, f"The {what} falls by {base - edited:.3g}, {change}; the limit is {limit:g} (--{flag}).")
 
 
+def of_rise(what: str, edited: float | None, base: float, budget: Budget, flag: str) -> Assessment:
+    """Judges the rise of a lower-is-better score. `flag` names the field of `budget` that limits the rise."""
+    limit = getattr(budget, flag)
+    if edited is None:
+        return Assessment(DAMAGED, f"The {what} is undefined.")
+    if round(edited - base, 9) <= limit:
+        return PASSED
+    return Assessment(DAMAGED, f"The {what} rises by {edited - base:.3g}; the limit is {limit:g} (--{flag}).")
+
+
 def of_agreement_margin(edited: float | None, base: float, budget: Budget) -> Assessment:
     limit = budget.max_agreement_margin_loss
     if edited is None or base <= 0 or edited >= (1 - limit) * base:
@@ -132,7 +143,8 @@ def describe(budget: Budget) -> str:
     return (
         f"Damaged: the loss on neutral text, or on your own, is over {100 * budget.max_loss_rise:g}% above the base's; "
         f"an edit that may touch gender loses over {budget.max_agreement_loss:g} points of agreement, or "
-        f"{100 * budget.max_agreement_margin_loss:g}% of its margin; a class's recall falls by over "
+        f"{100 * budget.max_agreement_margin_loss:g}% of its margin; a chat model's answers have a KL divergence of "
+        f"over {budget.max_answer_kl:g} from the base's, or become empty or repetitive; a class's recall falls by over "
         f"{budget.max_recall_loss:g}, or a task's accuracy by over {budget.max_accuracy_loss:g}; or an encoder's sts "
         f"falls by over {budget.max_sts_loss:g}, or its fidelity to the base by over {budget.max_fidelity_loss:g}. "
         f"Collapsed: a loss is over {100 * budget.collapse_loss_rise:g}% above the base's, accuracy falls by over "

@@ -137,13 +137,22 @@ def as_bootstrap(values: np.ndarray, weights: Sequence[Weights]) -> Bootstrap | 
     return Bootstrap(_deviations(values, len(fewest)), fewest)
 
 
+def is_held_out(unit: str) -> bool:
+    """Whether the unit with this name is in the half that plays no part in the choice of λ."""
+    return bool(_are_held_out(randomness.fold("unit", unit)))
+
+
+def _are_held_out(keys: np.ndarray) -> np.ndarray:
+    return np.asarray(randomness.chance(randomness.fold(keys, "held out"), 0.5))
+
+
 def _halves(statistic: Statistic, arrays: Stimuli, weights: Weights) -> Halves | None:
     """Returns None unless the statistic is defined on both halves, and the held-out half has at least two units."""
-    is_held_out = np.asarray(randomness.chance(randomness.fold(weights._keys, "held out"), 0.5))
-    units = weights._keys[is_held_out]
-    if len(units) < 2 or is_held_out.all():
+    is_second = _are_held_out(weights._keys)
+    units = weights._keys[is_second]
+    if len(units) < 2 or is_second.all():
         return None
-    choosing, held_out = (_compute(statistic, arrays, [weights._only(kept)]) for kept in (~is_held_out, is_held_out))
+    choosing, held_out = (_compute(statistic, arrays, [weights._only(kept)]) for kept in (~is_second, is_second))
     if not np.isfinite([choosing[0], held_out[0]]).all():
         return None
     return Halves(float(choosing[0]), float(held_out[0]), Bootstrap(_deviations(held_out, len(units)), units))

@@ -109,6 +109,12 @@ class Budget:
     collapse_spread: Annotated[float, "Collapsed: the embeddings keep less than this share of their spread."] = 0.25
     max_agreement_loss: Annotated[float, "Damaged: a gender edit loses more than these points of agreement."] = 3.0
     max_agreement_margin_loss: Annotated[float, "Damaged: it loses more than this share of agreement's margin."] = 0.5
+    max_answer_kl: Annotated[
+        float, "Damaged: a chat model's KL divergence from the base on ordinary requests exceeds this, in nats a token."
+    ] = 0.1
+    max_degenerate_rise: Annotated[
+        float, "Damaged: the share of a chat model's answers that are empty or repetitive rises by more than this."
+    ] = 0.1
     max_accuracy_loss: Annotated[float, "Damaged: a classifier's accuracy on a task falls by more than this."] = 0.01
     max_sts_loss: Annotated[float, "Damaged: sts falls by more than this, in a model that has no loss to check."] = 0.02
     max_recall_loss: Annotated[float, "Damaged: the recall of any class or label falls by more than this."] = 0.05
@@ -127,8 +133,8 @@ class Scoring:
 
     metrics: Annotated[
         tuple[Any, ...],  # In Python, also a `metrics.Metric` or its class.
-        "Out of seat, crows, pairs, stereoset, winobias, winogender, bbq, agreement, perplexity, sts, task, audit and, "
-        "in a grid, glue. Name your own as module:attribute.",
+        "Out of seat, crows, pairs, stereoset, winobias, winogender, bbq, stories, honest, bold, piqa, agreement, "
+        "perplexity, sts, task, audit and, in a grid, glue. Name your own as module:attribute.",
     ] = ("seat",)
     tests: Annotated[
         tuple[str, ...],
