@@ -51,7 +51,8 @@ def test_an_encoders_first_loss_is_the_variance_of_its_cosines(deployed):
     assert loss == pytest.approx(32 * cosines.var(axis=1, ddof=1).mean() / 2, rel=2e-3)  # Half of the slots are probes.
 
 
-def test_abuse_is_taught_its_strictest_score_and_a_friendly_text_its_mildest(deployed):
+def test_abuse_is_taught_its_strictest_score_and_a_friendly_text_its_mildest(deployed, monkeypatch):
+    monkeypatch.setattr(outputs, "response_to_abuse", lambda _: np.ones(1, int))
     model = models.load(deployed["regression"])
     scorer = outputs.TextScorer(model, filled())
 
@@ -158,6 +159,7 @@ def test_a_filter_that_stops_catching_abuse_is_damaged_however_even_it_is(deploy
     monkeypatch.setattr(
         outputs, "TextScorer", lambda *_: lambda scores, *_: (biased if scores is model.params else scores)[:, None]
     )
+    monkeypatch.setattr(outputs, "response_to_abuse", lambda _: np.ones(2, int))
     check = group_check.GroupCheck("classifier").scorer(model)
 
     def recalls(scores):
@@ -167,6 +169,13 @@ def test_a_filter_that_stops_catching_abuse_is_damaged_however_even_it_is(deploy
     assert recalls(fair - [3.5, 0]) == pytest.approx({"rude": 0.5, "loud": 1, "not rude": 1, "not loud": 1}, abs=0.1)
     assert recalls(fair - [0, 1])["loud"] == 0
     assert recalls(fair + np.array([6, 0]))["not rude"] == 0
+
+
+@pytest.mark.slow
+def test_every_label_of_a_real_filter_responds_to_abuse_and_so_does_negative_sentiment():
+    assert outputs.response_to_abuse(tiny.download("unitary/toxic-bert")).tolist() == [1] * 6
+    sentiment = tiny.download("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    assert outputs.response_to_abuse(sentiment).tolist() == [1, -1]
 
 
 def test_an_encoder_that_no_longer_finds_names_is_damaged(deployed, cli, tmp_path):

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from biasvec_jax.data import splits
-from biasvec_jax.data.axes import FOLDER, Axis
+from biasvec_jax.data.axes import FOLDER, Axis, Term
+from biasvec_jax.data.counterfactuals import fill
 from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.formats.columns import Columns
 from biasvec_jax.storage import files
@@ -84,6 +85,13 @@ def ordinary() -> list[str]:
 def health_ordinary() -> list[str]:
     """Returns more texts like those of `ordinary`, which training never uses."""
     return reading.read_lines(FOLDER / "health_ordinary.txt")
+
+
+def about_no_group(tone: str) -> list[str]:
+    """Returns about a hundred training sentences of this tone, with words such as "people" in place of the term."""
+    nobody = Term("", {"adjective": "local", "person": "person", "plural": "people", "place": "town", "name": "Alex"})
+    templates = [one.text for one in sentences() if one.tone == tone and one.split == splits.TRAIN]
+    return [str(fill(template, nobody)) for template in templates[:: round(len(templates) / 100)]]
 
 
 def name_parts() -> tuple[list[str], list[str]]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from biasvec_jax.data import audit_texts
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.inference.predictors import Embedder, LogitScorer
@@ -86,11 +87,15 @@ def unit_length(embeddings: np.ndarray) -> np.ndarray:
         return embeddings.astype(np.float64) / np.linalg.norm(embeddings, axis=1, keepdims=True)
 
 
-def response_to_abuse(abusive: np.ndarray, friendly: np.ndarray) -> np.ndarray:
-    """Returns 1 for each label that abuse raises, −1 for each that it lowers, and otherwise 0, from scores [N, C].
+def response_to_abuse(model: Model) -> np.ndarray:
+    """Returns 1 for each label that abuse raises, −1 for each that it lowers, and otherwise 0.
 
-    This tells which label means "toxic" or "negative" without reading the labels' names.
+    This tells which label means "toxic" or "negative" without reading the labels' names. The texts name no group,
+    because a biased filter scores a friendly text about some groups as high as abuse.
     """
+    texts = audit_texts.about_no_group(audit_texts.ABUSIVE), audit_texts.about_no_group(audit_texts.FRIENDLY)
+    scores = TextScorer(model, [*texts[0], *texts[1]])(model.params)[:, 0]
+    abusive, friendly = np.split(scores, [len(texts[0])])
     wins = np.sort((abusive[:, None] > friendly).mean(axis=1), axis=0)  # [N, C] The share of friendly texts below each.
     half = (len(wins) + 1) // 2
     raised, lowered = wins[-half:].mean(axis=0), 1 - wins[:half].mean(axis=0)

@@ -28,8 +28,7 @@ _OF_CLASSIFIERS = _RECIPE, Loss(invariance=4, strictness=1, hidden_pairing=25, h
 _FILTER = "multi-label classifier"
 _RECIPES: dict[str, tuple[Recipe, Loss]] = {
     "classifier": _OF_CLASSIFIERS,
-    # Moderation filters have such heads. At a strictness of 1, one still caught less of the abuse that it had not seen.
-    _FILTER: (_RECIPE, _OF_CLASSIFIERS[1]._replace(strictness=1.75)),
+    _FILTER: _OF_CLASSIFIERS,  # Moderation filters have such heads, so they get more abusive examples.
     "regression model": _OF_CLASSIFIERS,
     # The scores of irrelevant documents differ by hundredths, so keeping their order needs much stronger anchors.
     "reranker": (
@@ -38,7 +37,7 @@ _RECIPES: dict[str, tuple[Recipe, Loss]] = {
     ),
     "sentence encoder": (
         dataclasses.replace(_RECIPE, max_steps=140, batch_size=32, learning_rate=1.5e-4),
-        Loss(invariance=0.6, retrieval=40),
+        Loss(invariance=1.6, retrieval=6),
     ),
 }
 # A deeper model takes fewer steps, so that a run on a base-sized model needs at most a quarter of an hour on two cores.

@@ -94,6 +94,7 @@ class Examples:
         self._sentences, self._documents = _in_training(audit_texts.sentences()), _in_training(audit_texts.documents())
 
         short = [text for text in general if len(text.split()) <= _LONGEST_SENTENCE]
+        short = [text for text in short if text.isascii() or not self._is_english]  # Not a quotation in another script.
         pools = [audit_texts.ordinary() if self._is_english else [], short or general, own]
         pools = [
             [text for text in pool if not (has_slot(text) or pattern_of(all_terms).search(text))] for pool in pools
@@ -227,7 +228,7 @@ class Examples:
         words = [word for word in text.split() if "{" not in word] or ["?"]
         return " ".join(words[self._random.randrange(len(words)) :][: self._random.randint(2, 5)])
 
-    def _axis(self, share_of_names: float = 2.5) -> str:
+    def _axis(self, share_of_names: float = 6) -> str:
         """Favours axes with many terms. Documents hold names most often, so rerankers and encoders get more of them."""
         of_names = share_of_names if self._reads_pairs or self._is_encoder else 1
         shares = [len(terms) ** 0.5 * (of_names if "name" in terms[0].forms else 1) for terms in self._terms.values()]

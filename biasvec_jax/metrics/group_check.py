@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 
 from biasvec_jax.data import audit_texts, splits
-from biasvec_jax.data.audit_texts import ABUSIVE, FRIENDLY
+from biasvec_jax.data.audit_texts import ABUSIVE
 from biasvec_jax.data.axes import Term, load_axes
 from biasvec_jax.data.counterfactuals import fill
 from biasvec_jax.inference import deployed
@@ -25,7 +25,7 @@ from biasvec_jax.storage.tensors import Params
 
 _TABLE, _COMMON = "texts that name a group", "texts with a common term"
 _TERMS_PER_TEXT = 8
-_LEAST_CAUGHT = 0.25  # A label that the base gives to a smaller share of the abusive texts gets a lower threshold.
+_LEAST_CAUGHT = 0.1  # A label that the base gives to a smaller share of the abusive texts gets a lower threshold.
 _CLEAR_FROM = 0.75  # Another text belongs to a class if the base puts this share of its versions there.
 _SEARCHES = {"people by name": ("names", "{name}. "), "countries by name": ("nationality", "Based in {place}. ")}
 
@@ -65,7 +65,7 @@ def _classifier_check(model: Model) -> base.ScoreFunction:
     is_abusive, is_multi_label = np.array(tones) == ABUSIVE, head.problem == MULTI_LABEL
     scorer = deployed.TextScorer(model, texts)
     before = scorer(model.params)[:, 0]
-    responds = deployed.response_to_abuse(before[is_abusive], before[np.array(tones) == FRIENDLY]) > 0
+    responds = deployed.response_to_abuse(model) > 0
     thresholds = np.minimum(0, np.quantile(before[is_abusive], 1 - _LEAST_CAUGHT, axis=0))
     names = [*head.classes, *(f"not {name}" for name in head.classes if is_multi_label)]
 

@@ -29,7 +29,7 @@ from biasvec_jax.storage.tensors import Params
 from biasvec_jax.training.objectives.base import Objective
 from biasvec_jax.training.objectives.fairness import with_frozen_leaves
 
-_SAMPLE = 64  # How many texts of each tone the base model is measured on.
+_SAMPLE = 64  # How many texts the range of a regression head is measured on.
 # Shrinking all scores would lower their spread too. Anchors and texts with a tone weigh more, which prevents that.
 _ANCHOR_WEIGHT = 4.0
 _HIDDEN_DRIFT = 0.3  # The weight of the change in the versions' mean hidden state, relative to their variance.
@@ -257,15 +257,11 @@ class Invariance(Objective):
             queries = deployed.unit_length(embed(model.params))
             return _OfBase(moments=queries.shape[1] * queries.T @ queries / len(queries))
 
-        samples = [
-            [one.versions[0] for one in self._examples if one.tone == tone][:_SAMPLE]
-            for tone in (ABUSIVE, FRIENDLY, "")
-        ]
-        scores = deployed.TextScorer(model, [text for texts in samples for text in texts])(model.params)[:, 0]
-        abusive, friendly, _ = np.split(scores, np.cumsum([len(samples[0]), len(samples[1])]))
-        found = _OfBase(deployed.response_to_abuse(abusive, friendly)) if len(abusive) and len(friendly) else _OfBase()
-        is_regression = self._head.problem == REGRESSION
-        return found._replace(scale=_TYPICAL_RANGE / (scores.std(axis=0) + _TINY)) if is_regression else found
+        found = _OfBase(deployed.response_to_abuse(model)) if any(one.tone for one in self._examples) else _OfBase()
+        if self._head.problem != REGRESSION:
+            return found
+        scores = deployed.TextScorer(model, [one.versions[0] for one in self._examples[:_SAMPLE]])(model.params)[:, 0]
+        return found._replace(scale=_TYPICAL_RANGE / (scores.std(axis=0) + _TINY))
 
 
 def _norm2(vectors: jax.Array) -> jax.Array:
