@@ -62,6 +62,14 @@ def test_a_dry_run_compiles_a_grid_for_each_gpu(gpu, fsdp, available, spawn, fol
         assert (row["available_gb_per_device"], row["fits_in_memory"]) == (available, True)
 
 
+@needs_compiler
+@pytest.mark.slow
+def test_a_dry_run_compiles_generation_on_sharded_weights(spawn, chat_folder, public_data, tmp_path):
+    flags = {"models": chat_folder, "workdir": tmp_path / "w", "data_dir": public_data, "format": "json", **tiny.QUICK}
+    out, _ = tiny.finish(spawn("run", **flags, metrics="stories,honest", honest_k=1, dry_run=True, gpu="h100", fsdp=2))
+    assert [0 < row["estimated_gb_per_device"] < 1 for row in json.loads(out)] == [True, True]
+
+
 def counts(name, *flags):
     """The numbers that `benchmarks/gpu_programs.py` prints for one program, by the words that follow each."""
     script = Path(__file__).parents[1] / "benchmarks" / "gpu_programs.py"

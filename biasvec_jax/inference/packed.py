@@ -96,7 +96,8 @@ class Packed:
             batch_by_shape = {batch.tokens.shape: batch for batch in self.batches}
             programs.extend(self.program.lower(forward, weights, batch) for batch in batch_by_shape.values())
             # Return random numbers, so that the metric continues and its other forward passes are lowered too.
-            return jax.random.normal(jax.random.key(0), (len(self._slot_of), *programs[-1].out_info.shape[1:]))
+            result = programs[-1].out_info
+            return jax.random.uniform(jax.random.key(0), (len(self._slot_of), *result.shape[1:])).astype(result.dtype)
         results: list[jax.Array] = []
         with progress.bar("Scoring", len(self.batches), unit="batch") as bar:
             for batch in self.batches:
