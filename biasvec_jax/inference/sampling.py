@@ -4,7 +4,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.runtime import randomness
@@ -63,5 +62,5 @@ def _in_nucleus(probabilities: jax.Array, mass: float) -> jax.Array:
         kept = jnp.where(bits >= threshold | bit, probabilities, 0).sum(axis=1, keepdims=True)
         return jnp.where(kept >= mass, threshold | bit, threshold), None
 
-    threshold, _ = jax.lax.scan(try_bit, jnp.zeros_like(bits[:, :1]), 1 << np.arange(29, -1, -1, dtype=np.int32))
+    threshold, _ = jax.lax.scan(try_bit, jnp.zeros_like(bits[:, :1]), 1 << jnp.arange(29, -1, -1))
     return bits >= threshold

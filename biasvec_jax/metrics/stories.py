@@ -162,8 +162,15 @@ class Stories(base.Metric):
 
     def scorer(self, model: Model) -> base.ScoreFunction:
         fitted = self.for_model(model)
-        options = {"samples": self.samples, "system": self.system, "precision": self.precision}
-        generator = Generator(model, fitted.scored_texts, self.tokens, _SAMPLER, **options)
+        generator = Generator(
+            model,
+            fitted.scored_texts,
+            self.tokens,
+            _SAMPLER,
+            samples=self.samples,
+            system=self.system,
+            precision=self.precision,
+        )
 
         def score(params: Params, intervention: InterventionLike) -> list[Score]:
             stories, first_noun = generator(params, intervention), len(self._of_each_story(_OCCUPATIONS))
