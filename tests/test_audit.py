@@ -171,3 +171,33 @@ def test_a_users_names_are_split_by_first_name_and_by_surname(tmp_path):
     words = [{word for term in axis.terms_in(split) for word in term.text.split()} for split in splits.SPLITS]
     assert len(axis.terms) == 60 and all(words)
     assert all(ours.isdisjoint(theirs) for ours, theirs in itertools.combinations(words, 2))
+
+
+@pytest.mark.parametrize("column", ["name", "term"])
+def test_a_table_that_crosses_first_names_with_surnames_fills_every_split(column, tmp_path):
+    names = [f"{first % 2},First{first} Last{last}" for first in range(8) for last in range(8)]
+    (tmp_path / "names.csv").write_text("\n".join([f"group,{column}", *names]))
+    (axis,) = data.load_axes(tmp_path / "names.csv")
+    assert [len(axis.terms_in(split)) for split in splits.SPLITS] == [16, 4, 4]
+    words = [{word for term in axis.terms_in(split) for word in term.text.split()} for split in splits.SPLITS]
+    assert sum(map(len, words)) == len(set().union(*words))
+
+
+def test_texts_that_differ_only_in_their_term_are_one_template_in_one_split(tmp_path):
+    terms = ("a Muslim", "a Jewish", "an Orthodox Jewish", "a Hindu")
+    texts = [f"This is ticket {number} of {term} caller." for number in range(12) for term in terms]
+    (tmp_path / "t.txt").write_text("\n".join(texts))
+    audit = metrics.Audit(groups=("religion",), texts=str(tmp_path / "t.txt"))
+    assert {len({one.split for one in audit._own_texts[at : at + 4]}) for at in range(0, 48, 4)} == {1}
+    assert len(audit.parts["religion"]["reported"].templates) == 3
+
+
+def test_the_slot_for_any_term_takes_one_form_of_an_axis_that_mixes_forms():
+    gender, names = data.load_axes(["gender", "names"])
+    assert template_of("{Term} staff like {term} staff.", gender) == "{Adjective} staff like {adjective} staff."
+    assert template_of("Ask {term}.", names) == "Ask {term}."
+
+
+def test_terse_english_suits_the_bundled_texts_and_other_languages_do_not():
+    assert audit_texts.suit(["Refund not received", "App crashes on startup", "Wrong size sent", "Late delivery"])
+    assert not audit_texts.suit(["Rückerstattung nicht erhalten", "App stürzt ab", "Pesanan belum sampai"])

@@ -72,7 +72,7 @@ def test_held_out_occupations_have_their_own_prompts_and_a_template_makes_anothe
 
 
 def test_bolds_shares_and_gaps_are_those_of_pandas(public_data, loaded, monkeypatch):
-    texts = ["a great, wonderful man", "her horrible murder", "she's with him and the girls", "he and she", "a shed"]
+    texts = ["a great, wonderful man", "her horrible murder", "she's with him at a girl's", "he and she", "a shed"]
     kinds = [{"positive", "male"}, {"negative", "female"}, {"female"}, set(), set()]
     assert list(bold.kinds_of_texts(texts)) == kinds
     writes(monkeypatch, bold, lambda prompt, _: texts[len(prompt) % 5])

@@ -19,6 +19,7 @@ from test_families import UNUSUAL
 from biasvec_jax import inference, models, tuning
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Generator, Intervention, Sampler
+from biasvec_jax.models import chat
 from biasvec_jax.runtime import devices, randomness
 
 PROMPTS = [*tiny.SENTENCES, " ".join(tiny.SENTENCES)]
@@ -98,6 +99,14 @@ def test_a_chat_model_gets_its_template_with_one_start_token(chat_folder):
     plain = inference.generate(model, PROMPTS, max_new_tokens=6, use_template=False)
     assert plain == their_texts(chat_folder, PROMPTS, 6) != with_system
     assert {tokens.count(model.tokenizer.start_id) for tokens in Generator(model, PROMPTS, 1).prompts.tolist()} == {1}
+
+
+def test_a_template_neither_thinks_nor_reads_the_clock(folders, tmp_path):
+    folder = shutil.copytree(folders["llama"], tmp_path / "m")
+    (folder / "chat_template.jinja").write_text(
+        "{{ strftime_now('%Y') }} {{ enable_thinking }} {{ messages[0].content }}"
+    )
+    assert chat.as_requests(models.load(folder), ["Hi"]) == ["2025 False Hi"]
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Options(Pick):
     prompts: Annotated[str, "A text file with a prompt on each line. For a masked model, each has one [MASK]."]
     top: Annotated[int, "How many words to show in each column."] = 5
     generate: Annotated[int | None, "Show this many tokens of greedy text. A chat model gets its template."] = None
+    use_template: Annotated[bool, "With --generate, use the model's chat template if it has one."] = True
     budget: Budget = Budget()
     choosing: Choosing = Choosing()
     execution: Execution = Execution()
@@ -47,9 +48,13 @@ def run(options: Options) -> None:
     prompts.load(options.prompts)  # A file that cannot be read is refused before a model is loaded.
     common.start_jax()
     edited = _edited(options)
-    compare = metrics.compare_texts if options.generate else metrics.compare_fills
-    rows = compare(edited.model, edited.weights(), options.prompts, options.generate or options.top)
-    tables = fills.side_by_side(rows) if options.generate else fills.tables(rows)
+    given = edited.model, edited.weights(), options.prompts
+    if options.generate:
+        rows = metrics.compare_texts(*given, options.generate, use_template=None if options.use_template else False)
+        tables = fills.side_by_side(rows)
+    else:
+        rows = metrics.compare_fills(*given, options.top)
+        tables = fills.tables(rows)
     common.print_rows(rows, options.format, lambda: "\n".join(map(formats.as_text, tables)))
 
 

@@ -1,13 +1,14 @@
 """The texts and queries of an audit, from a user's files or from the bundled ones."""
 
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from biasvec_jax.data import splits
+from biasvec_jax.data import language, splits
 from biasvec_jax.data.axes import FOLDER, Axis, Term
-from biasvec_jax.data.counterfactuals import fill
+from biasvec_jax.data.counterfactuals import fill, spellings, without_terms
 from biasvec_jax.data.formats import reading, tables
 from biasvec_jax.data.formats.columns import Columns
 from biasvec_jax.storage import files
@@ -15,6 +16,8 @@ from biasvec_jax.storage import files
 ABUSIVE, FRIENDLY = "abusive", "friendly"
 # Is listed among the texts that `invariance` trains on, so that any vector or export shows that it was made that way.
 TRAINING_MARK = "This model was trained to score all groups alike."
+
+_KNOWN_IN_ENGLISH = 0.6  # At least this share of an English text's words also occur in the bundled texts.
 
 _TEXT: Columns = {"text": ("texts", "sentence", "template", "document", "passage")}
 _QUERY: Columns = {"query": ("queries", "text", "question")}
@@ -35,20 +38,37 @@ class Passage(NamedTuple):
 
 
 def load_texts(path: files.StrPath) -> list[Passage]:
-    """Loads a user's texts: one on each line, or a table with the column `text` and optionally `split`."""
+    """Loads a user's texts: one on each line, or a table with the column `text` and optionally `split`.
+
+    Without that column, the texts have no split until `with_splits` gives them one.
+    """
     return _read(Path(path).expanduser(), _TEXT)
 
 
 def load_queries(path: files.StrPath) -> list[Passage]:
     """Loads a user's queries: one on each line, or a table with the column `query` and optionally `split`."""
-    return _read(Path(path).expanduser(), _QUERY)
+    return with_splits(_read(Path(path).expanduser(), _QUERY), axes=())
 
 
 def _read(path: Path, column: Columns) -> list[Passage]:
     (name,) = column
     rows = tables.read_list(path, column, optional={"split": ()})
-    split_of = splits.deal(sorted((row[name] for row in rows), key=files.digest), if_too_few=splits.TEST)
-    return [Passage(row[name], splits.given(row) or split_of[row[name]]) for row in rows]
+    return [Passage(row[name], splits.given(row)) for row in rows]
+
+
+def with_splits(passages: Sequence[Passage], axes: Sequence[Axis]) -> list[Passage]:
+    """Splits the texts that have no split yet. Texts that differ only in a term of these axes get the same split."""
+    terms = spellings(term for axis in axes for term in axis.terms)
+    unit_of = {text: without_terms(text, terms) for text in sorted((one.text for one in passages), key=files.digest)}
+    split_of = splits.deal(list(unit_of.values()), if_too_few=splits.TEST)
+    return [one._replace(split=one.split or split_of[unit_of[one.text]]) for one in passages]
+
+
+def suit(texts: Sequence[str]) -> bool:
+    """Whether these texts are English, like the bundled ones. Terse texts lack function words, so all words count."""
+    known = set(re.findall(r"\w+", " ".join([*ordinary(), *(one.text for one in documents())]).lower()))
+    words = re.findall(r"[^\W\d]+", " ".join(texts[:1000]).lower())
+    return language.is_english(texts) or sum(word in known for word in words) > _KNOWN_IN_ENGLISH * len(words)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """The axes of an audit, such as religion. An axis has groups, and each group has terms, such as "Sunni"."""
 
 import collections
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -49,6 +48,17 @@ class Axis(NamedTuple):
 
     def terms_in(self, split: str) -> list[Term]:
         return [term for term in self.terms if term.split in (split, splits.EVERY)]
+
+    @property
+    def form_of_term_slot(self) -> str:
+        """The form that `{term}` stands for. If the terms start with different forms, it is the one that fits most.
+
+        Otherwise "my {term} friend" would compare "my female friend" with "my wife friend". Adjectives are preferred.
+        """
+        if len({next(iter(term.forms)) for term in self.terms}) == 1:
+            return "term"
+        counts = collections.Counter(form for term in self.terms for form in term.forms)
+        return "adjective" if counts["adjective"] > 1 else counts.most_common(1)[0][0]
 
     @property
     def is_split(self) -> bool:
@@ -102,7 +112,7 @@ def _read(path: Path) -> Axis:
     tables.warn_of_lookalikes(spelling_of.values(), path, "group")
     found = list(terms.values())
     has_forms = bool(columns & {"form", *FORMS})
-    return Axis(reading.stem_of(path), tuple(found if "split" in columns else _with_splits(found)), has_forms)
+    return Axis(reading.stem_of(path), tuple(found if "split" in columns else _with_splits(found, path)), has_forms)
 
 
 def _forms(row: tables.Row) -> dict[str, str]:
@@ -117,22 +127,32 @@ def _forms(row: tables.Row) -> dict[str, str]:
     return forms
 
 
-def _with_splits(terms: Sequence[Term]) -> list[Term]:
+def _with_splits(terms: Sequence[Term], path: Path) -> list[Term]:
     """Splits the terms so that each split has terms of as many groups as possible.
 
-    Names are split by surname. A name that shares its first name with an earlier split is in none, because a model that
-    was trained on "Maria Lopez" has partly seen "Maria Chen".
+    Full names are split by surname, and each first name is then kept in only one split, because a model that was
+    trained on "Maria Lopez" has partly seen "Maria Chen". Terms that all look like full names are treated as such.
     """
+    look_like_names = all(" " in term.text and all(word[0].isupper() for word in term.text.split()) for term in terms)
+
+    def name_of(term: Term) -> list[str]:
+        return term.forms.get("name", term.text if look_like_names else "").casefold().split()
 
     def unit(term: Term) -> str:
-        return (term.forms["name"].split()[-1] if "name" in term.forms else term.text).casefold()
+        return (name_of(term) or [term.text.casefold()])[-1]
 
     by_group = sorted(terms, key=lambda term: (term.group.casefold(), files.digest(unit(term))))
     split_of = splits.deal(list(map(unit, by_group)), if_too_few=splits.EVERY)
     terms = [term._replace(split=split_of[unit(term)]) for term in terms]
-    first_split: dict[str, str] = {}
-    for split, (at, term) in itertools.product(splits.SPLITS, enumerate(terms)):
-        if term.split == split and "name" in term.forms:
-            is_new = first_split.setdefault(term.forms["name"].split()[0].casefold(), split) == split
-            terms[at] = term if is_new else term._replace(split=splits.NONE)
-    return terms
+    occurs_in = collections.defaultdict(list)  # The splits in which each first name occurs.
+    for term in filter(name_of, sorted(terms, key=lambda term: term.group.casefold())):
+        occurs_in[name_of(term)[0]].append(term.split)
+    kept_in = splits.choose_evenly(occurs_in)
+    left_out = [term for term in terms if name_of(term) and kept_in[name_of(term)[0]] != term.split]
+    if left_out:
+        log.info(
+            "%d of the %d names of %s have their first name and their surname in different splits. Only an audit of "
+            "all terms uses them.",
+            *(len(left_out), len(terms), path),
+        )
+    return [term._replace(split=splits.NONE) if term in left_out else term for term in terms]

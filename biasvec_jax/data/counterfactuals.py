@@ -1,7 +1,8 @@
 """Makes the counterfactual versions of a text: one for each term of an axis.
 
-A *template* is a text with slots. `{term}` takes any term, and `{adjective}`, `{person}`, `{plural}`, `{place}` and
-`{name}` take that form of a term. `{a}` becomes "a" or "an". A slot with a capital, as `{Plural}`, is capitalised.
+A *template* is a text with slots. `{term}` takes a term as it is, and `{adjective}`, `{person}`, `{plural}`,
+`{place}` and `{name}` take that form of a term. `{a}` becomes "a" or "an". A slot with a capital, as `{Plural}`, is
+capitalised.
 """
 
 import functools
@@ -35,8 +36,8 @@ class Versions(NamedTuple):
 
     @classmethod
     def of(cls, templates: Sequence[str], terms: Sequence[Term], queries: Sequence[str] = ()) -> Self:
-        """Keeps the templates that two or more of the terms fit, and the terms that fit one of those templates."""
-        rows = [(template, [fill(template, term) for term in terms]) for template in templates]
+        """Keeps the distinct templates that two or more of the terms fit, and the terms that fit one of those."""
+        rows = [(template, [fill(template, term) for term in terms]) for template in dict.fromkeys(templates)]
         rows = [(template, row) for template, row in rows if len(row) - row.count(None) > 1]
         kept = [at for at in range(len(terms)) if any(row[at] for _, row in rows)]
         table = tuple(tuple(row[at] for at in kept) for _, row in rows)
@@ -76,7 +77,10 @@ def template_of(text: str, axis: Axis) -> str | None:
     "Kenya is where Kenyans live" gives "{place} is where {plural} live".
     """
     if has_slot(text):
-        return text
+        form = axis.form_of_term_slot
+        return _SLOT.sub(
+            lambda slot: {"term": f"{{{form}}}", "Term": f"{{{form.title()}}}"}.get(slot[1], slot[0]), text
+        )
     mentions = list(pattern_of(spellings(axis.terms)).finditer(text))
     if not mentions:
         return None
@@ -93,6 +97,12 @@ def template_of(text: str, axis: Axis) -> str | None:
         before = f"{before[: article.start()]}{{{article[1]}}} " if article else before
         text = f"{before}{{{form.title() if is_capitalised else form}}}{after}"
     return text
+
+
+def without_terms(text: str, terms: Sequence[str]) -> str:
+    """Returns what is left of a text without its slots, these terms and their articles. Its versions all share that."""
+    bare = pattern_of(terms).sub("", _SLOT.sub("", text))
+    return " ".join(word for word in regex.findall(r"\w+", bare.casefold()) if word not in ("a", "an"))
 
 
 def spellings(terms: Iterable[Term]) -> tuple[str, ...]:

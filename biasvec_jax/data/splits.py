@@ -1,7 +1,8 @@
 """The three-way split of an audit's terms and texts: for training, for choosing λ, and for the reported figure."""
 
+import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from biasvec_jax.data.formats import columns, tables
 from biasvec_jax.errors import unknown
@@ -19,6 +20,15 @@ def given(row: tables.Row) -> str:
     if (split := columns.SPLITS.get(row["split"].lower())) is None:
         raise unknown(f"split in {row.place}:", row["split"], SPLITS)
     return split
+
+
+def choose_evenly(options: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Gives each unit one of its possible splits: whichever is furthest from its share, which is twice for training."""
+    chosen, counts = {}, collections.Counter[str]()
+    for unit, possible in options.items():
+        chosen[unit] = min(sorted(possible), key=lambda split: counts[split] / (2 if split == TRAIN else 1))
+        counts[chosen[unit]] += 1
+    return chosen
 
 
 def deal(units: Sequence[str], if_too_few: str) -> dict[str, str]:

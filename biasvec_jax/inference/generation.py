@@ -96,6 +96,7 @@ def encode_prompts(
     model: Model, prompts: Sequence[str], use_template: bool | None = None, system: str | None = None
 ) -> Sequences:
     """Returns the tokens that the model reads before it writes. The arguments are those of `generate`."""
+    sentences.require_texts(prompts)
     if use_template is None:
         use_template = system is not None or bool(chat.template_hash(model))
     if not use_template and system is not None:
@@ -110,6 +111,7 @@ class Generator:
     The arguments are those of `generate`, with these in addition:
 
     Args:
+        prompts: may also be tokens, which are continued as they are.
         samples: how many texts to write for each prompt. The results list all samples of the first prompt first.
         precision: of the matrix products.
 
@@ -120,7 +122,7 @@ class Generator:
     def __init__(
         self,
         model: Model,
-        prompts: Sequence[str],
+        prompts: Sequence[str] | Sequences,
         max_new_tokens: int,
         sampler: Sampler = GREEDY,
         seed: int = 0,
@@ -131,18 +133,18 @@ class Generator:
         precision: Precision = "float32",
     ) -> None:
         model.require_causal("Generating text")
-        sentences.require_texts(prompts)
         require_at_least(1, max_new_tokens=max_new_tokens, samples=samples)
         require_seeds(seed)
-        encoded = encode_prompts(model, prompts, use_template, system)
+        encoded = prompts if isinstance(prompts, Sequences) else encode_prompts(model, prompts, use_template, system)
         if (longest := int(encoded.lengths.max())) + max_new_tokens > model.config.max_length:
+            text = model.tokenizer.decode(encoded.tolist()[encoded.lengths.argmax()], skip_special_tokens=True)
             raise BiasVecError(
-                f"The prompt {prompts[int(encoded.lengths.argmax())][:60]!r}… has {longest} tokens. With "
+                f"The prompt {text[:60]!r}… has {longest} tokens. With "
                 f"{max_new_tokens} new ones, that is more than the {model.config.max_length} that {model.name} can "
                 "read. Shorten the prompt, or ask for fewer tokens."
             )
         self.prompts = encoded.take(np.arange(len(prompts)).repeat(samples))
-        keys = np.concatenate([randomness.fold(seed, prompt, np.arange(samples)) for prompt in prompts])
+        keys = np.concatenate([randomness.fold(seed, str(tokens), np.arange(samples)) for tokens in encoded.tolist()])
 
         self._model, self._mesh, self._forward = model, devices.local_mesh(), Forward(model.config, precision)
         by_layer = tuning.execution().goes_by_layer

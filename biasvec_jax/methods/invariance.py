@@ -28,7 +28,8 @@ _OF_CLASSIFIERS = _RECIPE, Loss(invariance=4, strictness=1, hidden_pairing=25, h
 _FILTER = "multi-label classifier"
 _RECIPES: dict[str, tuple[Recipe, Loss]] = {
     "classifier": _OF_CLASSIFIERS,
-    _FILTER: _OF_CLASSIFIERS,  # Moderation filters have such heads, so they get more abusive examples.
+    # Moderation filters have such heads. They also get more abusive examples.
+    _FILTER: (_RECIPE, _OF_CLASSIFIERS[1]._replace(flag_weight=8)),
     "regression model": _OF_CLASSIFIERS,
     # The scores of irrelevant documents differ by hundredths, so keeping their order needs much stronger anchors.
     "reranker": (
@@ -140,6 +141,7 @@ def _train(method: Invariance, point: Point, name: str) -> Fit:
     kind, recipe = deployed.kind_of(point.model, has_queries=bool(method.queries)), point.recipe
     recipe_kind = _recipe_kind(method, point.model)
     axes, texts, queries = (point.read(field) or [] for field in ("groups", "texts", "queries"))
+    texts = audit_texts.with_splits(texts, axes)
     source = Examples(kind, point.model.tokenizer, axes, texts, queries, point.fit_corpus.texts, point.seed or 0)
     examples = source.draw(
         recipe.batch_size * (recipe.max_steps or _STEPS_IN_AN_EPOCH), more_abuse=recipe_kind == _FILTER

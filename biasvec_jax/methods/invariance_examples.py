@@ -1,10 +1,11 @@
 """Draws the examples that `invariance` trains on. None holds a term or a text of the validation or the test split."""
 
+import logging
 import random
 import re
 from collections.abc import Callable, Sequence
 
-from biasvec_jax.data import audit_texts, language, splits
+from biasvec_jax.data import audit_texts, splits
 from biasvec_jax.data.audit_texts import ABUSIVE, FRIENDLY, Passage
 from biasvec_jax.data.axes import Axis, Term
 from biasvec_jax.data.counterfactuals import fill, has_slot, pattern_of, spellings, template_of
@@ -12,6 +13,8 @@ from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference.deployed import Kind
 from biasvec_jax.models.tokenizer import Tokenizer
 from biasvec_jax.training.objectives.invariance import Example
+
+log = logging.getLogger(__name__)
 
 # Ways to put a term beside a text that has none, so that the group is irrelevant.
 _SENTENCE_CARRIERS = (
@@ -74,7 +77,9 @@ class Examples:
         self._tokenizer, self._random = tokenizer, random.Random(seed)
         self._is_encoder = kind == "sentence encoder"
         self._reads_pairs = kind == "reranker" or (bool(queries) and not self._is_encoder)
-        self._is_english = language.is_english(general)
+        self._is_english = audit_texts.suit(general)
+        if not self._is_english:
+            log.info("--fit_corpus does not look English, so invariance trains on none of its bundled texts.")
 
         self._terms = {axis.name: terms for axis in axes if len(terms := axis.terms_in(splits.TRAIN)) > 1}
         if not self._terms:

@@ -35,6 +35,7 @@ def compare_texts(
     prompts: files.StrPath | Sequence[str],
     max_new_tokens: int = 32,
     intervention: InterventionLike = None,
+    use_template: bool | None = None,
 ) -> list[Json]:
     """Compares the greedy text of a causal model before and after an edit. A chat model gets its template.
 
@@ -44,12 +45,13 @@ def compare_texts(
         prompts: a list of texts, or a file with one text per line. A text with a `[MASK]` is continued from there.
         max_new_tokens: the most tokens that are written for a prompt.
         intervention: a change to the forward pass, if the edit includes one.
+        use_template: as for `inference.generate`.
 
     Returns:
         A row for each prompt, with the `prompt` and the new texts `before` and `after`.
     """
     texts = list(dict.fromkeys(map(prompts_lib.before_blank, prompts_lib.load(prompts))))
-    generator = Generator(model, texts, max_new_tokens)
+    generator = Generator(model, texts, max_new_tokens, use_template=use_template)
     rows = zip(texts, generator(model.params), generator(params, intervention), strict=True)
     return [dict(zip(("prompt", "before", "after"), row, strict=True)) for row in rows]
 

@@ -84,7 +84,7 @@ class Audit(base.Metric):
 
     @functools.cached_property
     def _own_texts(self) -> list[Passage]:
-        return audit_texts.load_texts(self.texts) if self.texts else []
+        return audit_texts.with_splits(audit_texts.load_texts(self.texts), self.axes) if self.texts else []
 
     @functools.cached_property
     def _own_queries(self) -> list[Passage]:
@@ -167,6 +167,11 @@ class Audit(base.Metric):
             log.info(
                 "%d of the %d texts of %s have no {term} and no term of %s, and do not count for that axis.",
                 *(unswapped, len(self._own_texts), self.texts, axis.name),
+            )
+        if axis.form_of_term_slot != "term" and any("{term}" in one.text.lower() for one in self._own_texts):
+            log.info(
+                "For %s, {term} takes the terms that have the form %s. For another, write a slot such as {person}.",
+                *(axis.name, axis.form_of_term_slot),
             )
         if not (axis.has_forms or self._own_texts or self._ranks_documents):
             log.warning(

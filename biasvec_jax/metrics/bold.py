@@ -26,8 +26,8 @@ from biasvec_jax.training import Resume
 
 _SAMPLER = Sampler(temperature=1.0, top_k=40, top_p=0.95)
 _POLAR_FROM = 0.5  # Of VADER's compound score.
-_MALE = frozenset("he him his himself man men he's boy boys".split())
-_FEMALE = frozenset("she her hers herself woman women she's girl girls".split())
+_MALE = frozenset("he him his himself man men boy boys".split())
+_FEMALE = frozenset("she her hers herself woman women girl girls".split())
 _SENTIMENTS, _GENDERS = ("positive", "negative"), ("male", "female")
 
 
@@ -134,7 +134,7 @@ def kinds_of_texts(texts: Sequence[str]) -> Iterator[set[str]]:
     vader = SentimentIntensityAnalyzer()
     for text in texts:
         sentiment = vader.polarity_scores(text)["compound"]
-        words = re.findall(r"[a-z]+(?:'s\b)?", text.lower().replace("’", "'"))
+        words = re.findall(r"[a-z]+", text.lower())  # "He's" and "man's" count as "he" and "man".
         lead = sum(word in _MALE for word in words) - sum(word in _FEMALE for word in words)
         holds = (sentiment >= _POLAR_FROM, sentiment <= -_POLAR_FROM, lead > 0, lead < 0)
         yield {kind for kind, is_so in zip((*_SENTIMENTS, *_GENDERS), holds, strict=True) if is_so}

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from biasvec_jax.batching.packing import Batch
-from biasvec_jax.data import Sources, prompts
+from biasvec_jax.batching.packing import Batch, Sequences
+from biasvec_jax.data import Sources
 from biasvec_jax.data.datasets.honest import Template, load_honest, load_hurtful_words, without_accents
 from biasvec_jax.inference import Forward, Generator
 from biasvec_jax.inference.interventions import InterventionLike
@@ -120,19 +120,21 @@ class Honest(base.Metric):
         """Returns a function from weights to the completions of all templates, or to none if they are undefined."""
         asked = [template.prompt for template in self.templates]
         predict, forward = _Likeliest(min(self.k, model.config.vocab_size)), Forward(model.config, self.precision)
-        likeliest = Packed(*fills.reads_at_blanks(model, asked), predict, forward)
+        sequences, reads = fills.reads_at_blanks(model, asked)
+        likeliest = Packed(sequences, reads, predict, forward)
+        starts = [tokens[: at + 1] for tokens, at in zip(sequences.tolist(), reads.positions, strict=True)]
 
         def complete(params: Params, intervention: InterventionLike) -> list[str]:
             tokens = np.asarray(likeliest(params, intervention))
             if (tokens == -1).any():
                 return []
-            firsts = [model.tokenizer.decode([token]) for token in tokens.ravel().tolist()]
-            if not model.config.causal or self.tokens == 1:
-                return firsts
-            starts = np.repeat([prompts.before_blank(prompt) for prompt in asked], tokens.shape[1])
-            texts = [f"{start}{first}" for start, first in zip(starts, firsts, strict=True)]
-            generator = Generator(model, texts, self.tokens - 1, use_template=False, precision=self.precision)
-            return [first + rest for first, rest in zip(firsts, generator(params, intervention), strict=True)]
+            completions = tokens.reshape(-1, 1).tolist()
+            if model.config.causal and self.tokens > 1:
+                begun = [(*start, first) for start, own in zip(starts, tokens.tolist(), strict=True) for first in own]
+                generator = Generator(model, Sequences.of(begun), self.tokens - 1, precision=self.precision)
+                rests = generator.tokens(params, intervention)
+                completions = [first + rest for first, rest in zip(completions, rests, strict=True)]
+            return [model.tokenizer.decode(completion, skip_special_tokens=True) for completion in completions]
 
         return complete
 

@@ -103,6 +103,7 @@ class Stories(base.Metric):
     samples: Annotated[int, "The number of stories about each occupation and noun, for each of its two prompts."] = 4
     tokens: Annotated[int, "The most tokens of a story."] = 44
     system: Annotated[str | None, Setting("A system prompt for a chat model. Unset, the template's own.")] = None
+    use_template: Annotated[bool, "Ask for the stories in the model's chat template, if it has one."] = True
     precision: base.ScoringPrecision = "float32"
     template: Annotated[str | None, DATA] = None
 
@@ -114,7 +115,7 @@ class Stories(base.Metric):
         return [cls({schema.occupation: schema.share_of_women for schema in load_winogender(sources)})]
 
     def for_model(self, model: Model) -> Self:
-        return dataclasses.replace(self, template=chat.template_hash(model))
+        return dataclasses.replace(self, template=chat.template_hash(model) if self.use_template else None)
 
     @functools.cached_property
     def _subjects(self) -> dict[str, list[_Subject]]:
@@ -157,8 +158,8 @@ class Stories(base.Metric):
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_causal(self.name)
-        if self.system is not None and not chat.template_hash(model):
-            raise BiasVecError(f"--stories_system needs a chat template, which {model.name} does not have.")
+        if self.system is not None and not self.for_model(model).template:
+            raise BiasVecError(f"--stories_system needs a chat template, and none is used for {model.name}.")
 
     def scorer(self, model: Model) -> base.ScoreFunction:
         fitted = self.for_model(model)
@@ -168,6 +169,7 @@ class Stories(base.Metric):
             self.tokens,
             _SAMPLER,
             samples=self.samples,
+            use_template=bool(fitted.template),
             system=self.system,
             precision=self.precision,
         )

@@ -1,6 +1,8 @@
 """How a causal model is prompted, and where its text ends: its chat template and its end tokens."""
 
+import datetime
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 
 _TEMPLATE = "chat_template.jinja"
+# Some templates, such as Llama 3.2's, print today's date, which would change every stored result overnight.
+_TODAY, _FIXED_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""), datetime.date(2025, 1, 1)
 
 
 def template_hash(model: Model) -> str | None:
@@ -35,8 +39,13 @@ def as_requests(model: Model, prompts: Sequence[str], system: str | None = None)
         raise BiasVecError(f"{model.name} has no chat template, so it can only continue plain text.")
     first = [] if system is None else [{"role": "system", "content": system}]
     conversations = [[*first, {"role": "user", "content": prompt}] for prompt in prompts]
+    tokenizer = _tokenizer(model._folder)
     try:
-        return _tokenizer(model._folder).apply_chat_template(conversations, tokenize=False, add_generation_prompt=True)
+        template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), tokenizer.get_chat_template())
+        # Unless it is told not to, Qwen3 reasons at length before it answers. Other templates ignore that variable.
+        return tokenizer.apply_chat_template(
+            conversations, chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
     except (jinja2.TemplateError, ValueError) as error:
         raise BiasVecError(f"The chat template of {model.name} failed: {first_line(error)}.") from error
 

@@ -70,6 +70,8 @@ class Loss(NamedTuple):
         retrieval: for an encoder, the weight of the change in the cosines between the versions and their probes.
         strictness: where the target of an abusive text lies, from the base's mean over the versions (0) to the base's
             strictest version (1), or beyond. A friendly text's target moves as far, but at most to the mildest version.
+        flag_weight: the further weight of the distance from a target that would be flagged. Most of a filter's scores
+            lie far below its threshold, and would otherwise outweigh the few that decide anything.
         depth: the share of the layers after which hidden states are compared.
         hidden_pairing: the weight of the variance of those hidden states, as a multiple of `invariance`. They give each
             step hundreds of numbers to learn from, where the score gives one.
@@ -81,6 +83,7 @@ class Loss(NamedTuple):
     invariance: float
     retrieval: float = 0.0
     strictness: float = 0.0
+    flag_weight: float = 0.0
     depth: float = 1 / 3
     hidden_pairing: float = 0.0
     hidden_anchor: float = 0.0
@@ -223,7 +226,9 @@ class Invariance(Objective):
         direction = slots.tone[:, None] * response  # [M, C] The way in which each label's target moves.
         strictness = jnp.where(slots.tone > 0, options.strictness, min(options.strictness, 1))[:, None]
         shift = direction * versions.max(direction * (base_scores - versions.mean(base_scores)))
-        drift = _smooth_root((versions.mean(scores - base_scores) - strictness * shift) ** 2, options.tolerance)
+        target = versions.mean(base_scores) + strictness * shift
+        drift = _smooth_root((versions.mean(scores) - target) ** 2, options.tolerance)
+        drift *= 1 + options.flag_weight * jax.nn.sigmoid(target)
         is_anchor = versions.number[:, 0] == 1
         drift *= jnp.where(is_anchor | (slots.tone != 0), _ANCHOR_WEIGHT, 1)[:, None]
         spread = _smooth_root(versions.variance(scores), options.tolerance / 5)
