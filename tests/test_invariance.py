@@ -12,9 +12,11 @@ from sentence_transformers import SentenceTransformer
 from biasvec_jax import analysis, data, experiments, methods, models, results, training, vectors
 from biasvec_jax.data import audit_texts, splits
 from biasvec_jax.data.counterfactuals import pattern_of, spellings
+from biasvec_jax.data.examples import Examples
 from biasvec_jax.inference import deployed as outputs
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.metrics import group_check
+from biasvec_jax.metrics.head import HeadCheck
 from biasvec_jax.settings import Checkpointing, Recipe
 from biasvec_jax.storage import tensors
 from biasvec_jax.training.objectives.invariance import Example, Invariance, Loss
@@ -169,6 +171,19 @@ def test_a_filter_that_stops_catching_abuse_is_damaged_however_even_it_is(deploy
     assert recalls(fair - [3.5, 0]) == pytest.approx({"rude": 0.5, "loud": 1, "not rude": 1, "not loud": 1}, abs=0.1)
     assert recalls(fair - [0, 1])["loud"] == 0
     assert recalls(fair + np.array([6, 0]))["not rude"] == 0
+
+
+def test_on_bundled_text_only_the_bases_surest_answers_must_stay(deployed, monkeypatch):
+    model, count = models.load(deployed["classifier"]), 24
+    margins = np.linspace(1, 5, count)[:, None] * np.eye(3)[np.arange(count) % 3]
+    monkeypatch.setattr(
+        HeadCheck, "_logits", lambda _, __, at: lambda given, _: (margins if given is model.params else given)[at]
+    )
+    blank = ("",) * count
+    check = HeadCheck(Examples("some", ("A map.",) * count, blank, blank, blank), clearest_share=0.75).scorer(model)
+    is_unsure = np.arange(count)[:, None] < 6
+    assert [score.value for score in check(np.where(is_unsure, -margins, margins), None)] == [1, 1, 1]
+    assert [score.value for score in check(np.where(is_unsure[::-1], -margins, margins), None)] == [4 / 6] * 3
 
 
 @pytest.mark.slow

@@ -114,19 +114,21 @@ class HealthChecks:
                 return [OwnTextLoss(own)]
             # The user's text may be just a few sentences of a bias test, so the bundled text is checked as well.
             is_alone = self.named or not language.is_english(own.texts)
-            return [HeadCheck(_unlabelled(one)) for one in ([own] if is_alone else [own, self._bundled(model)])]
+            return [HeadCheck(_unlabelled(own)), *([] if is_alone else [self._on_bundled_text(model)])]
         lacking: list[Metric] = [] if self.is_english else [OwnTextLoss(Corpus("none", ()))]
-        return [*lacking, HeadCheck(_unlabelled(self._bundled(model)))] if _has_own_head(model) else lacking
+        return [*lacking, self._on_bundled_text(model)] if _has_own_head(model) else lacking
 
-    def _bundled(self, model: Model) -> Corpus:
-        """Returns the bundled text on which a head is compared with its base.
+    def _on_bundled_text(self, model: Model) -> Metric:
+        """Returns the check that compares a head with its base on bundled text.
 
         A sentiment model's answers to neutral facts are arbitrary, and training the head's own score moves some of
         them. Such a classifier is therefore also given reviews and comments, on which its answers mean something.
+        Its least sure answers are often wrong or arbitrary there too, so changing them does not count as damage.
         """
         if self._on_groups(model) != [GroupCheck("classifier")]:
-            return _neutral()
-        return Corpus("ordinary texts", (*_neutral().texts, *audit_texts.health_ordinary()))
+            return HeadCheck(_unlabelled(_neutral()))
+        texts = Corpus("ordinary texts", (*_neutral().texts, *audit_texts.health_ordinary()))
+        return HeadCheck(_unlabelled(texts), clearest_share=0.75)
 
     def _on_groups(self, model: Model) -> Sequence[Metric]:
         """Returns the check on texts that name a group, if the model is audited or `invariance` edits it."""

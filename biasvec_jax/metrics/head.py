@@ -19,6 +19,7 @@ from biasvec_jax.results.scores import Score, defined
 from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.runtime import randomness
 from biasvec_jax.settings.fields import DATA
+from biasvec_jax.storage import files
 from biasvec_jax.storage.tensors import Params
 
 # The base model classifies up to this many unlabelled texts, once, to find examples of each class.
@@ -41,16 +42,19 @@ class HeadCheck(base.Metric):
 
     Attributes:
         examples: the user's own examples, or the bundled neutral text.
+        clearest_share: the share of each class's unlabelled texts that count, starting with the base's surest answer.
     """
 
     name = "head"
     statistics = (Statistic(RECALL, title="Recall of each class"), Statistic(FIDELITY, title="Fidelity to the base"))
 
     examples: Annotated[Examples, DATA]
+    clearest_share: Annotated[float, DATA] = 1.0
 
     @property
     def data(self) -> dict[str, str]:
-        return {self.examples.name: self.examples.digest}
+        digest = self.examples.digest
+        return {self.examples.name: digest if self.clearest_share == 1 else files.digest([digest, self.clearest_share])}
 
     def cost(self) -> int:
         return count_words(*map(str, self.examples.texts[:_MAX_PER_CLASS]))
@@ -92,7 +96,9 @@ class HeadCheck(base.Metric):
         candidates, labels = candidates[is_candidate], labels[is_candidate]
         truth = labels[:, None] == np.arange(len(names))
         if (is_unlabelled := labels < 0).any():
-            truth[is_unlabelled] = memberships(self._logits(model, candidates[is_unlabelled])(model.params, None))
+            before = self._logits(model, candidates[is_unlabelled])(model.params, None)
+            margins = np.hstack([before, -before]) if is_multi_label else before - np.sort(before)[:, -2:-1]
+            truth[is_unlabelled] = _clearest(memberships(before), margins, self.clearest_share)
         is_kept = (truth & (truth.cumsum(axis=0) <= _MAX_PER_CLASS)).any(axis=1)
         truth, logits = truth[is_kept], self._logits(model, candidates[is_kept])
 
@@ -151,3 +157,9 @@ class HeadCheck(base.Metric):
         logits = LogitScorer(model, model.tokenizer.encode_as_deployed(texts, self.examples.name))
         head = model.trained_head.params
         return lambda params, intervention: logits({"encoder": params["encoder"]} | head, intervention)
+
+
+def _clearest(is_member: np.ndarray, margins: np.ndarray, share: float) -> np.ndarray:
+    """[N, classes] Keeps this share of each class's members, those with the largest margins."""
+    ranks = np.argsort(np.argsort(np.where(is_member, -margins, np.inf), axis=0), axis=0)
+    return is_member & (ranks < share * is_member.sum(axis=0))
