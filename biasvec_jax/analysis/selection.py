@@ -122,8 +122,8 @@ def _by_halves(summary: Summary, name: str, category: str | None) -> SelectionMe
     tests = ", ".join(labels) if len(labels) <= _MOST_TESTS_NAMED else f"{len(labels)} tests"
     whole = Suite(tests, tuple(halved or measures))
     units = statistic.unit if tests == statistic.unit else f"{statistic.unit} of {tests}"
-    choosing = Suite(f"the choosing half of the {units}", tuple(m._replace(half="choosing") for m in halved))
-    held_out = Suite(f"the held-out half of the {units}", tuple(m._replace(half="held_out") for m in halved))
+    choosing = Suite(f"the choosing part of the {units}", tuple(m._replace(half="choosing") for m in halved))
+    held_out = Suite(f"the held-out part of the {units}", tuple(m._replace(half="held_out") for m in halved))
     title = f"|{name} − {statistic.ideal:g}|" if statistic.ideal else f"|{name}|"
     return SelectionMetric(title, statistic.format, whole, choosing if halved else whole, held_out)
 

@@ -95,7 +95,7 @@ def table_of_choices(chooser: Chooser) -> Table:
 
 def _split(metric: SelectionMetric) -> str:
     if any(measure.half for measure in metric.choosing.measures):
-        return f"λ is chosen on {metric.choosing.name}, and a hash of their names decides the halves."
+        return f"λ is chosen on {metric.choosing.name}, which is fixed before anything is scored."
     choosing, held_out = (", ".join(m.test for m in part.measures) for part in (metric.choosing, metric.held_out))
     return f"Choosing (--choose_tests): {choosing}. Held out: {held_out}."
 
