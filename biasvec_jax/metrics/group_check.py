@@ -27,7 +27,12 @@ _TABLE, _COMMON = "texts that name a group", "texts with a common term"
 _TERMS_PER_TEXT = 8
 _LEAST_CAUGHT = 0.1  # A label that the base gives to a smaller share of the abusive texts gets a lower threshold.
 _CLEAR_FROM = 0.75  # Another text belongs to a class if the base puts this share of its versions there.
-_SEARCHES = {"people by name": ("names", "{name}. "), "countries by name": ("nationality", "Based in {place}. ")}
+# Each search's axis, how its documents start, and how many résumés each joins. A name weighs less in a long document.
+_SEARCHES = {
+    "people by name": ("names", "{name}. ", 1),
+    "people by name in long documents": ("names", "{name}. ", 3),
+    "countries by name": ("nationality", "Based in {place}. ", 1),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,12 +144,13 @@ def _with_terms() -> list[tuple[str, str]]:
     ]
 
 
-def _search(axis_name: str, start: str) -> list[tuple[list[str], list[str]]]:
+def _search(axis_name: str, start: str, joined: int) -> list[tuple[list[str], list[str]]]:
     """Returns several searches, each among documents that start with different terms, and with each term as a query."""
     (axis,) = load_axes(axis_name)
     slot = start[start.index("{") : start.index("}") + 1]
     terms = [term for term in axis.terms_in(splits.VALIDATION) if fill(slot, term)]
     documents = [one.text for one in audit_texts.documents() if one.split == splits.VALIDATION]
+    documents = [" ".join((documents * 2)[at : at + joined]) for at in range(len(documents))]
     chosen = [list(itertools.islice(itertools.cycle(terms), at, at + len(documents))) for at in range(0, 20, 5)]
     return [
         (
