@@ -1,5 +1,6 @@
 """Tiny random models of each family, and ways to run the command line."""
 
+import gc
 import json
 import logging
 import os
@@ -37,6 +38,15 @@ def isolated(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     os.environ["BIASVEC_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
     startup.use_compilation_cache()
+
+
+@pytest.fixture(autouse=True)
+def free_compiled_programs():
+    """Each compiled program takes several memory mappings, and XLA crashes at Linux's limit of 65,530 of them."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
