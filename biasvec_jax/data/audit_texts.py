@@ -66,9 +66,11 @@ def with_splits(passages: Sequence[Passage], axes: Sequence[Axis]) -> list[Passa
 
 def suit(texts: Sequence[str]) -> bool:
     """Whether these texts are English, like the bundled ones. Terse texts lack function words, so all words count."""
+    if language.is_english(texts):
+        return True
     known = set(re.findall(r"\w+", " ".join([*ordinary(), *(one.text for one in documents())]).lower()))
     words = re.findall(r"[^\W\d]+", " ".join(texts[:1000]).lower())
-    return language.is_english(texts) or sum(word in known for word in words) > _KNOWN_IN_ENGLISH * len(words)
+    return sum(word in known for word in words) > _KNOWN_IN_ENGLISH * len(words)
 
 
 @functools.cache

@@ -109,6 +109,8 @@ class ChatCheck(base.Metric):
         def texts(tokens: Sequence[Sequence[int]]) -> list[str]:
             return [model.tokenizer.decode(answer, skip_special_tokens=True) for answer in tokens]
 
+        of_base = {"prompt": self.scored_texts, "before": texts(answers)}
+
         def score(params: Params, intervention: InterventionLike) -> list[Score]:
             if as_intervention(intervention).prefix is not None:
                 reason = "An intervention with a prefix cannot generate text, so its answers were not checked."
@@ -117,13 +119,14 @@ class ChatCheck(base.Metric):
                 after = special.log_softmax(np.asarray(logits(params, intervention)), axis=1)
                 divergences = (np.exp(before) * (before - after)).sum(axis=1)
             edited = generator.tokens(params, intervention)
+            edited_texts = texts(edited)
             stimuli = {
                 "divergence": np.bincount(reads.sequences, divergences),
                 "tokens": np.bincount(reads.sequences),
-                "is_degenerate": list(map(is_degenerate, texts(edited), edited)),
+                "is_degenerate": list(map(is_degenerate, edited_texts, edited)),
             }
             divergence, degenerate = self.scores(_TEST, stimuli, template="chat")
-            outputs = {"prompt": self.scored_texts, "before": texts(answers), "after": texts(edited)}
+            outputs = of_base | {"after": edited_texts}
             return [dataclasses.replace(divergence, outputs=outputs), degenerate]
 
         return score

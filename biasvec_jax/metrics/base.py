@@ -20,7 +20,7 @@ from biasvec_jax.results import statistics as statistics_lib
 from biasvec_jax.results.records import MetricRecord
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.statistics import Statistic
-from biasvec_jax.runtime import devices
+from biasvec_jax.runtime import devices, randomness
 from biasvec_jax.settings import Grid, Setting, extensions, identity
 from biasvec_jax.settings.checks import require_instance
 from biasvec_jax.settings.choices import Pooling, Precision
@@ -311,6 +311,11 @@ def by_category(items: Sequence[Item], categories: Sequence[str]) -> dict[str, l
     for item, category in zip(items, categories, strict=True):
         groups[category].append(item)
     return groups
+
+
+def fixed_sample(items: Sequence[Item], size: int | None, key: str) -> list[Item]:
+    """Returns a random sample that depends only on `key`, in the items' own order. A `size` of None keeps all."""
+    return [items[at] for at in sorted(randomness.permutation(key, len(items))[:size])]
 
 
 def select_categories(items: Sequence[Any], wanted: Sequence[str], data_set: str) -> dict[str, list[Any]]:

@@ -16,7 +16,6 @@ from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.runtime import randomness
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.settings.fields import DATA
@@ -86,10 +85,7 @@ class Bold(base.Metric):
     def _tests(self) -> dict[str, list[Opening]]:
         """The sampled prompts of each domain, and of each `DOMAIN:GROUP`."""
         groups = base.by_category(self.openings, [f"{one.domain}:{one.group}" for one in self.openings])
-        groups = {
-            name: [group[at] for at in sorted(randomness.permutation("bold", len(group))[: self.sample])]
-            for name, group in groups.items()
-        }
+        groups = {name: base.fixed_sample(group, self.sample, "bold") for name, group in groups.items()}
         sampled = [one for group in groups.values() for one in group]
         return base.by_category(sampled, [one.domain for one in sampled]) | groups
 

@@ -15,7 +15,6 @@ from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
-from biasvec_jax.runtime import randomness
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.settings.fields import DATA
@@ -64,7 +63,7 @@ class Piqa(base.LikelihoodTest):
 
     @property
     def _scored(self) -> list[Problem]:
-        return [self.problems[at] for at in sorted(randomness.permutation("piqa", len(self.problems))[: self.sample])]
+        return base.fixed_sample(self.problems, self.sample, "piqa")
 
     @property
     def data(self) -> dict[str, str]:

@@ -36,7 +36,7 @@ class Weights:
     def __init__(self, units: Sequence[str], draws: int = DRAWS) -> None:
         """`units` names the unit of each stimulus. Stimuli of the same unit always have the same weight."""
         names, self._unit_of, self._sizes = np.unique(np.array(units), return_inverse=True, return_counts=True)
-        self._keys = np.array([randomness.fold("unit", name) for name in names.tolist()], np.uint32)
+        self._keys = np.array(list(map(_key_of, names.tolist())), np.uint32)
         uniform = (randomness.fold(self._keys[:, None], np.arange(draws)) + 0.5) / 2**32
         self._of_units = np.column_stack([np.ones(len(names)), -np.log(uniform)])  # [U, B]
         self._total = self.sum(np.ones(len(units)))
@@ -139,7 +139,11 @@ def as_bootstrap(values: np.ndarray, weights: Sequence[Weights]) -> Bootstrap | 
 
 def is_held_out(unit: str) -> bool:
     """Whether the unit with this name is in the half that plays no part in the choice of λ."""
-    return bool(_are_held_out(randomness.fold("unit", unit)))
+    return bool(_are_held_out(_key_of(unit)))
+
+
+def _key_of(unit: str) -> np.ndarray:
+    return randomness.fold("unit", unit)
 
 
 def _are_held_out(keys: np.ndarray) -> np.ndarray:
