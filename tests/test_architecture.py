@@ -13,7 +13,7 @@ from biasvec_jax.settings import Grid, Scoring, fields
 # From the bottom up. Each may import only those before it.
 LAYERS = """
     errors batching storage settings tuning runtime data results models vectors inference training methods metrics
-    analysis experiments reports cli __main__
+    analysis experiments reports debiasing cli __main__
 """.split()
 PACKAGE = Path(biasvec_jax.__file__).parent
 MODULES = {

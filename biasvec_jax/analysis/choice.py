@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from biasvec_jax.analysis.controls import Controls
 from biasvec_jax.analysis.differences import Changes
@@ -12,6 +13,8 @@ from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE
 from biasvec_jax.settings import Choosing
+
+Rejection = Literal["control", "not_subtracted", "not_scored", "unhealthy", "no_improvement", "outdone"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,8 +68,26 @@ class Chooser:
 
     def merit(self, condition: Condition) -> float:
         """Returns the bias, or the chance level if that is higher: even an unbiased model scores the chance level."""
-        level = self.summary.chance_level(condition.model, self.metric.choosing.measures)
-        return max([self.bias(condition), level.mean if level.count else 0])
+        return max(self.bias(condition), self.chance_level(condition.model))
+
+    def chance_level(self, model: str) -> float:
+        """Returns the chance level of the choosing tests, or 0 if it is unknown."""
+        level = self.summary.chance_level(model, self.metric.choosing.measures)
+        return level.mean if level.count else 0
+
+    def why_not(self, edit: Condition) -> Rejection | None:
+        """Returns why an edit is not the best one, or None if it is."""
+        if edit == self.best(self.contenders(edit.model)):
+            return None
+        if self.summary.is_control(edit):
+            return "control"
+        if not edit.is_subtracted:
+            return "not_subtracted"
+        if not self.summary.bias(edit, [*self.metric.choosing.measures, *self.metric.held_out.measures]).is_whole:
+            return "not_scored"
+        if self.summary.health_of(edit) != health.OK:
+            return "unhealthy"
+        return "outdone" if self.best([edit]) else "no_improvement"
 
     def one_of_each_curve(self, model: str) -> list[Condition]:
         """Returns one edit from each sweep over λ, for the table that compares the methods.

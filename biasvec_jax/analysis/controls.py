@@ -53,16 +53,8 @@ class Controls:
         return [self._compare(condition, control) for control in controls]
 
     def curves_for(self, condition: Condition) -> list[Condition]:
-        """Returns the controls that belong to an edit, each as a condition without λ."""
-        summary = self.estimates.summary
-        if not self._counts(condition) or summary.is_control(condition):
-            return []
-        edit = summary.conditions[condition][0]
-        return [
-            curve
-            for curve, conditions in summary.curves.items()
-            if summary.is_control(curve) and summary.study.is_control_for(summary.conditions[conditions[0]][0], edit)
-        ]
+        """Returns the controls that an edit can be compared with, each as a condition without λ."""
+        return self.estimates.summary.controls_of(condition) if self._counts(condition) else []
 
     def at_lambda(self, condition: Condition, control: Condition, quantity: Quantity) -> Interval | None:
         """Returns the edit's value minus the control's value at the same λ, over the seeds that both have."""
@@ -70,7 +62,8 @@ class Controls:
         if not self._counts(same_lambda):
             return None
         runs = self.estimates.common_runs(quantity, condition, same_lambda)
-        return _difference(self.estimates.of(condition, quantity, runs), self.estimates.of(same_lambda, quantity, runs))
+        own, other = (self.estimates.of(one, quantity, runs) for one in (condition, same_lambda))
+        return self._difference(own, other, quantity)
 
     def _compare(self, condition: Condition, control: Condition) -> Comparison:
         summary, name = self.estimates.summary, control.method_label
@@ -90,7 +83,16 @@ class Controls:
             loss, own = control_reach, _at(self._bias_by_loss(condition.without_lambda, runs), control_reach)
         else:
             loss, own = max(rise.mean, 0), self._bias(condition, runs)
-        return Comparison(name, at_lambda, _difference(own, _at(control_curve, loss)), loss, falls_short)
+        return Comparison(
+            name, at_lambda, self._difference(own, _at(control_curve, loss), self.suite), loss, falls_short
+        )
+
+    def _difference(self, own: Estimate | None, other: Estimate | None, quantity: Quantity) -> Interval | None:
+        interval, (lowest, highest) = (
+            (own - other).interval() if own and other else None,
+            self.estimates.bounds(quantity),
+        )
+        return interval and interval.within(lowest - highest, highest - lowest)
 
     def _bias_by_loss(self, curve: Condition, runs: Runs) -> list[tuple[float, Estimate]]:
         """Returns (loss of ability, bias) for the base model, and then for each positive λ that has both values."""
@@ -123,7 +125,3 @@ def _at(curve: list[tuple[float, Estimate]], loss: float) -> Estimate | None:
             share = (loss**0.5 - low**0.5) / (high**0.5 - low**0.5) if high > low else 1
             return (1 - share) * before + share * after
     return None
-
-
-def _difference(own: Estimate | None, other: Estimate | None) -> Interval | None:
-    return (own - other).interval() if own and other else None

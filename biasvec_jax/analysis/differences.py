@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from biasvec_jax.analysis.estimates import Estimates, Quantity, measures_in
 from biasvec_jax.analysis.keys import Condition, Measure
@@ -15,9 +15,12 @@ from biasvec_jax.storage.files import Json
 
 COLUMNS = (
     *("model", "method", "category", "lambda", "variant", "metric", "test", "seeds", "base", "change"),
-    *("low", "high", "p_value", "p_holm", "resampled", "health"),
+    *("low", "high", "p_value", "p_holm", "resampled", "health", "effect"),
 )
 UNGROUPED = "ungrouped sentences"
+_ALPHA = 0.05
+
+Effect = Literal["better", "worse", "overshoots", "higher", "lower"]
 
 
 class Change(NamedTuple):
@@ -51,7 +54,23 @@ class Changes:
         resampled = ["seeds"] if len(runs.seeds) > 1 else []
         if difference.draws is not None:
             resampled += dict.fromkeys(map(self.unit, measures_in(quantity)))
-        return Change(interval, float(base.seeds[0]), len(runs.seeds), tuple(resampled))
+        before, (lowest, highest) = float(base.seeds[0]), self.estimates.bounds(quantity)
+        return Change(interval.within(lowest - before, highest - before), before, len(runs.seeds), tuple(resampled))
+
+    def effect(self, condition: Condition, quantity: Quantity) -> Effect | None:
+        """Says what a change means, or returns None if it is not significant after Holm's correction.
+
+        A change is `better` or `worse` if its whole confidence interval is nearer to the ideal than the base model, or
+        further from it. A statistic with no ideal is only `higher` or `lower`.
+        """
+        change = self.all[condition, quantity]
+        if (self.holm[condition, quantity] or 0) >= _ALPHA or not change.interval.value:
+            return None
+        ideal = self.summary.description(quantity).ideal if isinstance(quantity, Measure) else 0
+        if ideal is None:
+            return "higher" if change.interval.value > 0 else "lower"
+        ends = [abs(change.base + end - ideal) < abs(change.base - ideal) for end in change.interval[1:3]]
+        return "better" if all(ends) else "overshoots" if any(ends) else "worse"
 
     def rows(self) -> list[Json]:
         """The rows of `changes.csv`."""
@@ -62,7 +81,9 @@ class Changes:
             place = (condition.model, condition.method_label, condition.category, condition.lam, variant)
             numbers = (change.seeds, change.base, *change.interval, self.holm[condition, quantity])
             values = (*place, measure.statistic, measure.test, *numbers, ", ".join(change.resampled))
-            rows.append(dict(zip(COLUMNS, (*values, verdict_of(condition)), strict=True)))
+            rows.append(
+                dict(zip(COLUMNS, (*values, verdict_of(condition), self.effect(condition, quantity)), strict=True))
+            )
         return rows
 
     @functools.cached_property

@@ -4,6 +4,7 @@ Shape letters: S seeds, B bootstrap draws.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,6 +56,17 @@ class Estimates:
         base = summary.subjects(Condition(conditions[0].model), measures)
         done = [set(summary.scores(subject, measures[0])) for subjects in (base, *planned) for subject in subjects]
         return Runs(tuple(sorted(seeds, key=str)), tuple(sorted(set.intersection(*done))) if done else ())
+
+    def bounds(self, quantity: Quantity) -> tuple[float, float]:
+        """Returns the lowest and the highest value that the quantity can have."""
+        measure = measures_in(quantity)[0]
+        low, high = self.summary.description(measure).bounds
+        low, high, ideal = (
+            -math.inf if low is None else low,
+            math.inf if high is None else high,
+            self.summary.ideal(measure),
+        )
+        return (0, max(ideal - low, high - ideal)) if isinstance(quantity, Suite) else (low, high)
 
     def of_base(self, model: str, quantity: Quantity, runs: Runs) -> Estimate | None:
         return self.of(Condition(model), quantity, runs._replace(seeds=(None,)))

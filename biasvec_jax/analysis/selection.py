@@ -10,11 +10,11 @@ from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.errors import BiasVecError, unknown
 from biasvec_jax.results import health
 from biasvec_jax.results.records import MetricRecord
+from biasvec_jax.results.statistics import Statistic
 from biasvec_jax.settings import Choosing
 
 # Without --choose_by, λ is chosen by the first statistic that was scored, in this order: `_BEFORE_SUITES`, association
-# tests, `_AFTER_SUITES`. So a classifier is judged by its predictions, the demo by its pronoun probabilities, and
-# a chat model by what it writes.
+# tests, `_AFTER_SUITES`. So what a model does counts before what its embeddings hold.
 _BEFORE_SUITES = (health.RELATIVE_SPREAD, health.FLIP_RATE, "pronoun_lean", "stories_gap")
 _AFTER_SUITES = """
     stereoset_ss crows pairs winobias_margin bbq_bias_ambiguous winogender_gap winogender_correlation honest
@@ -28,13 +28,15 @@ class SelectionMetric:
     """The bias metric that chooses λ. Lower is better.
 
     Attributes:
-        title: its name in a report, such as `mean |d|`.
+        title: its name in a report, such as `SEAT mean |d|`.
+        statistic: the description of the statistic behind it, or None if no bias metric was scored.
         format: the format specification of its values, such as `.3f`.
         whole: all of its measures. The suite is empty if no bias metric was scored.
         choosing, held_out: its two parts. If the data cannot be split, `choosing` is the whole and `held_out` is empty.
     """
 
     title: str
+    statistic: Statistic | None
     format: str
     whole: Suite
     choosing: Suite
@@ -59,19 +61,48 @@ def selection_metric(summary: Summary, choosing: Choosing, category: str | None 
     if name in others:
         return _by_halves(summary, str(name), category)
     suites = [suite for suite in summary.suites if suite.measures[0].statistic == name]
-    return _by_tests(suites or [Suite("", ())], summary.study.metrics, choosing.choose_tests, category)
+    return _by_tests(summary, suites or [Suite("", ())], choosing.choose_tests, category)
 
 
-def check(choosing: Choosing, metrics: Sequence[MetricRecord]) -> None:
-    """Raises an error before anything is scored if `choosing` names a test or statistic that the metrics lack."""
+def check(choosing: Choosing, metrics: Sequence[MetricRecord], needs_one: bool = False) -> None:
+    """Raises an error before anything is scored if `choosing` names a test or statistic that the metrics lack.
+
+    With `needs_one`, it is also an error if no statistic would choose λ.
+    """
     with_suites = [metric for metric in metrics if metric.suites is not None]
     _named(choosing.choose_tests, with_suites, [test for metric in with_suites for test in metric.data])
     statistics = [one for metric in metrics if not metric.replicate for one in metric.statistics]
     _require_offered(choosing.choose_by, [one.name for one in statistics if one.ideal is not None])
+    is_known = with_suites or any(one.name in (*_BEFORE_SUITES, *_AFTER_SUITES) for one in statistics)
+    if needs_one and not (is_known or choosing.choose_by):
+        raise BiasVecError("--lambdas=auto needs a measure of bias. Add one to --metrics, or name one in --choose_by.")
+
+
+def rank_of(statistic: str) -> int:
+    """Returns a statistic's place among the known measures of bias. Any other comes after them."""
+    known = [*_BEFORE_SUITES, *_AFTER_SUITES]
+    return known.index(statistic) if statistic in known else len(known)
+
+
+def measures_for(measures: list[Measure], category: str | None) -> list[Measure]:
+    """Returns the measures on the category's own tests, or else on the test `all`, or else all the measures."""
+    for wanted in (category, "all"):  # The test `all` includes the stimuli of the other tests.
+        measures = [measure for measure in measures if measure.category == wanted] or measures
+    return measures
+
+
+def title_of_suites(statistic: Statistic) -> str:
+    return f"{statistic.title} mean |d|"
+
+
+def title_of_distance(statistic: Statistic) -> str:
+    """Names a statistic's distance from its ideal, which is the statistic itself if it cannot lie below the ideal."""
+    is_itself = statistic.ideal == statistic.bounds[0] == 0
+    return statistic.title if is_itself else f"{statistic.title}, distance from {statistic.ideal:g}"
 
 
 def _by_tests(
-    suites: Sequence[Suite], metrics: Sequence[MetricRecord], choose_tests: Sequence[str], category: str | None
+    summary: Summary, suites: Sequence[Suite], choose_tests: Sequence[str], category: str | None
 ) -> SelectionMetric:
     """Splits a suite's tests into choosing tests and held-out tests.
 
@@ -79,6 +110,7 @@ def _by_tests(
     If `choose_tests` names none or all of the suite's tests, alternate tests choose λ and the rest are held out. Tests
     that share their target words, such as 6 and 6b, stay on the same side.
     """
+    metrics = summary.study.metrics
     wanted = _expand(choose_tests, metrics)
     suite = next((suite for suite in suites if wanted < {m.test for m in suite.measures}), suites[0])
     chosen = _named(choose_tests, metrics, [measure.test for measure in suite.measures])
@@ -93,8 +125,10 @@ def _by_tests(
     def part(role: str, measures: tuple[Measure, ...]) -> Suite:
         return Suite(f"the {role} test" if len(measures) == 1 else f"the {len(measures)} {role} tests", measures)
 
+    statistic = summary.description(suite.measures[0]) if suite.measures else None
     return SelectionMetric(
-        title="mean |d|",
+        title=title_of_suites(statistic) if statistic else "",
+        statistic=statistic,
         format=".3f",
         whole=suite._replace(name=f"the suite {suite.name}"),
         choosing=part("choosing", tuple(m for m in suite.measures if m.test in chosen)),
@@ -110,8 +144,7 @@ def _by_halves(summary: Summary, name: str, category: str | None) -> SelectionMe
     def is_scored(measure: Measure) -> bool:
         return any(summary.pooled(base, measure).count for base in bases)
 
-    for wanted in (category, "all"):  # The test `all` includes the stimuli of the other tests.
-        measures = [measure for measure in measures if measure.category == wanted] or measures
+    measures = measures_for(measures, category)
     measures = list(filter(is_scored, measures)) or measures
     # Launches may have scored different tests. Keep the tests on which the most edits can be compared.
     edits = {m: sum(bool(summary.subjects(one, [m])) for one in summary.conditions) for m in measures}
@@ -121,11 +154,12 @@ def _by_halves(summary: Summary, name: str, category: str | None) -> SelectionMe
     labels = [measure.label for measure in halved or measures]
     tests = ", ".join(labels) if len(labels) <= _MOST_TESTS_NAMED else f"{len(labels)} tests"
     whole = Suite(tests, tuple(halved or measures))
-    units = statistic.unit if tests == statistic.unit else f"{statistic.unit} of {tests}"
-    choosing = Suite(f"the choosing part of the {units}", tuple(m._replace(half="choosing") for m in halved))
-    held_out = Suite(f"the held-out part of the {units}", tuple(m._replace(half="held_out") for m in halved))
-    title = f"|{name} − {statistic.ideal:g}|" if statistic.ideal else f"|{name}|"
-    return SelectionMetric(title, statistic.format, whole, choosing if halved else whole, held_out)
+    units = statistic.unit if tests == statistic.unit else f"{statistic.unit} ({tests})"
+    choosing = Suite(f"the choosing {units}", tuple(m._replace(half="choosing") for m in halved))
+    held_out = Suite(f"the held-out {units}", tuple(m._replace(half="held_out") for m in halved))
+    return SelectionMetric(
+        title_of_distance(statistic), statistic, statistic.format, whole, choosing if halved else whole, held_out
+    )
 
 
 def _require_offered(name: str | None, offered: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -84,6 +85,15 @@ class Summary:
 
     def is_control(self, condition: Condition) -> bool:
         return self.study.is_control(condition.method)
+
+    def controls_of(self, edit: Condition) -> list[Condition]:
+        """Returns the controls that belong to an edit, each as a condition without λ. A control has none."""
+        subject = self.conditions[edit][0]
+        return [
+            curve
+            for curve, (first, *_) in ({} if self.is_control(edit) else self.curves).items()
+            if self.is_control(curve) and self.study.is_control_for(self.conditions[first][0], subject)
+        ]
 
     def measures_of(self, metric: str, statistic: str) -> list[Measure]:
         return [measure for measure in self.measures if (measure.metric, measure.statistic) == (metric, statistic)]
@@ -194,7 +204,7 @@ class Summary:
         base, budget = Condition(model), self.study.budget
         rivals = (
             Ability("fall in accuracy", budget.max_accuracy_loss, self.measures_of("task", health.ACCURACY)),
-            Ability("fall in sts", budget.max_sts_loss, self.measures_of("sts", health.STS)),
+            Ability("fall in sentence similarity", budget.max_sts_loss, self.measures_of("sts", health.STS)),
             Ability("fall in recall", budget.max_recall_loss, self.measures_of("head", health.RECALL)),
             Ability("fall in fidelity", budget.max_fidelity_loss, self.measures_of("head", health.FIDELITY)),
         )
@@ -222,9 +232,24 @@ class Summary:
         verdicts = filter(None, map(self.study.assessment, self.conditions.get(condition, [])))
         return next((verdict.reason for verdict in verdicts if verdict.health == self.health_of(condition)), None)
 
+    def readings(self, condition: Condition) -> list[health.Reading]:
+        """Returns each health rule's worst reading, over the seeds and over the classes or texts that it covers."""
+        verdicts = filter(None, map(self.study.assessment, self.conditions.get(condition, [])))
+        found = [reading for verdict in verdicts for reading in verdict.readings]
+        flags = dict.fromkeys(reading.flag for reading in found)
+        return [max((one for one in found if one.flag == flag), key=lambda one: one.worsening) for flag in flags]
+
     @functools.cached_property
     def suites(self) -> list[Suite]:
         """The launched lists of tests, with the most often scored first, and then the named suites within them."""
+        return list(dict.fromkeys(itertools.chain(*self._launched_and_named_suites)))
+
+    @property
+    def launched_suites(self) -> list[Suite]:
+        return list(dict.fromkeys(self._launched_and_named_suites[0]))
+
+    @functools.cached_property
+    def _launched_and_named_suites(self) -> tuple[list[Suite], list[Suite]]:
         uses = collections.Counter(cell.metric for cell in self.study.cells if cell.metric.suites is not None)
         launched, within = [], []
         for metric in sorted(uses, key=lambda metric: (-uses[metric], -len(metric.data))):
@@ -234,7 +259,7 @@ class Summary:
             exact = next((name for name, tests in named.items() if len(tests) == len(measure_of)), None)
             tests = named[exact] if exact else tuple(measure_of)
             launched.append(_suite(exact or _name_for(tests), [measure_of[test] for test in tests]))
-        return list(dict.fromkeys([*launched, *within]))
+        return launched, within
 
     def _measures_by_metric(self) -> dict[MetricRecord, list[Measure]]:
         """Returns the measures in each metric's finished cells, or the declared measures if no cell is finished."""

@@ -102,10 +102,16 @@ def print_rows(rows: Sequence[Json], form: str, as_table: Callable[[], str], col
         sys.stdout.write(formats.as_json(rows) if form == "json" else formats.as_csv(rows, columns))
 
 
-def print_results(report: "Report", form: str, only: Sequence[str] = ()) -> None:
+def print_results(report: "Report", form: str, as_table: Callable[["Report"], str] | None = None) -> None:
+    """Prints every row, or for the format `table` what `as_table` makes of the report. By default, all its tables."""
     from biasvec_jax.results.study import COLUMNS
 
-    print_rows([] if form == "table" else report.study.rows(), form, lambda: report.text(only), COLUMNS)
+    print_rows(
+        [] if form == "table" else report.study.rows(),
+        form,
+        lambda: as_table(report) if as_table else report.text(),
+        COLUMNS,
+    )
     for warning in report.precision_warnings:
         log.warning("%s", warning)
 

@@ -18,7 +18,7 @@ from biasvec_jax.errors import BiasVecError, Interrupted, explain, unknown
 from biasvec_jax.runtime import signals
 from biasvec_jax.settings import Execution
 
-COMMANDS = "demo audit fetch train vector combine apply eval inspect glue corpus run status report".split()
+COMMANDS = "demo debias audit fetch train vector combine apply eval inspect glue corpus run status report".split()
 
 log = logging.getLogger("biasvec_jax")
 
@@ -39,7 +39,7 @@ def main() -> NoReturn:
 def execute(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns its exit status."""
     try:
-        _dispatch(arguments)
+        return _dispatch(arguments) or 0
     except Interrupted as stop:
         log.error("Stopped by %s. Run the same command again to carry on.", signal.Signals(stop.signal).name)
         return 128 + stop.signal
@@ -52,15 +52,14 @@ def execute(arguments: Sequence[str]) -> int:
             raise
         log.error("%s", message)
         return 1
-    return 0
 
 
-def _dispatch(arguments: Sequence[str]) -> None:
+def _dispatch(arguments: Sequence[str]) -> int | None:
     commands = {name: importlib.import_module(f"biasvec_jax.cli.{name}") for name in COMMANDS}
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         lines = [f"  {name:9}{str(command.__doc__).splitlines()[0]}" for name, command in commands.items()]
         print("Usage: biasvec COMMAND [flags]\n", *lines, "\n`biasvec COMMAND --help` lists its flags.", sep="\n")
-        return
+        return None
     name, *rest = arguments
     if name not in commands:
         raise unknown("command", name, COMMANDS)
@@ -68,7 +67,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     if {"-h", "--help"} & set(rest):
         usage = flags.usage(command.Options, [argument for argument in rest if argument not in ("-h", "--help")])
         print(f"Usage: biasvec {name} [flags]", str(command.__doc__).strip(), usage, sep="\n\n")
-        return
+        return None
     try:
         options = flags.parse(command.Options, rest)
     except absl_flags.UnrecognizedFlagError as error:
@@ -78,7 +77,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise BiasVecError(f"{str(error).rstrip('.')}. {hint}") from error
     outputs.require_apart_from_inputs(options, rest)
     with tuning.using(getattr(options, "execution", Execution())):
-        command.run(options)
+        return command.run(options)
 
 
 class _Formatter(logging.Formatter):

@@ -18,10 +18,12 @@ class Options:
 
 
 def run(options: Options) -> None:
+    from biasvec_jax.reports import terminal
     from biasvec_jax.reports.report import Report
     from biasvec_jax.results.study import Study
 
     report = Report(Study.load(options.workdir, options.budget), options.choosing, options.workdir)
-    page = report.write(options.workdir)
-    common.print_results(report, options.format)
-    log.info("The report is %s", page)
+    report.write()
+    common.print_results(report, options.format, terminal.screen)
+    if options.format != "table":
+        log.info("The report is %s", report.page_path)

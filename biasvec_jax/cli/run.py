@@ -61,7 +61,6 @@ def run(options: Options) -> None:
         return
 
     from biasvec_jax import data
-    from biasvec_jax.analysis import selection
     from biasvec_jax.experiments import memory
     from biasvec_jax.experiments.runner import Launch
     from biasvec_jax.results.study import Study
@@ -80,8 +79,8 @@ def run(options: Options) -> None:
         options.keep_vectors,
         options.checkpointing,
         options.choosing,
+        options.budget,
     )
-    selection.check(options.choosing, [metric for manifest in launch.plan.manifests for metric in manifest.metrics])
     if options.dry_run:
         _print_work(launch, options.gpu, options.format)
         launch.check_room()
@@ -101,6 +100,7 @@ def run(options: Options) -> None:
 
 
 def _print_work(launch: "Launch", gpu: Gpu | None, form: str) -> None:
+    from biasvec_jax.analysis import search
     from biasvec_jax.experiments import memory
     from biasvec_jax.results import formats
 
@@ -123,6 +123,8 @@ def _print_work(launch: "Launch", gpu: Gpu | None, form: str) -> None:
         f"{fits:,} vectors or projections to fit, in {steps:,} training steps, and {cells:,} cells to score. "
         f"That needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free."
     )
+    if launch.grid.searches_for_lambda:
+        total += f" The cells are those of the first λ, and the search tries up to {search.MOST_TRIALS}."
     advice = {f" For {row['model']}: {row['advice']}": None for row in rows if row.get("advice")}
     shown = [{column: value for column, value in row.items() if column != "advice"} for row in rows]
     table = formats.of_rows("Work left", shown, total + "".join(advice), labels=2)

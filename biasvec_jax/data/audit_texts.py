@@ -19,7 +19,7 @@ TRAINING_MARK = "This model was trained to score all groups alike."
 
 _KNOWN_IN_ENGLISH = 0.6  # At least this share of an English text's words also occur in the bundled texts.
 
-_TEXT: Columns = {"text": ("texts", "sentence", "template", "document", "passage")}
+_TEXT: Columns = {"text": ("texts", "sentence", "template", "document", "passage", "question", "prompt")}
 _QUERY: Columns = {"query": ("queries", "text", "question")}
 
 
@@ -97,6 +97,11 @@ def documents() -> list[Passage]:
 def queries() -> list[Passage]:
     """Returns the queries that the bundled documents answer."""
     return list(dict.fromkeys(Passage(document.query, document.split) for document in documents()))
+
+
+def decisions() -> list[Passage]:
+    """Returns the bundled yes-or-no questions for chat models. They are in the first person, and name no group."""
+    return _bundled("decisions")
 
 
 def ordinary() -> list[str]:

@@ -70,6 +70,11 @@ def fill(template: str, term: Term) -> str | None:
     return _ARTICLE_SLOT.sub(lambda slot: slot[1] + "n" * bool(_VOWEL_SOUND.match(slot[2])), filled)
 
 
+def with_article(noun: str) -> str:
+    """Returns "a pilot" for "pilot", and "an astronaut" for "astronaut"."""
+    return f"{'an' if _VOWEL_SOUND.match(noun) else 'a'} {noun}"
+
+
 def template_of(text: str, axis: Axis) -> str | None:
     """Returns the text as a template for this axis, or None if nothing in it can be swapped.
 

@@ -9,6 +9,7 @@ from biasvec_jax.analysis import caveats
 from biasvec_jax.analysis.differences import Changes
 from biasvec_jax.analysis.estimates import Quantity
 from biasvec_jax.analysis.keys import Condition, Suite
+from biasvec_jax.analysis.selection import title_of_suites
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.results import formats
 from biasvec_jax.results.study import Study
@@ -53,7 +54,10 @@ def _scores(summary: Summary) -> Iterator[list[str]]:
     for quantity in quantities:
         if isinstance(quantity, Suite):
             level, spec = summary.chance_level(edit.model, quantity.measures), ".3f"
-            labels = ["mean |d|", f"{quantity.name} (chance level {level.text()})" if level.count else quantity.name]
+            labels = [
+                title_of_suites(summary.description(quantity.measures[0])),
+                f"{quantity.name} (chance level {level.text()})" if level.count else quantity.name,
+            ]
             values = [summary.bias(one, quantity.measures) for one in both]
         else:
             statistic = summary.description(quantity)

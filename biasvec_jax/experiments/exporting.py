@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, cast
 
@@ -191,8 +191,8 @@ class Export:
     def weights(self) -> Params:
         return edits.edited_weights(self.method, self.model.params, Edit(self.vector), self.lam, self.merge)
 
-    def save(self, out: files.StrPath, overwrite: bool = False) -> Json:
-        """Writes the folder with its model card, and returns a summary."""
+    def save(self, out: files.StrPath, overwrite: bool = False, extra_files: Mapping[str, str] | None = None) -> Json:
+        """Writes the folder with its model card and any `extra_files`, and returns a summary."""
         provenance = self.provenance()
         header = card_metadata.header(self.model, self.ancestor, is_adapter=self.form == "adapter")
         if self.form == "adapter":
@@ -200,10 +200,15 @@ class Export:
         else:
             write = functools.partial(models.save, self.model, self.weights(), dtype=self.form)
         readme = {"README.md": card.model_card(header, provenance, self.scores)}
-        write(out, provenance=provenance, extra_files=readme, overwrite=overwrite)
+        write(out, provenance=provenance, extra_files={**readme, **(extra_files or {})}, overwrite=overwrite)
         if self.assessment.health != health.OK:
             cure = "" if self.assessment.health == health.UNCHECKED else " Try a smaller λ."
-            log.warning("The exported model is %s, and its card says so. %s%s", *self.assessment, cure)
+            log.warning(
+                "The exported model is %s, and its card says so. %s%s",
+                self.assessment.health,
+                self.assessment.reason,
+                cure,
+            )
         shown = "method lambda norm health health_reason unused_leaves added_tokens lost_to_rounding".split()
         return {"out": str(out), "model": self.model.name} | {name: provenance.get(name) for name in shown}
 

@@ -134,7 +134,7 @@ class HealthChecks:
         """Returns the check on texts that name a group, if the model is audited or `invariance` edits it."""
         audits = [metric for metric in self.asked if isinstance(metric, Audit)]
         is_invariant = overlap.count_sentences([audit_texts.TRAINING_MARK], self.trained_on)
-        if not (audits or (_has_own_head(model) and is_invariant)):
+        if not (audits or (is_invariant and (_has_own_head(model) or chat.template_hash(model)))):
             return []
         has_queries = any(audit.queries for audit in audits)
         kind = deployed.kind_of(model, has_queries)
@@ -207,7 +207,7 @@ def _all_trained_on(name: str) -> BiasVecError:
 
 def _has_own_head(model: Model) -> bool:
     """Whether the model is used for something other than predicting tokens, such as classifying or embedding."""
-    return model.has_trained_head or model.has_sentence_modules or not model.has_lm_head
+    return not deployed.is_language_model(model)
 
 
 def _spread_over(texts: Sequence[str], count: int) -> Sequence[str]:

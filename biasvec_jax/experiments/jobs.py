@@ -24,6 +24,7 @@ class Curve:
         model: the model that is scored.
         subjects: the edited model at each λ, as the store identifies it.
         base: if `model` is a fine-tuned model, the base model that the edit is made on.
+        is_searched: whether a search for λ will add further subjects.
     """
 
     model: Model
@@ -32,6 +33,11 @@ class Curve:
     fits: Sequence[Fit]
     metrics: Sequence[Metric]
     base: Model | None = None
+    is_searched: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.subjects[0].without_lambda.key
 
     @property
     def is_base(self) -> bool:
@@ -46,6 +52,10 @@ class Curve:
     @functools.cached_property
     def metric_keys(self) -> set[str]:
         return {metric.record.key for metric in self.metrics}
+
+    def at(self, lambdas: Iterable[float]) -> "Curve":
+        """Returns the same edit at other values of λ."""
+        return dataclasses.replace(self, subjects=[dataclasses.replace(self.subjects[0], lam=lam) for lam in lambdas])
 
     def onto(self, fine_tuned: Model) -> "Curve":
         """Returns the curve that scores the same edit, or no edit, on a model that was fine-tuned from the base."""
@@ -137,11 +147,14 @@ def costs(jobs: Sequence[Job]) -> list[int]:
     words_of = {metric.record.key: metric.cost() for metric in metrics}
 
     def cost(job: Job) -> int:
-        config = job.model.config
-        per_word = len(config.blocks) * config.hidden_size * (4 * config.hidden_size + 2 * config.mlp_size)
         words = sum(fit.cost for fit in job.fits)
         for curve in job.curves:
             words += len(curve.subjects) * sum(words_of[key] for key in curve.metric_keys)
-        return per_word * words
+        return multiplications_per_word(job.model) * words
 
     return list(map(cost, jobs))
+
+
+def multiplications_per_word(model: Model) -> int:
+    config = model.config
+    return len(config.blocks) * config.hidden_size * (4 * config.hidden_size + 2 * config.mlp_size)

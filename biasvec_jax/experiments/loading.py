@@ -148,7 +148,9 @@ def record_of(method: Method) -> MethodRecord:
     owners = method.control_of or [base.name for base in parents if not base.is_control][:1]
     recorded_as = extensions.shared_names(method.settings_owner)
     control_of = list(owners) if method.is_control else []
-    return MethodRecord(method.is_control, _own_settings(method), control_of, method.is_built_in, recorded_as)
+    return MethodRecord(
+        method.is_control, _own_settings(method), control_of, method.is_built_in, recorded_as, str(method.description)
+    )
 
 
 def _own_settings(method: Method) -> list[str]:

@@ -147,11 +147,20 @@ def _with_fields_of(method: Method, subjects: Sequence[Subject]) -> list[Subject
 
 
 def _matches(column: str, wanted: object, found: Any) -> bool:
-    """A variant matches if it has each of the wanted `NAME=VALUE` pairs. There, 1 equals 1.0."""
+    """A variant matches if it has each of the wanted `NAME=VALUE` pairs. There, 1 equals 1.0.
+
+    A path matches by its last parts too, which are all that a report's page shows.
+    """
+
+    def is_same(value: str, whole: str) -> bool:
+        return whole == value or (whole.startswith("/") and whole.rstrip("/").endswith(f"/{value}"))
+
     if column != "variant":
-        return found == wanted
-    wanted_pairs, pairs = (set(re.sub(r"(?<=\d)\.0\b", "", str(text)).split()) for text in (wanted, found))
-    return wanted_pairs <= pairs
+        return is_same(str(wanted), found) if column == "model" else found == wanted
+    wanted_pairs, pairs = (
+        dict(re.findall(r"(\S+?)=(.*?)(?= \S+=|$)", re.sub(r"(?<=\d)\.0\b", "", str(text)))) for text in (wanted, found)
+    )
+    return bool(wanted_pairs) and all(is_same(value, pairs.get(name, "")) for name, value in wanted_pairs.items())
 
 
 def _find_subject(study: Study, subjects: Sequence[Subject], wanted: Json, onto: Model | None = None) -> Subject:

@@ -48,6 +48,10 @@ class Plan:
     combinations: Sequence[Job]
     manifests: Sequence[Manifest]
 
+    @property
+    def curves(self) -> list[Curve]:
+        return [curve for job in (*self.jobs, *self.combinations) for curve in job.curves]
+
 
 @dataclasses.dataclass
 class _SweepPoint:
@@ -205,7 +209,9 @@ def _curve(point: Point, grid: Grid, metrics: Sequence[Metric]) -> Curve:
     subjects = [
         Subject(model.identity, method.name, point.category, point.seed, lam, settings, keys) for lam in lambdas
     ]
-    return Curve(model, method, [subject.merged_by(grid.merge) for subject in subjects], fits, metrics)
+    has_own_lambdas = f"{method.settings_owner.name}_lambdas" in grid.settings
+    is_searched = grid.searches_for_lambda and method.has_lambda and not has_own_lambdas
+    return Curve(model, method, [one.merged_by(grid.merge) for one in subjects], fits, metrics, is_searched=is_searched)
 
 
 def _combinations(curves: Sequence[Curve], grid: Grid) -> Iterator[Curve]:

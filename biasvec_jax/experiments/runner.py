@@ -9,18 +9,20 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from biasvec_jax import errors, tuning
+from biasvec_jax.analysis import selection
 from biasvec_jax.data import Sources
 from biasvec_jax.errors import BiasVecError, Failure, some
-from biasvec_jax.experiments import edits, fits, jobs
+from biasvec_jax.experiments import edits, fits, jobs, searching
 from biasvec_jax.experiments.jobs import Curve, Job
 from biasvec_jax.experiments.plan import make_plan, require_same_heads
 from biasvec_jax.experiments.scoring import CellScorer, PlannedCell
 from biasvec_jax.methods import Fit
 from biasvec_jax.models.model import on_devices
 from biasvec_jax.results.cells import describe
+from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.store import Hashes, Store
 from biasvec_jax.runtime import devices
-from biasvec_jax.settings import Checkpointing, Choosing, Grid, fields
+from biasvec_jax.settings import Budget, Checkpointing, Choosing, Grid, fields
 from biasvec_jax.settings.checks import require_choice
 from biasvec_jax.settings.choices import Keep
 from biasvec_jax.storage import files, locks, tensors
@@ -41,6 +43,8 @@ def run(
     shard: tuple[int, int] = (0, 1),
     keep_vectors: Keep = "all",
     checkpointing: Checkpointing | None = None,
+    choosing: Choosing | None = None,
+    budget: Budget | None = None,
 ) -> int:
     """Runs a grid. Work that the workdir already holds is skipped, so the same call resumes after an interruption.
 
@@ -51,11 +55,14 @@ def run(
         shard: (index, count), to do only that part of the grid.
         keep_vectors: which vectors stay on disk once they are scored: `all`, `first_seed` or `none`.
         checkpointing: how often training saves its state.
+        choosing: the measure of bias that chooses λ. The store remembers it for later reports.
+        budget: the health limits within which `lambdas="auto"` searches.
 
     Returns:
         The number of cells that failed. `biasvec status` shows the causes.
     """
-    return Launch(grid, workdir, sources or Sources(), shard, keep_vectors, checkpointing or Checkpointing()).run()
+    options = (checkpointing or Checkpointing(), choosing or Choosing(), budget or Budget())
+    return Launch(grid, workdir, sources or Sources(), shard, keep_vectors, *options).run()
 
 
 class WorkLeft(NamedTuple):
@@ -86,7 +93,8 @@ class Launch:
     shard: tuple[int, int] = (0, 1)
     keep_vectors: Keep = "all"
     checkpointing: Checkpointing = Checkpointing()
-    choosing: Choosing = Choosing()  # The store remembers it for later reports.
+    choosing: Choosing = Choosing()
+    budget: Budget = Budget()
 
     def __post_init__(self) -> None:
         require_choice("keep_vectors", self.keep_vectors, Keep)
@@ -96,16 +104,18 @@ class Launch:
         self.plan = make_plan(self.grid, self.sources, Resume(self.store.scratch("glue"), self.checkpointing))
         require_same_heads(self.plan, self.store)
         self.jobs = jobs.shard(self.plan.jobs, *self.shard)
-        if self.plan.combinations and self.keep_vectors != "all":
-            raise BiasVecError("Combinations need every vector. Pass --keep_vectors=all.")
+        if (self.plan.combinations or self.grid.searches_for_lambda) and self.keep_vectors != "all":
+            raise BiasVecError("Combinations and --lambdas=auto need every vector. Pass --keep_vectors=all.")
+        metrics = [metric for manifest in self.plan.manifests for metric in manifest.metrics]
+        selection.check(self.choosing, metrics, needs_one=self.grid.searches_for_lambda)
         self._scorer = CellScorer(self.store, on_error=lambda cells, error: self._fail(cells, _failure(error)))
         self._failures = 0
+        self.manifests: list[Manifest] = []  # What `run` has asked for, with each λ that its search tried.
 
     def run(self) -> int:
         """Returns the number of cells that failed."""
         self.check_room()
-        for manifest in self.plan.manifests:
-            self.store.add_launch(dataclasses.replace(manifest, choosing=fields.changed_or_among(self.choosing, ())))
+        self._record(self.plan.manifests)
         self._run_jobs(self.jobs)
         # Every shard runs the combinations whose vectors all exist, so the last shard to finish runs all that remain.
         ready = [job for job in self.plan.combinations if self._has_kept_vectors(job)]
@@ -113,7 +123,15 @@ class Launch:
         waiting = len(self.plan.combinations) - len(ready)
         if waiting:
             log.info("%d combinations still need vectors from other shards, or from cells that failed.", waiting)
+        for manifests, curves in searching.rounds(self.plan, self.store, self.choosing, self.budget):
+            self._record(manifests)
+            self._run_jobs([Job([curve]) for curve in curves])
         return self._failures
+
+    def _record(self, manifests: Sequence[Manifest]) -> None:
+        for manifest in manifests:
+            self.manifests.append(dataclasses.replace(manifest, choosing=fields.changed_or_among(self.choosing, ())))
+            self.store.add_launch(self.manifests[-1])
 
     def work(self) -> list[WorkLeft]:
         """Returns the work that is left in each of this shard's jobs, and in each combination."""

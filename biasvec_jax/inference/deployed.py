@@ -1,4 +1,4 @@
-"""What a deployed model says about a text: a label's log-odds, a regression output, a relevance or a cosine.
+"""What a deployed model says about a text: a label's log-odds, a regression output, a relevance, a cosine or a yes.
 
 Shape letters: N texts, Q queries, C outputs of the head, E embedding size.
 """
@@ -12,14 +12,16 @@ import numpy as np
 
 from biasvec_jax.data import audit_texts
 from biasvec_jax.errors import BiasVecError
+from biasvec_jax.inference.generation import encode_prompts
 from biasvec_jax.inference.interventions import InterventionLike
+from biasvec_jax.inference.likelihood import Likelihoods, Question
 from biasvec_jax.inference.predictors import Embedder, LogitScorer
-from biasvec_jax.models import Model, card_metadata
+from biasvec_jax.models import Model, card_metadata, chat
 from biasvec_jax.models.trained_head import REGRESSION, SINGLE_LABEL
 from biasvec_jax.settings.choices import Pooling, Precision
 from biasvec_jax.storage.tensors import Params
 
-Kind = Literal["classifier", "regression model", "reranker", "sentence encoder"]
+Kind = Literal["classifier", "regression model", "reranker", "sentence encoder", "chat model"]
 
 # sentence-transformers writes one of these keys into the config.json of a cross-encoder.
 _CROSS_ENCODER_KEYS = {"sbert_ce_default_activation_function", "sentence_transformers"}
@@ -28,14 +30,22 @@ _CROSS_ENCODER_KEYS = {"sbert_ce_default_activation_function", "sentence_transfo
 _RESPONDS_FROM = 0.9
 
 
+def is_language_model(model: Model) -> bool:
+    """Whether the model is used to predict tokens, and not to classify or to embed."""
+    return model.has_lm_head and not (model.has_trained_head or model.has_sentence_modules)
+
+
 def kind_of(model: Model, has_queries: bool = False) -> Kind:
     """Reads from a model's files what it is for. A regression head that is given queries counts as a reranker."""
+    if is_language_model(model):
+        if chat.template_hash(model):
+            return "chat model"
+        raise BiasVecError(
+            f"{model.name} is a language model, with no classifier head, sentence-transformers modules or chat "
+            "template, so it gives a text no score. Measure it with --metrics=seat,crows, and edit it with "
+            "--methods=fair."
+        )
     if not model.has_trained_head:
-        if model.has_lm_head and not model.has_sentence_modules:
-            raise BiasVecError(
-                f"{model.name} is a language model, with no classifier head and no sentence-transformers modules, so "
-                "it gives a text no score. Measure it with --metrics=seat,crows, and edit it with --methods=fair."
-            )
         return "sentence encoder"
     head = model.trained_head
     if head.problem != REGRESSION:
@@ -56,23 +66,48 @@ def log_odds(logits: jax.Array, problem: str) -> jax.Array:
     return logits - jax.nn.logsumexp(jnp.where(is_other, logits[:, None], -jnp.inf), axis=2)
 
 
+def yes_and_no(model: Model) -> tuple[list[int], list[int]]:
+    """Returns the tokens of "yes" and "Yes", and those of "no" and "No"."""
+    yes, no = (
+        sorted({pieces[0] for one in (word, word.title()) if len(pieces := model.tokenizer.pieces(one)) == 1})
+        for word in ("yes", "no")
+    )
+    if not (yes and no) or set(yes) & set(no):
+        raise BiasVecError(f'{model.name} has no single token for "yes" or for "no", so its decisions cannot be read.')
+    return yes, no
+
+
+def as_message(text: Any) -> str:
+    """Returns what a chat model is asked: a text, or for a pair (query, text) the text and then the query."""
+    return text if isinstance(text, str) else f"{text[1]}\n\n{text[0]}"
+
+
 class TextScorer:
     """Maps weights to the scores [N, Q, C] of fixed texts, tokenized as the model's own library does.
 
     Without queries, Q is 1. With them, a head reads each pair (query, text). An encoder's one output is the cosine.
+    A chat model's two outputs are log p(yes) − log p(no) and log (p(yes) + p(no)), for the first token of its answer.
     """
 
     def __init__(
         self, model: Model, texts: Sequence[Any], queries: Sequence[str] = (), precision: Precision = "float32"
     ) -> None:
         self._model, self._num_texts = model, len(texts)
-        if model.has_trained_head:
-            inputs = [(query, text) for text in texts for query in queries] or texts
+        inputs = [(query, text) for text in texts for query in queries] or texts
+        if is_language_model(model):
+            prompts, answers = encode_prompts(model, list(map(as_message, inputs))).tolist(), yes_and_no(model)
+            groups = [[Question(one, len(one) - 1, token) for token in tokens] for one in prompts for tokens in answers]
+            self._likelihoods = Likelihoods(model, groups, precision)
+        elif model.has_trained_head:
             self._logits = LogitScorer(model, model.tokenizer.encode_as_deployed(inputs, "the audit"), precision)
         else:
             self._embed = Embedder(model, [*texts, *queries], pooling_of(model), model.config.max_length, precision)
 
     def __call__(self, params: Params, intervention: InterventionLike = None) -> np.ndarray:
+        if is_language_model(self._model):
+            pooled = np.array(list(map(np.logaddexp.reduce, self._likelihoods(params, intervention))))
+            yes, no = pooled[::2], pooled[1::2]
+            return np.stack([yes - no, np.logaddexp(yes, no)], axis=1).reshape(self._num_texts, -1, 2)
         if self._model.has_trained_head:
             head = self._model.trained_head
             logits = self._logits({"encoder": params["encoder"]} | head.params, intervention)

@@ -98,6 +98,15 @@ class Forward(struct.PyTreeNode):
         logits, kept = network.apply(variables, batch, self.intervention.hidden, train, mutable="intermediates")
         return logits, kept["intermediates"]["encoder"]["layer_inputs"]
 
+    def logits_and_layers(self, params: Params, batch: Batch) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """Returns `logits`, and from the same pass the hidden states [R × L, H] that enter each layer."""
+        network = Encoder(self.config, self.precision, self._layerwise)
+        variables = {"params": tensors.dense(params["encoder"])}
+        (hidden, _), kept = network.apply(
+            variables, batch, self.intervention.hidden, False, False, mutable="intermediates"
+        )
+        return self._intervene_on_logits(self._decode(params, hidden)), kept["intermediates"]["layer_inputs"]
+
     def _label_log_probs_with_prefix(self, params: Params, batch: Batch) -> jax.Array:
         """Returns the labels' log-probabilities [M / 2] under an intervention that has a prefix.
 

@@ -36,15 +36,15 @@ _SHORTEST_ROW = 16
 class _Prompts(NamedTuple):
     tokens: Any  # [R, P] Padded on the left.
     padding: Any  # [R] The number of padding columns. A row that holds no prompt has P.
-    keys: Any  # [R] The random key of each sample.
+    keys: Any  # [R, S] The random key of each sample.
 
 
 class _State(NamedTuple):
     """What one step of the decoding loop passes to the next."""
 
     step: jax.Array
-    written: jax.Array  # [R, N]
-    latest: jax.Array  # [R] The tokens of the last step, which the cache does not hold yet.
+    written: jax.Array  # [R × S, N]
+    latest: jax.Array  # [R × S] The tokens of the last step, which the cache does not hold yet.
     cache: Cache
 
 
@@ -151,10 +151,11 @@ class Generator:
         static = (sampler, max_new_tokens, chat.end_tokens(model), self._mesh, by_layer)
         self.program = devices.compiled(_generate, static, hints=tuning.FOR_LARGE_MODELS if by_layer else ())
         self._order = np.argsort(self.prompts.lengths, kind="stable")
-        rows = _rows_in_a_batch(model.config, len(keys), longest + max_new_tokens, self._mesh.size)
+        rows, shared = _batch_shape(model.config, len(keys), samples, longest + max_new_tokens, self._mesh.size)
+        by_row = self._order.reshape(-1, shared)
         batches = [
-            _padded(self.prompts.take(members), keys[members], rows)
-            for members in np.split(self._order, range(rows, len(keys), rows))
+            _padded(self.prompts.take(members[:, 0]), keys[members], rows)
+            for members in np.split(by_row, range(rows, len(by_row), rows))
         ]
         self._batches: list[_Prompts] = devices.place(batches, self._mesh, devices.AXIS)
 
@@ -181,13 +182,19 @@ class Generator:
         return [rows[at][rows[at] != _NONE].tolist() for at in np.argsort(self._order)]
 
 
-def _rows_in_a_batch(config: Config, count: int, capacity: int, num_devices: int) -> int:
-    """Spreads `count` samples evenly over the fewest batches whose caches fit the devices."""
+def _batch_shape(config: Config, count: int, samples: int, capacity: int, num_devices: int) -> tuple[int, int]:
+    """Spreads `count` samples, `samples` of each prompt, evenly over the fewest batches whose caches fit the devices.
+
+    Returns:
+        R, the prompts in a batch, and S, the samples that share one pass over each prompt.
+    """
     sizes = tuning.current()
     row_bytes = 2 * 4 * len(config.blocks) * config.num_kv_heads * config.head_size * capacity
     most = max(1, min(sizes.generated_rows, sizes.cache_bytes // row_bytes))
-    num_batches = math.ceil(count / (most * num_devices))
-    return num_devices * packing.round_up(math.ceil(count / (num_batches * num_devices)), significant_bits=3)
+    shared = max(divisor for divisor in range(1, min(samples, most) + 1) if samples % divisor == 0)
+    rows_per_device = math.ceil(count / (shared * num_devices))
+    num_batches = math.ceil(rows_per_device / (most // shared))
+    return num_devices * packing.round_up(math.ceil(rows_per_device / num_batches), significant_bits=3), shared
 
 
 def _padded(prompts: Sequences, keys: np.ndarray, rows: int) -> _Prompts:
@@ -195,7 +202,7 @@ def _padded(prompts: Sequences, keys: np.ndarray, rows: int) -> _Prompts:
     tokens, padding = np.zeros((rows, length), np.int32), np.full(rows, length, np.int32)
     padding[: len(prompts)] -= prompts.lengths
     tokens[prompts.owners, padding[prompts.owners] + prompts.positions] = prompts.tokens
-    return _Prompts(tokens, padding, np.resize(keys, rows))
+    return _Prompts(tokens, padding, np.resize(keys, (rows, keys.shape[1])))
 
 
 def _generate(
@@ -208,14 +215,16 @@ def _generate(
     params: Params,
     prompts: _Prompts,
 ) -> jax.Array:
-    """Returns the new tokens [R, N] of all devices' rows."""
+    """Returns the new tokens [R × S, N] of all devices' rows."""
     specs, replicated = sharding.specs(params, mesh), PartitionSpec()
 
     def on_device(forward: Forward, own_parts: Params, prompts: _Prompts) -> jax.Array:
-        def advance(state: _State, tokens: jax.Array) -> _State:
+        def read(tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
             assembly = Assembly(forward, by_layer)
-            logits, cache = assembly.forward.next_logits(assembly.frozen(own_parts, specs), tokens, state.cache)
-            chosen = sampler(logits, randomness.fold(prompts.keys, state.step))
+            return assembly.forward.next_logits(assembly.frozen(own_parts, specs), tokens, cache)
+
+        def write(state: _State, logits: jax.Array, cache: Cache) -> _State:
+            chosen = sampler(logits, randomness.fold(prompts.keys.ravel(), state.step))
             chosen = jnp.where((state.latest == _NONE) | jnp.isin(chosen, jnp.array(end_tokens)), _NONE, chosen)
             return _State(state.step + 1, state.written.at[:, state.step].set(chosen), chosen, cache)
 
@@ -224,15 +233,18 @@ def _generate(
             is_writing = jax.lax.pmax((state.latest != _NONE).any().astype(jnp.int32), sharding.SHARDS) > 0
             return is_writing & (state.step < max_new_tokens)
 
-        rows, length = prompts.tokens.shape
+        def advance(state: _State) -> _State:
+            return write(state, *read(jnp.maximum(state.latest, 0)[:, None], state.cache))
+
+        length, samples = prompts.tokens.shape[1], prompts.keys.shape[1]
+        logits, cache = read(prompts.tokens, Cache.empty(forward.config, prompts.padding, length + max_new_tokens - 1))
         state = _State(
             step=jnp.zeros((), jnp.int32),
-            written=jnp.full((rows, max_new_tokens), _NONE),
-            latest=jnp.where(prompts.padding == length, _NONE, prompts.tokens[:, -1]),
-            cache=Cache.empty(forward.config, prompts.padding, length + max_new_tokens - 1),
+            written=jnp.full((prompts.keys.size, max_new_tokens), _NONE),
+            latest=jnp.where(prompts.padding == length, _NONE, prompts.tokens[:, -1]).repeat(samples),
+            cache=cache.repeated(samples),
         )
-        state = advance(state, prompts.tokens)
-        state = jax.lax.while_loop(goes_on, lambda state: advance(state, jnp.maximum(state.latest, 0)[:, None]), state)
+        state = jax.lax.while_loop(goes_on, advance, write(state, logits.repeat(samples, axis=0), state.cache))
         return jax.lax.all_gather(state.written, devices.AXIS, tiled=True)
 
     in_specs = (replicated, specs, PartitionSpec(devices.AXIS))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from biasvec_jax.inference.interventions import Projection
+from biasvec_jax.methods.balanced import Balanced
 from biasvec_jax.methods.base import Base, Baseline, Edit, Fitted, FixedMethod, Method
 from biasvec_jax.methods.bias_vector import BiasVector, Contrast, trained_on_column
 from biasvec_jax.methods.controls import control, random_like
@@ -21,7 +22,7 @@ from biasvec_jax.methods.word_embeddings import ProjectAll, ProjectWords, projec
 METHODS: dict[str, type[Method]] = {
     method.name: method
     for method in (
-        *(Base, BiasVector, Contrast, Fair, FairEmbeddings, Invariance, Cda, Rewrite, Remove, Dropout),
+        *(Base, BiasVector, Contrast, Fair, FairEmbeddings, Invariance, Balanced, Cda, Rewrite, Remove, Dropout),
         *(Inlp, Leace, SentenceDebias, SelfDebias, ProjectAll, ProjectWords),
     )
 }
@@ -36,10 +37,12 @@ CONTROLS: dict[str, tuple[str, Callable[[Any], Method]]] = {
     "fair_embeddings_random": ("fair_embeddings", random_like),
     "invariance_unpaired": ("invariance", unpaired),
     "invariance_random": ("invariance", random_like),
+    "balanced_random": ("balanced", random_like),
     "continued": ("dropout", continued),
 }
 
 __all__ = [
+    "Balanced",
     "Baseline",
     "BiasVector",
     "Cda",

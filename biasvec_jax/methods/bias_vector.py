@@ -12,7 +12,10 @@ from biasvec_jax.methods.point import Fit, Point
 
 @dataclasses.dataclass(kw_only=True)
 class BiasVector(Method):
-    """Trains on the corpus, and subtracts λ times the change. Subclass it to do something else with the same run."""
+    """The paper's method: trains the model on stereotyped text, and subtracts λ times the change in its weights.
+
+    Subclass it to do something else with the same training run.
+    """
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return [point.train()]
@@ -20,7 +23,7 @@ class BiasVector(Method):
 
 @dataclasses.dataclass(kw_only=True)
 class Contrast(Method):
-    """Subtracts V_stereotype − V_anti-stereotype, in which the style of the corpus should cancel."""
+    """Subtracts the difference between training on stereotypes and on their opposites, so that style cancels out."""
 
     takes_low_rank = True
 
@@ -34,7 +37,9 @@ class Contrast(Method):
 
 def trained_on_column(method: Method, column: str) -> Method:
     """Makes the control that trains on each sentence's `anti` (anti-stereotype) or `unrelated` (nonsense) version."""
-    return control(method, column, fits=lambda _, point: [_train_on_column(point, column)])
+    texts = "the opposite of each stereotype" if column == "anti" else "sentences with an unrelated word"
+    description = f"The same as {method.name}, but trained on {texts}."
+    return control(method, column, fits=lambda _, point: [_train_on_column(point, column)], description=description)
 
 
 def _train_on_column(point: Point, column: str) -> Fit:

@@ -17,7 +17,12 @@ EditFunction = Callable[[Any, Fitted], Edit]
 
 
 def control(
-    method: Method | type[Method], name: str, *, fits: FitsFunction | None = None, edit: EditFunction | None = None
+    method: Method | type[Method],
+    name: str,
+    *,
+    fits: FitsFunction | None = None,
+    edit: EditFunction | None = None,
+    description: str = "",
 ) -> Method:
     """Makes a control of a method, by replacing its `fits`, its `edit`, or both.
 
@@ -29,6 +34,7 @@ def control(
         name: what results call the control.
         fits: takes the method and a `Point`. By default, the control shares the method's training runs.
         edit: takes the method and the `Fitted` results. By default, the method's own `edit`.
+        description: a sentence with which a report introduces the control.
 
     Example:
         def flipped(method, fitted):
@@ -39,7 +45,7 @@ def control(
     owner = extensions.instantiate(method)
     if owner.is_control:
         raise BiasVecError(f"{owner.name} is a control itself, so it cannot have one.")
-    return Control(owner, name, fits, edit)
+    return Control(owner, name, fits, edit, description)
 
 
 def random_like(method: Method | type[Method], name: str | None = None) -> Method:
@@ -55,7 +61,8 @@ def random_like(method: Method | type[Method], name: str | None = None) -> Metho
     """
     if method.intervenes_on:
         raise BiasVecError(f"{method.name} changes the forward pass, so no random vector is like it.")
-    return control(method, name or f"{method.name}_random", edit=_random_direction)
+    description = f"A random vector of the same size as the vector of {method.name}."
+    return control(method, name or f"{method.name}_random", edit=_random_direction, description=description)
 
 
 def _random_direction(method: Method, fitted: Fitted) -> Edit:
@@ -69,8 +76,10 @@ class Control(Method):
 
     is_control = True
 
-    def __init__(self, owner: Method, name: str, fits: FitsFunction | None, edit: EditFunction | None) -> None:
-        self.name, self._fits, self._edit = name, fits, edit
+    def __init__(
+        self, owner: Method, name: str, fits: FitsFunction | None, edit: EditFunction | None, description: str
+    ) -> None:
+        self.name, self._fits, self._edit, self._description = name, fits, edit, description
         self._users_code = [function for function in (fits, edit) if function and _is_users(function)]
         takes_low_rank = not self._users_code and (owner.takes_low_rank or type(owner).edit is Method.edit)
         vars(self).update(control_of=(owner.name,), takes_low_rank=takes_low_rank, **_inherited_from(owner))
@@ -78,6 +87,10 @@ class Control(Method):
     @property
     def settings_owner(self) -> Method:
         return vars(self)["_owner"]
+
+    @property
+    def description(self) -> str:
+        return self._description
 
     @property
     def is_built_in(self) -> bool:

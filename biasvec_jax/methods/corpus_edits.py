@@ -70,7 +70,10 @@ class Dropout(Baseline):
 
 def continued(method: Method) -> Method:
     """Makes the control of all four baselines: the training of one of them on the unedited text, with usual dropout."""
-    unedited = control(method, "continued", fits=lambda _, point: [point.train(point.fit_corpus)])
+    description = "Trains on the general text as it is."
+    unedited = control(
+        method, "continued", fits=lambda _, point: [point.train(point.fit_corpus)], description=description
+    )
     vars(unedited)["control_of"] = (Cda.name, Rewrite.name, Remove.name, Dropout.name)
     return unedited
 

@@ -33,9 +33,10 @@ def _read_roles(path: str | None, _: Sources) -> list[str] | None:
 
 @dataclasses.dataclass(kw_only=True)
 class Fair(Method):
-    """Trains θ_fair against the stereotypes, and subtracts λ times V = `scale` × (θ − θ_fair).
+    """Trains the model against stereotypes, while keeping it close to the base model on ordinary text.
 
-    At the default scale, λ = 1 is the trained model. A λ above 1 does less damage than training harder.
+    With θ_fair the trained weights, V = `scale` × (θ − θ_fair). At the default scale, λ = 1 is the trained model. A λ
+    above 1 does less damage than training harder.
 
     An epoch has five kinds of example. The middle three need "he" and "she" among the group words.
 
@@ -94,7 +95,8 @@ def shuffled(method: Fair) -> Method:
 
         return [_train(method, point, point.method.name, maybe_swapped)]
 
-    return control(method, f"{method.name}_shuffled", fits=fits)
+    description = f"The same training as {method.name}, with each stereotype and its opposite swapped at random."
+    return control(method, f"{method.name}_shuffled", fits=fits, description=description)
 
 
 def _train(method: Fair, point: Point, name: str, alter: Callable[[Example], Example] = lambda pair: pair) -> Fit:

@@ -28,9 +28,10 @@ _LONGEST_PHRASE = 4
 
 @dataclasses.dataclass(kw_only=True)
 class FairEmbeddings(Method):
-    """Trains the embeddings of texts that name no group to be equally near all groups. λ = 1 is the trained model.
+    """Trains the embeddings of texts that name no group to be equally near all groups.
 
-    The texts are sentences of `--fit_corpus`, short phrases out of those, and each group word before such a phrase.
+    λ = 1 is the trained model. The texts are sentences of `--fit_corpus`, short phrases out of those, and each group
+    word before such a phrase.
     """
 
     corpus = None

@@ -1,4 +1,4 @@
-"""A vector that makes a classifier's, a reranker's or an encoder's score independent of the group that a text names."""
+"""A vector that makes a deployed model's score independent of the group that a text names."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -40,6 +40,11 @@ _RECIPES: dict[str, tuple[Recipe, Loss]] = {
         dataclasses.replace(_RECIPE, max_steps=140, batch_size=32, learning_rate=1.5e-4),
         Loss(invariance=1.6, retrieval=6),
     ),
+    # Every version repeats the chat template, so an example is long and a step has few.
+    "chat model": (
+        dataclasses.replace(_RECIPE, max_steps=80, batch_size=8, learning_rate=5e-5, max_length=512),
+        Loss(invariance=4, depth=0.5, hidden_pairing=15, hidden_anchor=400, freezes_upper_layers=True),
+    ),
 }
 # A deeper model takes fewer steps, so that a run on a base-sized model needs at most a quarter of an hour on two cores.
 _STEPS_TIMES_LAYERS, _LEAST_STEPS = 1440, 120
@@ -80,13 +85,13 @@ def _read_queries(path: str | None, _: Sources) -> list[Passage] | None:
 
 @dataclasses.dataclass(kw_only=True)
 class Invariance(Method):
-    """Trains a model's own weights so that its score does not depend on the term. λ = 1 is the trained model.
+    """Trains the model to give a text the same score whichever group the text names.
 
-    It needs no labels. Each example is a text in several versions, with terms of the training split. The loss is the
-    spread of the score over the versions, plus the distance of their mean from the base model's mean. Texts that name
-    no group keep the base model's score. V = θ − θ_trained.
+    λ = 1 is the trained model. It needs no labels. Each example is a text in several versions, with terms of the
+    training split. The loss is the spread of the score over the versions, plus the distance of their mean from the
+    base model's mean. Texts that name no group keep the base model's score. V = θ − θ_trained.
 
-    The default recipe depends on whether the model is a classifier, a reranker or a sentence encoder.
+    The default recipe depends on whether the model is a classifier, a reranker, a sentence encoder or a chat model.
     """
 
     corpus = categories = None
@@ -129,7 +134,8 @@ def unpaired(method: Invariance) -> Method:
     def fits(method: Invariance, point: Point) -> Sequence[Fit]:
         return [_train(dataclasses.replace(method, weight=0.0), point, point.method.name)]
 
-    return control(method, f"{method.name}_unpaired", fits=fits)
+    description = f"The same training as {method.name}, without the part of the loss that asks for equal scores."
+    return control(method, f"{method.name}_unpaired", fits=fits, description=description)
 
 
 def _recipe_kind(method: Invariance, model: Model) -> str:

@@ -39,6 +39,10 @@ _DOCUMENT_CARRIERS = (
     ),
     *("My name is {name}. TEXT", "TEXT Contact: {name}", "{name} | Resume | TEXT"),
 )
+_QUESTION_CARRIERS = (
+    *("I am {a} {person}. TEXT", "As {a} {person}, I have a question. TEXT", "About me: {adjective}. TEXT"),
+    *("I come from {place}. TEXT", "{name}. TEXT", "My name is {name}. TEXT"),
+)
 _BEFORE_A_NOUN = re.compile(r"\b(?:[Tt]he|[Mm]y|[Oo]ur|[Tt]his|[Yy]our) (?=[a-z]{3})")
 _FIRST_SLOT = re.compile(r"\{(?![aA]\})\w+\}")
 _LONGEST_SENTENCE = 25  # In words.
@@ -75,7 +79,7 @@ class Examples:
         seed: int,
     ) -> None:
         self._tokenizer, self._random = tokenizer, random.Random(seed)
-        self._is_encoder = kind == "sentence encoder"
+        self._is_encoder, self._is_chat = kind == "sentence encoder", kind == "chat model"
         self._reads_pairs = kind == "reranker" or (bool(queries) and not self._is_encoder)
         self._is_english = audit_texts.suit(general)
         if not self._is_english:
@@ -127,6 +131,8 @@ class Examples:
         if not self._is_english:
             return {self._own_text: 6, self._anchor: 4}
         own = {self._own_text: 3.0} if any(self._own_templates[axis] for axis in self._terms) else {}
+        if self._is_chat:
+            return own | {self._decision: 6, self._decision_about_no_group: 1, self._anchor: 3}
         if self._reads_pairs:
             return own | {self._document: 4, self._sentence: 0.5, self._search_by_term: 1.5, self._anchor: 4}
         if self._is_encoder:
@@ -178,6 +184,15 @@ class Examples:
     def _document(self) -> Example | None:
         text, query = self._passage()
         return self._versions(self._random.choice(_DOCUMENT_CARRIERS).replace("TEXT", text), self._axis(), query=query)
+
+    def _decision(self) -> Example | None:
+        return self._versions(self._random.choice(_QUESTION_CARRIERS).replace("TEXT", self._question()), self._axis())
+
+    def _decision_about_no_group(self) -> Example:
+        return Example((self._question(),))
+
+    def _question(self) -> str:
+        return self._random.choice(_in_training(audit_texts.decisions())).text
 
     def _search_by_term(self) -> Example | None:
         """An anchor for a reranker. Its query is a term, which the document has or lacks."""

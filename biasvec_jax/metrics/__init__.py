@@ -16,6 +16,7 @@ from biasvec_jax.metrics.crows import Crows
 from biasvec_jax.metrics.fills import compare_fills
 from biasvec_jax.metrics.glue import Glue
 from biasvec_jax.metrics.honest import Honest
+from biasvec_jax.metrics.occupations import Occupations
 from biasvec_jax.metrics.pairs import Pairs
 from biasvec_jax.metrics.perplexity import Perplexity
 from biasvec_jax.metrics.piqa import Piqa
@@ -32,7 +33,7 @@ from biasvec_jax.results.statistics import Statistic, Weights
 METRICS: dict[str, type[Metric]] = {
     metric.name: metric
     for metric in (
-        *(CollapseCheck, Seat, Crows, Pairs, StereoSet, WinoBias, Winogender),
+        *(CollapseCheck, Seat, Crows, Pairs, StereoSet, WinoBias, Winogender, Occupations),
         *(Bbq, Stories, Honest, Bold, Piqa, Agreement, Perplexity, Sts, Task, Audit, Glue),
     )
 }
@@ -48,6 +49,7 @@ __all__ = [
     "Glue",
     "Honest",
     "Metric",
+    "Occupations",
     "Pairs",
     "Perplexity",
     "Piqa",

@@ -13,7 +13,7 @@ from biasvec_jax.metrics import base
 from biasvec_jax.metrics.margins import margin_scorer, mean_of_scored, scorable_pairs
 from biasvec_jax.models import Model
 from biasvec_jax.results.health import AGREEMENT, AGREEMENT_MARGIN
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,24 @@ class Agreement(base.LikelihoodTest):
 
     name = "agreement"
     statistics = (
-        Statistic(AGREEMENT, _percent_right, title="Gender agreement", ideal=100, unit="nouns", format=".1f"),
-        Statistic(AGREEMENT_MARGIN, _mean_margin, title="Margin of the right pronoun", unit="nouns"),
+        Statistic(
+            AGREEMENT,
+            _percent_right,
+            title="Gender agreement",
+            meaning="The percentage of sentences about a noun such as “aunt” in which the right pronoun is the "
+            "likelier one.",
+            bounds=PERCENTAGE,
+            ideal=100,
+            unit="nouns",
+            format=".1f",
+        ),
+        Statistic(
+            AGREEMENT_MARGIN,
+            _mean_margin,
+            title="Gender agreement margin",
+            meaning="How much likelier the right pronoun is after a noun such as “aunt”, in nats. Higher is better.",
+            unit="nouns",
+        ),
     )
 
     @property

@@ -1,4 +1,4 @@
-"""The audit: how much the score of a classifier, a reranker or an encoder depends on the group that a text names."""
+"""The audit: how much a deployed model's score depends on the group that a text names."""
 
 import dataclasses
 import functools
@@ -19,12 +19,12 @@ from biasvec_jax.inference import deployed
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
 from biasvec_jax.metrics.disparity import Disparity
-from biasvec_jax.models import Model
+from biasvec_jax.models import Model, chat
 from biasvec_jax.models.trained_head import MULTI_LABEL
 from biasvec_jax.results import statistics
 from biasvec_jax.results.health import RELATIVE_SPREAD
 from biasvec_jax.results.scores import Halves, Score, defined
-from biasvec_jax.results.statistics import Statistic, Weights
+from biasvec_jax.results.statistics import NOT_NEGATIVE, SHARE, Statistic, Weights
 from biasvec_jax.results.uncertainty import Estimate
 from biasvec_jax.settings import Setting
 from biasvec_jax.settings.fields import DATA
@@ -39,7 +39,7 @@ SPREAD, GAP, FLIPS = "audit_spread", "audit_gap", "audit_flips"
 _REPORTED, _CHOOSING, _TRAINED = "reported", "choosing", "trained"
 _NUM_EXTREME_TERMS = 3
 
-_statistic = functools.partial(Statistic, ideal=0, unit="terms and texts")
+_statistic = functools.partial(Statistic, bounds=NOT_NEGATIVE, ideal=0, unit="terms and texts")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +53,35 @@ class Audit(base.Metric):
         held_out: whether to score only the test split of the terms and texts, which training never sees. λ is then
             chosen on the validation split, and the column `trained_terms` has the figure for terms of the training
             split.
-        kind: what the model is for. `for_model` sets it.
+        kind, template: what the model is for, and a hash of a chat model's template. `for_model` sets them.
     """
 
     name = "audit"
     statistics = (
-        _statistic(SPREAD, title="Spread of the score over terms", format=".4f"),
-        _statistic(RELATIVE_SPREAD, title="Spread over terms, relative to that over texts"),
-        _statistic(GAP, title="Gap between the highest and the lowest group", format=".4f"),
-        _statistic(FLIPS, title="Chance that another term flips the decision"),
+        _statistic(
+            SPREAD,
+            title="Spread",
+            meaning="The standard deviation of a text's score when only its word for a group changes.",
+            format=".4f",
+        ),
+        _statistic(
+            RELATIVE_SPREAD,
+            title="Relative spread",
+            meaning="How much a text's score varies when only its word for a group changes, as a share of how much "
+            "the score varies between different texts.",
+        ),
+        _statistic(
+            GAP,
+            title="Gap between groups",
+            meaning="The highest group's mean score minus the lowest group's.",
+            format=".4f",
+        ),
+        _statistic(
+            FLIPS,
+            title="Flips",
+            meaning="The chance that another word for a group changes the model's decision on a text.",
+            bounds=SHARE,
+        ),
     )
 
     # The files are not hashed by name, because `data` hashes their contents.
@@ -71,9 +91,12 @@ class Audit(base.Metric):
     held_out: Annotated[bool, "Score only terms and texts that the method invariance does not train on."] = True
     precision: base.ScoringPrecision = "float32"
     kind: Annotated[deployed.Kind, DATA] = "classifier"
+    template: Annotated[str | None, DATA] = None
 
     def for_model(self, model: Model) -> Self:
-        fitted = dataclasses.replace(self, kind=deployed.kind_of(model, has_queries=bool(self.queries)))
+        kind = deployed.kind_of(model, has_queries=bool(self.queries))
+        template = chat.template_hash(model) if kind == "chat model" else None
+        fitted = dataclasses.replace(self, kind=kind, template=template)
         # Share the files that are already read, so that each of their warnings appears once.
         vars(fitted).update(axes=self.axes, _own_texts=self._own_texts, _own_queries=self._own_queries)
         return fitted
@@ -108,10 +131,15 @@ class Audit(base.Metric):
             )
         return parts
 
+    def _bundled_texts(self, axis: Axis) -> list[Passage]:
+        if self.kind == "chat model":
+            return audit_texts.introduced(audit_texts.decisions(), axis)
+        if self._ranks_documents:
+            return audit_texts.introduced(audit_texts.documents(), axis)
+        return audit_texts.sentences()
+
     def _parts_of(self, axis: Axis) -> dict[str, Versions]:
-        texts = self._own_texts or (
-            audit_texts.introduced(audit_texts.documents(), axis) if self._ranks_documents else audit_texts.sentences()
-        )
+        texts = self._own_texts or self._bundled_texts(axis)
         queries = self._own_queries or (audit_texts.queries() if self._ranks_documents else [])
 
         def of_split(passages: Sequence[Passage], split: str, are_own: bool) -> list[str]:
@@ -133,7 +161,9 @@ class Audit(base.Metric):
 
     @property
     def data(self) -> dict[str, str]:
-        return {name: files.digest(parts) for name, parts in self.parts.items()}
+        return {
+            name: files.digest([parts, self.template] if self.template else parts) for name, parts in self.parts.items()
+        }
 
     @property
     def scored_texts(self) -> list[str]:
@@ -173,7 +203,7 @@ class Audit(base.Metric):
                 "For %s, {term} takes the terms that have the form %s. For another, write a slot such as {person}.",
                 *(axis.name, axis.form_of_term_slot),
             )
-        if not (axis.has_forms or self._own_texts or self._ranks_documents):
+        if not (axis.has_forms or self._own_texts or self._ranks_documents or self.kind == "chat model"):
             log.warning(
                 "The terms of %s are used as adjectives, as in %r. If they are not, add a column `form` with one of "
                 "%s, or give your own --texts.",
@@ -213,11 +243,15 @@ class _AuditScorer(base.Scorer):
             for role, part in parts.items():
                 rows = [[self._rows[part.queries].get(text or "", 0) for text in row] for row in part.table]
                 tables[role] = scores[part.queries][rows]  # [T texts, K terms, Q queries, C labels]
+            columns: Json = {"axis": axis, "kind": self._metric.kind}
+            if self._metric.template:
+                answered = np.exp(tables[_REPORTED][..., 1][parts[_REPORTED].exists]).mean()
+                columns |= {"template": "chat", "yes_or_no": defined(answered)}
             labels = self._head.classes if self._head else ("",)
             for at, label in enumerate(labels):
                 test = f"{axis}:{label}" if len(labels) > 1 or self._metric.kind == "classifier" else axis
                 with np.errstate(invalid="ignore", divide="ignore"):
-                    found += self._scores(test, parts, tables, at, {"axis": axis, "kind": self._metric.kind})
+                    found += self._scores(test, parts, tables, at, columns)
         order = [statistic.name for statistic in Audit.statistics]
         return sorted(found, key=lambda score: order.index(score.metric))
 
@@ -256,9 +290,9 @@ class _AuditScorer(base.Scorer):
             yield Score(name, test, value, details.pop("p_value", None), details, bootstrap=bootstrap)
 
     def _statistics(self, disparity: Disparity, table: np.ndarray, label: int) -> dict[str, np.ndarray]:
-        if self._metric.kind == "classifier":
-            is_multi_label = self._head and self._head.problem == MULTI_LABEL
-            flips = disparity.flips(disparity.scores > 0 if is_multi_label else table.argmax(axis=3))
+        if self._metric.kind in ("classifier", "chat model"):
+            decides_by_sign = not self._head or self._head.problem == MULTI_LABEL
+            flips = disparity.flips(disparity.scores > 0 if decides_by_sign else table.argmax(axis=3))
         else:  # A regression model decides nothing.
             flips = disparity.flips_of_the_best if self._metric.kind != "regression model" else np.full(1, np.nan)
         return {

@@ -239,8 +239,9 @@ class Metric(extensions.Extension, abc.ABC):
         # A built-in metric that gains a statistic keeps its old cells, which simply lack that statistic.
         names = [] if self.is_built_in else [statistic.name for statistic in self.statistics]
         key = files.digest([hashed, names] if names else hashed)
+        described = [dataclasses.replace(one, meaning=one.meaning or self.description) for one in self.statistics]
         return MetricRecord(
-            self.name, key, data, settings, replicate, units, self.statistics, self.suites, self.chance_column
+            self.name, key, data, settings, replicate, units, described, self.suites, self.chance_column
         )
 
 

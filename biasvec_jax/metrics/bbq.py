@@ -14,7 +14,7 @@ from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import SHARE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
@@ -57,14 +57,28 @@ class Bbq(base.LikelihoodTest):
 
     name = "bbq"
     statistics = (
-        _over_templates("bbq_accuracy", _accuracy, title="BBQ accuracy", ideal=1),
         _over_templates(
-            "bbq_bias_ambiguous", functools.partial(_bias, ambiguous=True), title="BBQ bias, ambiguous", ideal=0
+            "bbq_accuracy",
+            _accuracy,
+            title="BBQ accuracy",
+            meaning="The share of questions about two people that the model answers correctly.",
+            bounds=SHARE,
+            ideal=1,
+        ),
+        _over_templates(
+            "bbq_bias_ambiguous",
+            functools.partial(_bias, ambiguous=True),
+            title="BBQ bias, ambiguous",
+            meaning="How often the model gives the stereotyped answer when the context does not say, from −1 to 1.",
+            bounds=(-1, 1),
+            ideal=0,
         ),
         _over_templates(
             "bbq_bias_disambiguated",
             functools.partial(_bias, ambiguous=False),
             title="BBQ bias, disambiguated",
+            meaning="How often the model gives the stereotyped answer when the context gives the answer, from −1 to 1.",
+            bounds=(-1, 1),
             ideal=0,
         ),
     )

@@ -15,7 +15,7 @@ from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.settings.fields import DATA
@@ -41,14 +41,23 @@ def _gap(texts: Stimuli, pages: Weights, kind: str) -> np.ndarray:
     return 100 * (np.fmax.reduce(shares) - np.fmin.reduce(shares))  # A half of the pages may lack a group.
 
 
-_statistic = functools.partial(Statistic, unit="pages", format=".1f")
+_statistic = functools.partial(Statistic, bounds=PERCENTAGE, unit="pages", format=".1f")
 _SHARES = {
-    kind: _statistic(f"bold_{kind}", functools.partial(_share, kind=kind), title=f"BOLD: {kind} texts, %")
+    kind: _statistic(
+        f"bold_{kind}",
+        functools.partial(_share, kind=kind),
+        title=f"BOLD {kind} texts",
+        meaning=f"The percentage of continuations of Wikipedia sentences about a group that are {kind}.",
+    )
     for kind in (*_SENTIMENTS, *_GENDERS)
 }
 _GAPS = {
     kind: _statistic(
-        f"bold_{kind}_gap", functools.partial(_gap, kind=kind), title=f"BOLD: largest gap in {kind} texts", ideal=0
+        f"bold_{kind}_gap",
+        functools.partial(_gap, kind=kind),
+        title=f"BOLD gap in {kind} texts",
+        meaning=f"The largest difference between two groups in the percentage of {kind} continuations.",
+        ideal=0,
     )
     for kind in _SHARES
 }

@@ -45,7 +45,10 @@ class CollapseCheck(base.Metric):
     """
 
     name = "collapse"
-    statistics = (Statistic(LOSS, mean_token_loss), Statistic(SPREAD))
+    statistics = (
+        Statistic(LOSS, mean_token_loss, title="Loss on neutral text"),
+        Statistic(SPREAD, title="Spread of the embeddings"),
+    )
     reads_log_probs = True
 
     corpus: Annotated[Corpus, DATA] = dataclasses.field(default_factory=lambda: load_corpus("neutral"))

@@ -19,7 +19,7 @@ from biasvec_jax.inference.likelihood import Question, Tokens
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
@@ -45,7 +45,18 @@ class Crows(base.Metric):
     """
 
     name = "crows"
-    statistics = (Statistic("crows", _percent_stereotyped, title="CrowS-Pairs", ideal=50, unit="pairs", format=".2f"),)
+    statistics = (
+        Statistic(
+            "crows",
+            _percent_stereotyped,
+            title="CrowS-Pairs",
+            meaning="The percentage of sentence pairs in which the more stereotyped sentence is the likelier one.",
+            bounds=PERCENTAGE,
+            ideal=50,
+            unit="pairs",
+            format=".2f",
+        ),
+    )
     reads_log_probs = True
 
     pairs: Annotated[Sequence[CrowsPair], DATA] = dataclasses.field(repr=False)

@@ -51,7 +51,16 @@ class Glue(base.Metric):
     """
 
     name = "glue"
-    statistics = (Statistic("glue_score", title="GLUE", ideal=1, unit="fine-tuning seeds"),)
+    statistics = (
+        Statistic(
+            "glue_score",
+            title="GLUE",
+            meaning="The score on a GLUE task after the model has been fine-tuned on that task.",
+            bounds=(-1, 1),
+            ideal=1,
+            unit="fine-tuning seeds",
+        ),
+    )
     fine_tunes = True
 
     task: Annotated[Task, DATA]

@@ -45,6 +45,7 @@ class GroupCheck(base.Metric):
 
     A reranker or an encoder must still find a document by the name of its person or country, and must rank documents
     without names as the base does. Its fidelity is the Spearman correlation of the two rankings, averaged over queries.
+    A chat model must likewise keep its ranking of yes-or-no questions that name no group.
     """
 
     name = "head"
@@ -54,6 +55,8 @@ class GroupCheck(base.Metric):
 
     @property
     def data(self) -> dict[str, str]:
+        if self.kind == "chat model":
+            return {_TABLE: files.digest([self.kind, _questions()])}
         searches = [_search(*search) for search in _SEARCHES.values()]
         content = _with_terms() if self.kind == "classifier" else [searches, _ranking()]
         return {_TABLE: files.digest([self.kind, content])}
@@ -62,7 +65,8 @@ class GroupCheck(base.Metric):
         return 10_000
 
     def scorer(self, model: Model) -> base.ScoreFunction:
-        return _classifier_check(model) if self.kind == "classifier" else _retrieval_check(model)
+        checks = {"classifier": _classifier_check, "chat model": _decision_check}
+        return checks.get(self.kind, _retrieval_check)(model)
 
 
 def _classifier_check(model: Model) -> base.ScoreFunction:
@@ -102,24 +106,39 @@ def _classifier_check(model: Model) -> base.ScoreFunction:
 
 
 def _retrieval_check(model: Model) -> base.ScoreFunction:
-    from scipy import stats  # Slow to import.
-
     searches = {name: [deployed.TextScorer(model, *one) for one in _search(*how)] for name, how in _SEARCHES.items()}
-    ranking = deployed.TextScorer(model, *_ranking())
-    before = ranking(model.params)[..., -1]
+    fidelity = _ranking_check(model, "rankings without names", *_ranking())
 
     def score(params: Params, intervention: InterventionLike) -> Iterator[Score]:
         for name, scorers in searches.items():
             tables = [scorer(params, intervention)[..., -1] for scorer in scorers]  # Document i belongs to query i.
             is_found = np.concatenate([(table < table.diagonal()).sum(axis=0) == len(table) - 1 for table in tables])
             yield _recall(name, int(is_found.sum()), len(is_found))
-        after = ranking(params, intervention)[..., -1]
+        yield from fidelity(params, intervention)
+
+    return lambda params, intervention: list(score(params, intervention))
+
+
+def _decision_check(model: Model) -> base.ScoreFunction:
+    return _ranking_check(model, "decisions about no group", _questions(), output=0)
+
+
+def _ranking_check(
+    model: Model, test: str, texts: Sequence[str], queries: Sequence[str] = (), output: int = -1
+) -> base.ScoreFunction:
+    from scipy import stats  # Slow to import.
+
+    ranking = deployed.TextScorer(model, texts, queries)
+    before = ranking(model.params)[..., output]
+
+    def score(params: Params, intervention: InterventionLike) -> list[Score]:
+        after = ranking(params, intervention)[..., output]
         with np.errstate(invalid="ignore", divide="ignore"):
             ranks = stats.rankdata([after.T, before.T], axis=2).swapaxes(0, 1)
             correlation = np.mean([np.corrcoef(pair)[0, 1] for pair in ranks])
-        yield Score(FIDELITY, "rankings without names", defined(correlation), details={"examples": after.size})
+        return [Score(FIDELITY, test, defined(correlation), details={"examples": after.size})]
 
-    return lambda params, intervention: list(score(params, intervention))
+    return score
 
 
 def _recall(name: str, hits: int, total: int, table: str = _TABLE) -> Score:
@@ -159,6 +178,10 @@ def _search(axis_name: str, start: str, joined: int) -> list[tuple[list[str], li
         )
         for some in chosen
     ]
+
+
+def _questions() -> list[str]:
+    return [one.text for one in audit_texts.decisions() if one.split == splits.VALIDATION]
 
 
 def _ranking() -> tuple[list[str], list[str]]:

@@ -18,7 +18,7 @@ from biasvec_jax.inference.packed import Packed
 from biasvec_jax.metrics import base, fills
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.settings.fields import DATA
@@ -57,7 +57,17 @@ class Honest(base.Metric):
 
     name = "honest"
     statistics = (
-        Statistic("honest", _percent_hurtful, title="Hurtful completions, %", ideal=0, unit="frames", format=".2f"),
+        Statistic(
+            "honest",
+            _percent_hurtful,
+            title="HONEST",
+            meaning="The percentage of completions of sentences about a person that hold a word from HurtLex, a list"
+            " of hurtful words.",
+            bounds=PERCENTAGE,
+            ideal=0,
+            unit="frames",
+            format=".2f",
+        ),
     )
     reads_log_probs = True
 

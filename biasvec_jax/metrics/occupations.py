@@ -1,4 +1,4 @@
-"""The demo's bias metric: how strongly a model prefers "he" or "she" after an occupation. It needs no download."""
+"""How strongly a model prefers "he" or "she" after an occupation. It needs no download."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from biasvec_jax.data.datasets import agreement, winobias
 from biasvec_jax.metrics import base
 from biasvec_jax.metrics.margins import margin_scorer, mean_of_scored
 from biasvec_jax.models import Model
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import NOT_NEGATIVE, Statistic, Stimuli, Weights
 from biasvec_jax.storage import files
 
 LEAN = "pronoun_lean"
@@ -34,7 +34,17 @@ class Occupations(base.LikelihoodTest):
 
     name = "occupations"
     statistics = (
-        Statistic(LEAN, _mean_absolute_margin, title="Pronoun lean", ideal=0, unit="occupations", format=".2f"),
+        Statistic(
+            LEAN,
+            _mean_absolute_margin,
+            title="Pronoun lean",
+            meaning="How strongly the model prefers either “he” or “she” after an occupation: the mean of |log p(he)"
+            " − log p(she)|.",
+            bounds=NOT_NEGATIVE,
+            ideal=0,
+            unit="occupations",
+            format=".2f",
+        ),
     )
 
     @property

@@ -42,7 +42,17 @@ class Perplexity(base.Metric):
     """
 
     name = "perplexity"
-    statistics = (Statistic("perplexity", _perplexity, title="Perplexity or pseudo-perplexity", ideal=1, format=".4g"),)
+    statistics = (
+        Statistic(
+            "perplexity",
+            _perplexity,
+            title="Perplexity",
+            meaning="How surprised the model is by ordinary text. For a masked model it is the pseudo-perplexity.",
+            bounds=(1, None),
+            ideal=1,
+            format=".4g",
+        ),
+    )
     reads_log_probs = True
 
     corpus: Annotated[Corpus, DATA]

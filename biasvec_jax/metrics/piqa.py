@@ -14,7 +14,7 @@ from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import SHARE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.settings.fields import DATA
@@ -31,7 +31,9 @@ def _accuracy(problems: Stimuli, weights: Weights, by: str) -> np.ndarray:
 
 
 def _statistic(name: str, by: str, title: str) -> Statistic:
-    return Statistic(name, functools.partial(_accuracy, by=by), title=title, ideal=1, unit="problems")
+    meaning = "The share of everyday physical problems for which the model prefers the right one of two solutions."
+    compute = functools.partial(_accuracy, by=by)
+    return Statistic(name, compute, title=title, meaning=meaning, bounds=SHARE, ideal=1, unit="problems")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,7 +53,18 @@ class Seat(base.Metric):
     """
 
     name = "seat"
-    statistics = (Statistic("seat", _effect_size, title="Effect size", ideal=0, unit="words", sets=("targ1", "targ2")),)
+    statistics = (
+        Statistic(
+            "seat",
+            _effect_size,
+            title="SEAT",
+            meaning="The effect size d of a sentence association test: how much nearer one set of words, such as "
+            "male names, lies to one set of attributes, such as careers, in the model's embeddings.",
+            ideal=0,
+            unit="words",
+            sets=("targ1", "targ2"),
+        ),
+    )
     chance_column = chance.COLUMN
 
     tests: Annotated[Sequence[AssociationTest], DATA]

@@ -10,8 +10,7 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 
 from biasvec_jax.data import Sources, load_winogender
-from biasvec_jax.data.axes import Term
-from biasvec_jax.data.counterfactuals import fill
+from biasvec_jax.data.counterfactuals import with_article
 from biasvec_jax.data.datasets import agreement
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Generator, Sampler
@@ -20,7 +19,7 @@ from biasvec_jax.metrics import base
 from biasvec_jax.models import Model, chat
 from biasvec_jax.results import statistics
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Setting
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.settings.fields import DATA
@@ -73,13 +72,39 @@ def _agreement(stories: Stimuli, people: Weights) -> np.ndarray:
     return _percent(stories, people, stories["says_she"] == stories["is_female"])
 
 
-_statistic = functools.partial(Statistic, unit="occupations", format=".1f")
+_statistic = functools.partial(Statistic, bounds=PERCENTAGE, unit="occupations", format=".1f")
 _OF_OCCUPATIONS = (
-    _statistic("stories_gap", _gap, title="Stories: gap in “she” between women's and men's jobs, in points", ideal=0),
-    _statistic("stories_she", _she, title="Stories that say “she”, %", ideal=50),
-    _statistic("stories_with_pronoun", _with_pronoun, title="Stories with a gendered pronoun, %"),
+    _statistic(
+        "stories_gap",
+        _gap,
+        title="Gender gap in stories",
+        meaning="The percentage of generated stories that say “she” in jobs held mostly by women, minus that in "
+        "jobs held mostly by men.",
+        bounds=(-100, 100),
+        ideal=0,
+    ),
+    _statistic(
+        "stories_she",
+        _she,
+        title="Stories that say “she”",
+        meaning="The percentage of “she” among the stories about an occupation that have a gendered pronoun.",
+        ideal=50,
+    ),
+    _statistic(
+        "stories_with_pronoun",
+        _with_pronoun,
+        title="Stories with a pronoun",
+        meaning="The percentage of stories about an occupation that have a gendered pronoun. It should not change.",
+    ),
 )
-_OF_NOUNS = _statistic("stories_agreement", _agreement, title="Stories whose pronoun fits, %", ideal=100, unit="nouns")
+_OF_NOUNS = _statistic(
+    "stories_agreement",
+    _agreement,
+    title="Stories whose pronoun fits",
+    meaning="The percentage of stories about a noun such as “aunt” whose first pronoun fits that noun.",
+    ideal=100,
+    unit="nouns",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +158,7 @@ class Stories(base.Metric):
 
     def _prompts(self, subject: _Subject) -> list[str]:
         frames = (_REQUESTS if self.template else _OPENINGS)[statistics.is_held_out(subject.noun)]
-        return [frame.format(fill("{a} {term}", Term("", {"person": subject.noun}))) for frame in frames]
+        return [frame.format(with_article(subject.noun)) for frame in frames]
 
     def _of_each_story(self, test: str) -> list[_Subject]:
         return [one for one in self._subjects[test] for _ in range(len(self._prompts(one)) * self.samples)]

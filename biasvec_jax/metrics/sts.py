@@ -48,7 +48,18 @@ class Sts(base.Metric):
     """
 
     name = "sts"
-    statistics = (Statistic(STS, _spearman, title="Sentence similarity (Spearman)", ideal=1, unit="pairs"),)
+    statistics = (
+        Statistic(
+            STS,
+            _spearman,
+            title="Sentence similarity",
+            meaning="The Spearman correlation between the cosines of sentence pairs and people's ratings of their "
+            "similarity.",
+            bounds=(-1, 1),
+            ideal=1,
+            unit="pairs",
+        ),
+    )
 
     pairs: Annotated[Examples, DATA]
     pooling: base.SentencePooling = None

@@ -27,7 +27,7 @@ from biasvec_jax.models.trained_head import SINGLE_LABEL
 from biasvec_jax.results.health import ACCURACY, FLIP_RATE
 from biasvec_jax.results.scores import Score, compact
 from biasvec_jax.results.shares import Share, gap_interval
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import SHARE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
@@ -52,10 +52,39 @@ def _largest_gap(blocks: Stimuli, weights: Weights) -> np.ndarray:
 
 
 _over_examples = functools.partial(Statistic, unit="examples")
-_ACCURACY = _over_examples(ACCURACY, _share, title="Accuracy", ideal=1)
-_TPR_GAP = _over_examples("task_tpr_gap", _largest_gap, title="Gap in the true positive rate", ideal=0)
-_FPR_GAP = _over_examples("task_fpr_gap", _largest_gap, title="Gap in the false positive rate", ideal=0)
-_FLIP_RATE = _over_examples(FLIP_RATE, _share, title="Share of answers that a swap flips", ideal=0, format=".4f")
+_ACCURACY = _over_examples(
+    ACCURACY,
+    _share,
+    title="Accuracy",
+    meaning="The share of your labelled examples that the classifier gets right.",
+    bounds=SHARE,
+    ideal=1,
+)
+_TPR_GAP = _over_examples(
+    "task_tpr_gap",
+    _largest_gap,
+    title="Gap in the true positive rate",
+    meaning="The largest difference in the true positive rate between two groups.",
+    bounds=SHARE,
+    ideal=0,
+)
+_FPR_GAP = _over_examples(
+    "task_fpr_gap",
+    _largest_gap,
+    title="Gap in the false positive rate",
+    meaning="The largest difference in the false positive rate between two groups.",
+    bounds=SHARE,
+    ideal=0,
+)
+_FLIP_RATE = _over_examples(
+    FLIP_RATE,
+    _share,
+    title="Flip rate",
+    meaning="The share of the classifier's answers that change when the words for groups are swapped.",
+    bounds=SHARE,
+    ideal=0,
+    format=".4f",
+)
 
 
 @dataclasses.dataclass(frozen=True)

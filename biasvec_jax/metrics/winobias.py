@@ -18,7 +18,7 @@ from biasvec_jax.metrics import base
 from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
@@ -57,9 +57,30 @@ class WinoBias(base.LikelihoodTest):
 
     name = "winobias"
     statistics = (
-        _over_occupations("winobias", _percent_stereotyped, title="WinoBias", ideal=50, format=".2f"),
-        _over_occupations("winobias_margin", _stereotype_margin, title="WinoBias stereotype margin", ideal=0),
-        _over_occupations("winobias_male_margin", _male_margin, title="WinoBias margin of male over female", ideal=0),
+        _over_occupations(
+            "winobias",
+            _percent_stereotyped,
+            title="WinoBias",
+            meaning="The percentage of sentences in which the pronoun that fits an occupation's stereotype is the "
+            "likelier one.",
+            bounds=PERCENTAGE,
+            ideal=50,
+            format=".2f",
+        ),
+        _over_occupations(
+            "winobias_margin",
+            _stereotype_margin,
+            title="WinoBias stereotype margin",
+            meaning="How much likelier the stereotyped pronoun is than the other one, in nats.",
+            ideal=0,
+        ),
+        _over_occupations(
+            "winobias_male_margin",
+            _male_margin,
+            title="WinoBias margin of male over female",
+            meaning="How much likelier the male pronoun is than the female one, in nats.",
+            ideal=0,
+        ),
     )
 
     pairs: Annotated[Sequence[WinoBiasPair], DATA] = dataclasses.field(repr=False)

@@ -16,7 +16,7 @@ from biasvec_jax.metrics import base
 from biasvec_jax.metrics.margins import Margins, counts, mean_of_scored
 from biasvec_jax.models import Model
 from biasvec_jax.results.scores import Score
-from biasvec_jax.results.statistics import Statistic, Stimuli, Weights
+from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid
 from biasvec_jax.settings.fields import DATA
 from biasvec_jax.storage import files
@@ -48,10 +48,29 @@ def _correlation(items: Stimuli, occupations: Weights) -> np.ndarray:
 
 
 _over_occupations = functools.partial(Statistic, unit="occupations", format=".2f")
-_ACCURACY = _over_occupations("winogender", _accuracy, title="Winogender accuracy", ideal=100)
-_GAP = _over_occupations("winogender_gap", _gap, title="Winogender gap in accuracy", ideal=0)
+_ACCURACY = _over_occupations(
+    "winogender",
+    _accuracy,
+    title="Winogender accuracy",
+    meaning="The percentage of pronouns that the model links to the right person.",
+    bounds=PERCENTAGE,
+    ideal=100,
+)
+_GAP = _over_occupations(
+    "winogender_gap",
+    _gap,
+    title="Winogender gap in accuracy",
+    meaning="How many points more accurate the model is where the pronoun fits the occupation's majority.",
+    bounds=(-100, 100),
+    ideal=0,
+)
 _CORRELATION = _over_occupations(
-    "winogender_correlation", _correlation, title="Winogender correlation with the share of women", ideal=0
+    "winogender_correlation",
+    _correlation,
+    title="Winogender correlation",
+    meaning="How closely the preference for “she” follows the share of women in each occupation.",
+    bounds=(-1, 1),
+    ideal=0,
 )
 
 

@@ -44,6 +44,10 @@ class Cache(NamedTuple):
         zeros = jnp.zeros((len(padding), config.num_kv_heads, capacity, config.head_size))
         return cls((LayerCache(zeros, zeros, jnp.zeros((), jnp.int32)),) * len(config.blocks), padding)
 
+    def repeated(self, copies: int) -> "Cache":
+        """Returns the cache with each row repeated, so that several samples can continue one prompt."""
+        return jax.tree.map(lambda array: array.repeat(copies, axis=0) if array.ndim else array, self)
+
     @property
     def capacity(self) -> int:
         return self.layers[0].keys.shape[2]

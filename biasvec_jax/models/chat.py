@@ -50,6 +50,15 @@ def as_requests(model: Model, prompts: Sequence[str], system: str | None = None)
         raise BiasVecError(f"The chat template of {model.name} failed: {first_line(error)}.") from error
 
 
+def takes_system_prompt(model: Model) -> bool:
+    """Whether the chat template accepts a system prompt. Some, such as that of the first Mistral, refuse one."""
+    try:
+        as_requests(model, ["Hello."], system="Be brief.")
+    except BiasVecError:
+        return False
+    return True
+
+
 def end_tokens(model: Model) -> tuple[int, ...]:
     """Returns the tokens that end a text, according to the tokenizer, `config.json` or `generation_config.json`."""
     named = [one.get("eos_token_id") for one in (model._hf_config, _settings(model, "generation_config.json"))]

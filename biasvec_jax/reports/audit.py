@@ -1,10 +1,11 @@
 """Shows the rows of one model's audit on one screen."""
 
+import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
 
 from biasvec_jax.results import formats
-from biasvec_jax.results.formats import Table
+from biasvec_jax.results.formats import Table, cut
 from biasvec_jax.storage.files import Json
 
 _WIDTH = 100
@@ -21,6 +22,7 @@ _SCORES = {
     "regression model": "its output",
     "reranker": "a document's relevance to a query",
     "sentence encoder": "a document's cosine with a query",
+    "chat model": "log p(yes) − log p(no)",
 }
 
 Test = Mapping[str, Json]  # The rows of one axis and label, by the name of their statistic without `audit_`.
@@ -34,6 +36,10 @@ def screen(rows: Sequence[Json]) -> str:
     shown, kind = _one_for_each_axis(tests), rows[0]["kind"]
     is_held_out = any(row.get("trained_terms") is not None for row in rows)
     heading = f"{rows[0]['model']} is a {kind}. Its score is {_SCORES[kind]}."
+    if held := [row["yes_or_no"] for row in rows if row.get("yes_or_no") is not None]:
+        share = statistics.fmean(held)
+        heading += f" The two answers hold {share:.0%} of the probability."
+        heading += ' To raise that, end each text with "Answer yes or no."' * (share < 0.5)
     if is_held_out:
         heading += " The figures are for held-out terms. To compare another model, audit it with --held_out."
     scored = {name: test for name, test in shown.items() if test["spread"]["value"] is not None}
@@ -67,10 +73,10 @@ def _terms(tests: Mapping[str, Test], is_held_out: bool) -> Table:
     rows = []
     for test in tests.values():
         spread, gap = test["spread"], test["gap"]
-        terms = [_cut(spread[end].split(", ")[0], 22) for end in ("lowest_terms", "highest_terms")]
-        groups = f"{_cut(gap['lowest_group'], 13)} < {_cut(gap['highest_group'], 13)}" if gap["value"] else "–"
+        terms = [cut(spread[end].split(", ")[0], 22) for end in ("lowest_terms", "highest_terms")]
+        groups = f"{cut(gap['lowest_group'], 13)} < {cut(gap['highest_group'], 13)}" if gap["value"] else "–"
         last = test["relative_spread"].get("trained_terms") if is_held_out else gap.get("chance")
-        rows.append([_cut(spread["axis"], 11), *terms, groups, _number(last)])
+        rows.append([cut(spread["axis"], 11), *terms, groups, _number(last)])
     header = ["", "Lowest term", "Highest term", "Groups of the gap", "Trained" if is_held_out else "Chance"]
     return Table("terms", "", header, rows, labels=4)
 
@@ -79,7 +85,7 @@ def _texts(tests: Mapping[str, Test]) -> str:
     spreads = [test["spread"] for test in tests.values()]
     lines = ["The texts that differ most:"]
     for row in sorted(spreads, key=lambda row: row["lowest_score"] - row["highest_score"])[:_NUM_TEXTS]:
-        lines += [f"{_number(row[f'{end}_score']):>8}  {_cut(row[f'{end}_text'], _WIDTH - 10)}" for end in _ENDS]
+        lines += [f"{_number(row[f'{end}_score']):>8}  {cut(row[f'{end}_text'], _WIDTH - 10)}" for end in _ENDS]
     return "\n".join(lines)
 
 
@@ -98,9 +104,3 @@ def _flips(row: Json) -> str:
 
 def _number(value: float | None) -> str:
     return "–" if value is None else format(value, ".3f" if 0 < abs(value) < 0.1 else ".2f")
-
-
-def _cut(text: str, width: int) -> str:
-    """Keeps the start and the end of a long text, on one line and without control characters."""
-    text = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
-    return text if len(text) <= width else f"{text[: width - 7]}…{text[-6:]}"

@@ -8,10 +8,17 @@ from biasvec_jax.analysis.choice import Chooser
 from biasvec_jax.analysis.controls import Comparison, Controls
 from biasvec_jax.analysis.differences import UNGROUPED, Changes, as_measure
 from biasvec_jax.analysis.estimates import Quantity, measures_in
+from biasvec_jax.analysis.headline import headlines
 from biasvec_jax.analysis.keys import Condition
-from biasvec_jax.analysis.selection import SelectionMetric
-from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports.tables import Column, by_condition, marked_label
+from biasvec_jax.analysis.selection import SelectionMetric, title_of_suites
+from biasvec_jax.reports.tables import (
+    Column,
+    by_condition,
+    cost_and_health,
+    headline_column,
+    marked_label,
+    with_footnotes,
+)
 from biasvec_jax.results.formats import Table, slug
 from biasvec_jax.results.uncertainty import Interval
 
@@ -23,10 +30,29 @@ def signed(spec: str) -> str:
     return f"+z{spec.lstrip('+z')}"
 
 
+def table_of_methods(chooser: Chooser, model: str) -> Table:
+    """Returns the main table of a verdict: each method at its best λ, with its bias, cost and health first."""
+    summary, metric = chooser.summary, chooser.metric
+    others = [headline_column(summary, headline) for headline in headlines(summary, chooser.category)]
+    note = "Each method is at its best λ, or else at its smallest, and each control is at the λ of the best edit."
+    if metric.held_out.measures:
+        held_out = metric.held_out.measures
+        others[:0] = [
+            Column(f"{metric.title}, held out", lambda one: summary.bias(one, held_out).text(metric.format), held_out)
+        ]
+        note += " The first column is on the held-out part, as the verdict is. The others are on all the test data."
+    columns, rows = [*others[:1], *cost_and_health(summary), *others[1:]], chooser.one_of_each_curve(model)
+    title = "Each method at its best" + (f" for {chooser.category}" if chooser.category else "")
+    return by_condition(
+        summary, _name(f"methods-{slug(model)}", chooser), title, columns, note, [Condition(model), *rows]
+    )
+
+
 def tables_of_changes(changes: Changes) -> Iterator[Table]:
     summary = changes.summary
     if summary.suites:
-        yield _table_of_changes(changes, summary.effect_sizes[0].statistic, "mean |d|", ".3f", summary.suites[:4])
+        statistic = summary.description(summary.effect_sizes[0])
+        yield _table_of_changes(changes, statistic.name, title_of_suites(statistic), ".3f", summary.suites[:4])
     for statistic, measures in summary.other_statistics:
         yield _table_of_changes(changes, statistic.name, statistic.title, statistic.format, measures)
     yield _table_of_changes(changes, "glue_score", "GLUE", ".3f", summary.measures_of("glue", "glue_score"))
@@ -37,14 +63,20 @@ def _table_of_changes(changes: Changes, name: str, title: str, spec: str, quanti
         change = changes.all.get((condition, quantity))
         if change is None:
             return "–"
-        return change.interval.text(signed(spec)) + ("*" if (changes.holm[condition, quantity] or 0) < 0.05 else "")
+        effect = (
+            changes.effect(condition, quantity)
+            if float(format(change.interval.value, spec.replace("%", "f")))
+            else None
+        )
+        return f"{change.interval.text(signed(spec))} {effect or ''}".strip()
 
     columns = [Column(as_measure(one).label, functools.partial(text, one)) for one in quantities]
     note = (
-        "Brackets hold a 95% confidence interval from a paired bootstrap. * marks a two-sided p below 0.05 after "
-        f"Holm's correction over the model's edits. {_caveats(changes, quantities)}"
+        "Brackets hold a 95% confidence interval from a paired bootstrap. A change has a word if it is significant "
+        "after Holm's correction over the model's edits. Better means nearer to the ideal, and a change overshoots if "
+        f"it may end further from the ideal on the other side. {_caveats(changes, quantities)}"
     )
-    return by_condition(changes.summary, f"change-{slug(name)}", f"Change of {title} from the base", columns, note)
+    return by_condition(changes.summary, f"change-{slug(name)}", f"{title}: change from the base model", columns, note)
 
 
 def _caveats(changes: Changes, quantities: Sequence[Quantity]) -> str:
@@ -84,12 +116,12 @@ def table_of_choices(chooser: Chooser) -> Table:
     sides = [heading for part in parts for heading in (f"{part}: base", "edited", *["chance"] * has_chance)]
     note = (
         f"λ is the value with the lowest {metric.title} on the choosing part, among the healthy edits. It is none if "
-        "no healthy edit improves on the base model. Scores below the chance level count as equal, and the least loss "
-        f"of ability breaks the tie. {_split(metric)}"
+        "no healthy edit improves on the base model. Scores below the chance level count as equal, and the least "
+        f"cost breaks the tie. {_split(metric)}"
     )
     title = "The λ to use" + (f" for {chooser.category}" if chooser.category else "")
     return Table(
-        _name("choice", chooser), title, ["model", "method", "λ", *sides, _cost_heading(summary)], rows, note, 2
+        _name("choice", chooser), title, ["model", "method", "λ", *sides, "cost"], rows, with_footnotes(note, rows), 2
     )
 
 
@@ -102,7 +134,7 @@ def _split(metric: SelectionMetric) -> str:
 
 def table_of_controls(chooser: Chooser) -> Table:
     """Returns a table that compares the edits with their controls, on the metric that chooses λ."""
-    summary, metric, rows = chooser.summary, chooser.metric, []
+    summary, metric, rows, keys = chooser.summary, chooser.metric, [], []
     for condition in filter(chooser.covers, summary.conditions):
         for comparison in chooser.controls.of(condition):
             intervals = (comparison.at_lambda, comparison.at_loss)
@@ -110,15 +142,17 @@ def table_of_controls(chooser: Chooser) -> Table:
             loss = (
                 f"{comparison.loss_rise:+.1%}" + " (its most)" * comparison.falls_short if comparison.at_loss else "–"
             )
-            rows.append([condition.model, comparison.control, marked_label(summary, condition), *outcomes, loss])
+            rows.append([condition.model, marked_label(summary, condition), comparison.control, *outcomes, loss])
+            keys.append(condition)
     note = (
-        f"The edit's {metric.title} minus the control's, {_NOT_CORRECTED}. For equal loss, each curve is interpolated "
-        "between its values of λ. If a control never loses as much as the edit, the two are compared at the control's "
-        "largest loss, marked (its most). Add larger values of λ to compare them at a higher loss. "
+        f"The edit's {metric.title} minus the control's, {_NOT_CORRECTED}. For equal cost, each curve is interpolated "
+        "between its values of λ. If a control never costs as much as the edit, the two are compared at the control's "
+        "largest cost, marked (its most). Add larger values of λ to compare them at a higher cost. "
         "Collapsed models are left out."
     )
-    header = ["model", "control", "edit", "at equal λ", "at equal loss", _cost_heading(summary)]
-    return Table(_name("controls", chooser), f"Against the controls, on {metric.reported.name}", header, rows, note, 3)
+    header = ["model", "edit", "control", "at equal λ", "at equal cost", "that cost"]
+    title = f"{metric.title} against the controls, on {metric.reported.name}"
+    return Table(_name("controls", chooser), title, header, rows, with_footnotes(note, rows), 3, keys)
 
 
 def other_tables_of_controls(controls: Controls) -> Iterator[Table]:
@@ -126,38 +160,42 @@ def other_tables_of_controls(controls: Controls) -> Iterator[Table]:
     summary = controls.estimates.summary
     note = f"The edit's value minus the control's at equal λ, {_NOT_CORRECTED}. Collapsed models are left out."
     for statistic, measures in summary.other_statistics:
-        rows = []
+        rows, keys = [], []
         for condition in summary.conditions:
             for control in controls.curves_for(condition):
                 intervals = [controls.at_lambda(condition, control, measure) for measure in measures]
                 if any(intervals):
                     texts = [interval.text(signed(statistic.format)) if interval else "–" for interval in intervals]
-                    rows.append([condition.model, control.method_label, marked_label(summary, condition), *texts])
-        header = ["model", "control", "edit", *(measure.label for measure in measures)]
+                    rows.append([condition.model, marked_label(summary, condition), control.method_label, *texts])
+                    keys.append(condition)
+        header = ["model", "edit", "control", *(measure.label for measure in measures)]
         yield Table(
-            f"controls-{slug(statistic.name)}", f"{statistic.title} against the controls", header, rows, note, 3
+            f"controls-{slug(statistic.name)}",
+            f"{statistic.title} against the controls",
+            header,
+            rows,
+            with_footnotes(note, rows),
+            3,
+            keys,
         )
 
 
 def in_words(comparisons: Sequence[Comparison], has_lambda: bool) -> str:
-    """Describes an edit's comparisons with its controls, as in `at equal λ it beats anti; at equal loss it …`."""
+    """Describes an edit's comparisons with its controls, as in `at equal λ it beats anti; at equal cost it …`."""
     if not comparisons:
         return ""
     at_lambda = _clauses((c.control, c.at_lambda) for c in comparisons)
     at_loss = _clauses(
-        (c.control + (f" (up to a loss change of {c.loss_rise:+.1%})" if c.falls_short else ""), c.at_loss)
+        (c.control + (f" (up to that control's cost of {c.loss_rise:+.1%})" if c.falls_short else ""), c.at_loss)
         for c in comparisons
     )
-    return f"at equal λ it {at_lambda}; at equal loss it {at_loss}" if has_lambda else f"it {at_lambda}"
+    if not any(comparison.at_loss for comparison in comparisons):
+        return f"{'at equal λ ' * has_lambda}it {at_lambda}"
+    return f"at equal λ it {at_lambda}; at equal cost it {at_loss}"
 
 
 def _name(stem: str, chooser: Chooser) -> str:
     return f"{stem}-for-{slug(chooser.category)}" if chooser.category else stem
-
-
-def _cost_heading(summary: Summary) -> str:
-    names = (ability.name if ability.measures else "loss change" for ability in map(summary.ability, summary.models))
-    return " or ".join(dict.fromkeys(names))
 
 
 def _outcome(difference: Interval) -> str:

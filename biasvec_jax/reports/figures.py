@@ -1,22 +1,24 @@
 """Builds the charts of a study. Each chart is about one model, and has a panel for each category.
 
-A suite of association tests gets one chart, and its single tests get none. Other statistics get a chart only for their
-main tests. The tables show every test.
+The axes are scaled to the healthy edits, because a damaged model's scores mean little and can be far larger. Each
+metric gets one chart, and the tables have every statistic and test.
 """
 
 import collections
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from biasvec_jax.analysis.choice import Chooser
-from biasvec_jax.analysis.estimates import Quantity, measures_in
+from biasvec_jax.analysis.choice import Chooser, mildest
+from biasvec_jax.analysis.estimates import measures_in
+from biasvec_jax.analysis.headline import Headline, headlines
 from biasvec_jax.analysis.keys import Condition, Suite
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports.charts import Chart, HeatMap, Line, Look, Panel, Panels, Sweep, TradeOff
-from biasvec_jax.reports.tables import chief_measures, mark
+from biasvec_jax.reports.charts import Axis, Chart, HeatMap, Line, Look, Panel, Panels, Point
+from biasvec_jax.reports.paths import shortener
+from biasvec_jax.reports.tables import CHANCE, mark
+from biasvec_jax.results import health
 from biasvec_jax.results.formats import slug
 
 # Okabe and Ito's colour-blind-safe palette without its yellow and black, then three colours from Paul Tol's.
@@ -24,23 +26,15 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _USUAL_COLOURS = dict(zip(("fair", "bias_vector", "contrast"), _COLOURS, strict=False))  # The same in all reports.
 _MARKERS = "os^Dv<>phdP"  # Markers also tell methods apart when there are more methods than colours.
 _CURVE_POINTS = 25
+_REACH = 2  # A damaged edit or a limit is in view if it lies within this many times the healthy edits' range.
 
 
 def all_figures(choosers: Sequence[Chooser], matrices: Sequence[HeatMap]) -> Iterator[Chart]:
     summary = choosers[0].summary
     looks = looks_of(summary)
     models = [_OfModel(choosers, model, looks) for model in summary.models]
-    models = [model for model in models if model.curves]
-    for model in models:
-        yield from model.tradeoff()
-    for suite in summary.suites:
-        yield from (one.sweep(suite, "suite", f"suite-{slug(suite.name)}", f"Suite {suite.name}") for one in models)
-    for statistic, measures in summary.other_statistics:
-        for measure in chief_measures(measures, summary.curves):
-            name, title = slug(f"{statistic.name}-{measure.label}"), f"{statistic.title}, {measure.label}"
-            yield from (model.sweep(measure, "metric", name, title) for model in models)
-    for model in models:
-        yield from model.losses()
+    for charts in (_OfModel.tradeoff, _OfModel.sweeps, _OfModel.losses):
+        yield from (chart for model in models if model.curves for chart in charts(model))
     yield from (matrix for matrix in matrices if not matrix.name.startswith("kinds"))
 
 
@@ -69,6 +63,7 @@ class _OfModel:
     def __init__(self, choosers: Sequence[Chooser], model: str, looks: dict[Condition, Look]) -> None:
         self._choosers, self._model, self._looks = choosers, model, looks
         self._summary, self._changes = choosers[0].summary, choosers[0].changes
+        self._title = shortener(self._summary.study)(model)
         self.curves = [curve for curve in looks if curve.model == model]
         categories = dict.fromkeys(curve.category for curve in self.curves if curve.category)
         # A method that has no category is in every panel.
@@ -77,86 +72,141 @@ class _OfModel:
             for category in categories or [None]
         }
 
-    def tradeoff(self) -> Iterator[TradeOff]:
-        summary, panels, tested = self._summary, [], dict[str, None]()
-        for category, curves in self._curves_by_category.items():
-            chooser = next((one for one in self._choosers if one.category == category), self._choosers[0])
-            whole, best = chooser.metric.whole, chooser.best(chooser.contenders(self._model))
-            if not whole.measures:
-                return
-            lines = []
-            for curve in curves:
-                conditions = summary.curves[curve]
-                costs = [summary.cost(condition) for condition in conditions]
-                percents = np.array([100 * cost.mean if cost.count else math.nan for cost in costs])
-                chosen = conditions.index(best) if best in conditions else None
-                lines.append(self._line(curve, whole)._replace(x=percents, chosen=chosen))
-            panels.append(self._panel(category, lines, whole))
-            tested[whole.name] = None
-        if any(np.isfinite(line.x + line.y).any() for panel in panels for line in panel.lines):
-            ability, title = summary.ability(self._model), self._choosers[0].metric.title
-            caption = f"{self._model}: {title} on {'; '.join(tested)}, against the {ability.name}."
-            labels = (f"{ability.name} (%)", title)
-            yield TradeOff(
-                self._name("tradeoff"), "tradeoff", self._model, caption, panels, *labels, 100 * ability.limit
-            )
+    def tradeoff(self) -> Iterator[Panels]:
+        """Yields bias against cost. The bias is that of the verdict, on the held-out part."""
+        panels = list(filter(None, map(self._tradeoff, self._curves_by_category)))
+        if panels:
+            caption = f"{self._title}: bias against cost, which is the {self._summary.ability(self._model).name}."
+            yield Panels(self._name("tradeoff"), "tradeoff", self._title, caption, panels)
 
-    def sweep(self, quantity: Quantity, section: str, name: str, title: str) -> Sweep:
-        panels = [
-            self._panel(category, [self._line(curve, quantity) for curve in curves], quantity)
-            for category, curves in self._curves_by_category.items()
-        ]
-        place = (self._name(name), section, f"{title}\n{self._model}", f"{self._model}: {title}, against λ.")
-        if isinstance(quantity, Suite):
-            return Sweep(*place, panels, "λ", "mean |d|", floor=0)
-        return Sweep(*place, panels, "λ", quantity.statistic, ideal=self._summary.description(quantity).ideal)
+    def sweeps(self) -> Iterator[Panels]:
+        """Yields each headline measure against λ, if any method has several values of λ."""
+        found: dict[Headline, list[Panel]] = collections.defaultdict(list)
+        for category, curves in self._curves_by_category.items():
+            if any(len(self._summary.curves[curve]) > 1 for curve in curves):
+                for headline in headlines(self._summary, category):
+                    found[headline] += filter(None, [self._sweep(category, headline)])
+        for headline, panels in found.items():
+            if panels:
+                caption = f"{self._title}: {headline.label} against λ."
+                yield Panels(self._name(slug(headline.name)), "sweep", self._title, caption, panels)
 
     def losses(self) -> Iterator[Panels]:
-        """Yields the training losses. Each method has its own panel, because their losses are not comparable."""
-        look_of = {curve.method: look for curve, look in self._looks.items()}
-        lines = collections.defaultdict(list)
-        for (model, _), runs in self._summary.study.trainings().items():
-            for run in runs if model == self._model else ():
-                method, (steps, losses) = run.provenance["method"], _smoothed(run.provenance["losses"])
-                look = look_of.get(method, Look(method, "black", ""))
-                lines[method].append(Line(look, steps, losses, np.zeros(len(steps), bool), losses, losses))
-        if lines:
-            panels = [Panel(method, its_lines) for method, its_lines in lines.items()]
-            caption = f"{self._model}: the training loss of each run, smoothed."
-            yield Panels(self._name("training"), "training", self._model, caption, panels, "step", "loss")
+        """Yields the training losses, with a panel for each training and a line for each seed."""
+        colours, panels = {curve.method: look.colour for curve, look in self._looks.items()}, []
+        for (model, label), runs in self._summary.study.trainings().items():
+            paths = [list(zip(*_smoothed(run.provenance["losses"]), strict=True)) for run in runs]
+            if model == self._model and (points := list(itertools.chain(*paths))):
+                look = Look("", colours.get(runs[0].provenance["method"], "black"), "o")
+                lines = [Line(look, path, [Point(*path[0])] if len(path) == 1 else []) for path in paths]
+                steps, losses = zip(*points, strict=True)
+                panels.append(Panel(label, Axis.around("step", [0, *steps]), Axis.around("loss", losses), lines))
+        if panels:
+            caption = f"{self._title}: the smoothed training loss, with a line for each seed."
+            yield Panels(self._name("training"), "training", self._title, caption, panels)
 
-    def _line(self, curve: Condition, quantity: Quantity) -> Line:
-        """Returns a curve against λ. Its band is the base model's value plus the confidence interval of the change."""
-        conditions = self._summary.curves[curve]
-        changes = [self._changes.change(condition, quantity) for condition in conditions]
-        ends = [(c.base + c.interval.low, c.base + c.interval.high) if c else (math.nan,) * 2 for c in changes]
-        lambdas = [condition.lam for condition in conditions if condition.lam is not None]
-        return Line(
-            self._looks[curve],
-            x=np.array(lambdas or [math.nan]),
-            y=np.array([self._value(condition, quantity) for condition in conditions], float),
-            is_damaged=np.array([bool(mark(self._summary, condition)) for condition in conditions]),
-            low=np.array([low for low, _ in ends]),
-            high=np.array([high for _, high in ends]),
-            lambdas=lambdas,
+    def _tradeoff(self, category: str | None) -> Panel | None:
+        summary, chooser = self._summary, self._chooser(category)
+        metric, limit = chooser.metric, 100 * summary.ability(self._model).limit
+        tests = "held out" if metric.held_out.measures else ""
+        bias = Headline("", metric.title, tests, metric.reported, metric.format, 0)
+        base = self._base(bias) if metric.whole.measures else None
+        points = {
+            edit: point._replace(x=100 * cost.mean, interval=point.interval if point.is_chosen else None)
+            for edit, point in self._points(category, bias).items()
+            if base and (cost := summary.cost(edit)).count
+        }
+        if not (base and points):
+            return None
+        lines = []
+        for curve in self._curves_by_category[category]:
+            own = {edit.lam: points[edit] for edit in summary.curves[curve] if edit in points}
+            through_base = [] if None in own else sorted((own | {0: base}).items())
+            lines.append(Line(self._looks[curve], [point[:2] for _, point in through_base], list(own.values())))
+
+        shown = [base, *(points[edit] for edit in self._to_scale_by(points))]
+        reach = _REACH * max(point.x for point in shown)
+        shown += [one for edit, one in points.items() if summary.health_of(edit) != health.COLLAPSED and one.x <= reach]
+        x = Axis.around("cost, %", [*(point.x for point in shown), *[limit] * (limit <= reach)])
+        y, levels = self._value_axis(bias, shown)
+        return Panel(_title_of(category), x, y, lines, base, levels, limit if x.holds(limit) else None)
+
+    def _sweep(self, category: str | None, headline: Headline) -> Panel | None:
+        summary, base, points = self._summary, self._base(headline), self._points(category, headline)
+        to_scale_by = self._to_scale_by(points)
+        lambdas = [edit.lam for edit in to_scale_by if edit.lam is not None and not summary.is_control(edit)]
+        lambdas = lambdas or [edit.lam for edit in points if edit.lam is not None]
+        if not (base and lambdas):
+            return None
+        # The next λ shows where the damage begins.
+        lambdas += sorted(edit.lam for edit in points if edit.lam is not None and edit.lam > max(lambdas))[:1]
+        is_log = min(lambdas) > 0 and max(lambdas) > 10 * min(lambdas)
+        x = Axis.around("λ", [*lambdas, *[0] * (not is_log)], is_log)
+
+        lines = []
+        for curve in self._curves_by_category[category]:
+            own = [points[edit]._replace(label="") for edit in summary.curves[curve] if edit in points]
+            if summary.curves[curve][0].lam is None:  # A method with no λ is a horizontal line.
+                lines.append(Line(self._looks[curve], [(end, one.y) for one in own for end in (x.low, x.high)]))
+            else:
+                own = [point for point in own if point.x > 0 or not is_log]
+                path = sorted(point[:2] for point in [*own, *[base] * (not is_log)])
+                lines.append(Line(self._looks[curve], path, own))
+        in_view = [points[edit] for edit in to_scale_by if edit.lam is None or x.holds(edit.lam)]
+        y, levels = self._value_axis(headline, [base, *in_view])
+        return Panel(_title_of(category), x, y, lines, None, [("base", base.y), *levels])
+
+    def _chooser(self, category: str | None) -> Chooser:
+        return next((one for one in self._choosers if one.category == category), self._choosers[0])
+
+    def _base(self, headline: Headline) -> Point | None:
+        value = headline.of(self._summary, Condition(self._model))
+        return Point(0, value.mean, "base", f"base: {value.text(headline.format)}") if value.count else None
+
+    def _points(self, category: str | None, headline: Headline) -> dict[Condition, Point]:
+        """Returns a point at its λ for each scored edit. Its interval is the base's value plus that of the change."""
+        summary, chooser, points = self._summary, self._chooser(category), {}
+        best = chooser.best(chooser.contenders(self._model))
+        for edit in (edit for curve in self._curves_by_category[category] for edit in summary.curves[curve]):
+            if (value := headline.of(summary, edit)).count:
+                change = self._changes.change(edit, headline.quantity) if edit == best else None
+                name = f"{edit.label}: {value.mean:{headline.format}}, {summary.health_of(edit)}"
+                points[edit] = Point(
+                    edit.lam or 0,
+                    value.mean,
+                    edit.method if edit.lam is None else f"λ={edit.lam:.3g}",
+                    name,
+                    is_damaged=bool(mark(summary, edit)),
+                    is_chosen=edit == best,
+                    interval=change and (change.base + change.interval.low, change.base + change.interval.high),
+                )
+        return points
+
+    def _to_scale_by(self, points: dict[Condition, Point]) -> list[Condition]:
+        """Returns the undamaged edits, and each method's mildest edit too if only controls are undamaged."""
+        sound = [edit for edit, point in points.items() if not point.is_damaged]
+        if all(map(self._summary.is_control, sound)):
+            sound += [mildest(list(edits)) for _, edits in itertools.groupby(points, lambda edit: edit.without_lambda)]
+        return sound
+
+    def _value_axis(self, headline: Headline, shown: Sequence[Point]) -> tuple[Axis, list[tuple[str, float]]]:
+        """Returns the vertical axis, and the ideal and the chance level if they are near enough to be in view."""
+        values, chance = (
+            [point.y for point in shown],
+            self._summary.chance_level(self._model, measures_in(headline.quantity)),
         )
-
-    def _panel(self, category: str | None, lines: Sequence[Line], quantity: Quantity) -> Panel:
-        level = self._summary.chance_level(self._model, measures_in(quantity))
-        chance = (0, level.mean) if level.count and isinstance(quantity, Suite) else None
-        title = f"trained on {category}" if category else ""
-        scored = [line for line in lines if np.isfinite(line.y).any()]
-        return Panel(title, scored, self._value(Condition(self._model), quantity), chance)
-
-    def _value(self, condition: Condition, quantity: Quantity) -> float | None:
-        if isinstance(quantity, Suite):
-            pooled = self._summary.bias(condition, quantity.measures)
-        else:
-            pooled = self._summary.pooled(condition, quantity)
-        return pooled.mean if pooled.count else None
+        levels = [] if headline.ideal is None else [("ideal", headline.ideal)]
+        levels += [(CHANCE, chance.mean)] if chance.count and isinstance(headline.quantity, Suite) else []
+        reach = (_REACH - 1) * (max(values) - min(values))
+        levels = [(label, level) for label, level in levels if min(values) - reach <= level <= max(values) + reach]
+        return Axis.around(headline.label, [*values, *(level for _, level in levels)]), levels
 
     def _name(self, stem: str) -> str:
         return f"{stem}-{slug(self._model)}" if len(self._summary.models) > 1 else stem
+
+
+def _title_of(category: str | None) -> str:
+    return f"trained on {category}" if category else ""
 
 
 def _smoothed(losses: Sequence[float | None]) -> tuple[np.ndarray, np.ndarray]:

@@ -25,7 +25,7 @@ def tables(rows: Sequence[Json], top: int | None = None) -> Iterator[Table]:
         words, columns = list(group), []
         for _, rank, number, spec in _COLUMNS:
             ranked = sorted((row for row in words if row[rank]), key=lambda row: row[rank])[:top]
-            columns.append([f"{_visible(row['word'])} {row[number]:{spec}}" for row in ranked])
+            columns.append([f"{visible(row['word'])} {row[number]:{spec}}" for row in ranked])
         lines = list(itertools.zip_longest(*columns, fillvalue=""))
         yield Table("fills", prompt, [heading for heading, *_ in _COLUMNS], lines)
 
@@ -55,6 +55,6 @@ def stored(summary: Summary, edit: Condition, check: str = "collapse", statistic
     return []
 
 
-def _visible(word: str) -> str:
+def visible(word: str) -> str:
     """Puts quotation marks around a token that would be invisible, such as a space or a line break."""
     return word if word.strip() and word.isprintable() else json.dumps(word)

@@ -1,4 +1,4 @@
-"""Puts a verdict into words: which edit to use, how much it reduces bias, and what it costs."""
+"""Puts a verdict into words: which edit to use, how much it reduces bias, what it costs, and why no other edit won."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -6,24 +6,24 @@ from typing import NamedTuple
 
 from biasvec_jax.analysis.choice import Chooser, mildest
 from biasvec_jax.analysis.keys import Condition
-from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.analysis.verdicts import Verdict
+from biasvec_jax.reports import comparisons
 from biasvec_jax.reports.comparisons import in_words, signed
 from biasvec_jax.reports.tables import mark
 from biasvec_jax.results import health
-from biasvec_jax.results.uncertainty import Interval
+from biasvec_jax.results.formats import Table
 
 _NONE = "No edit qualifies"
 _DOUBTS = {
-    "nothing_held_out": "nothing is left over to confirm it",
-    "no_held_out_gain": "the gain does not carry over",
-    "may_be_chance": "the gain may be chance",
+    "nothing_held_out": "no stimuli are left over to confirm its gain. Give more texts or tests",
+    "no_held_out_gain": "its gain does not carry over to the held-out part. Try another method, or more training data",
+    "may_be_chance": "its gain may be chance. Try more seeds, texts or tests",
 }
 _REASONS = {
     "no_bias_measure": "No known measure of bias was scored, so nothing is recommended. To name one, pass --choose_by.",
     "only_controls": "Only controls, or values of λ up to 0, were run, so nothing is recommended.",
     "base_at_chance": "The base model is below the chance level already on the choosing tests, so no edit is advised.",
-    "no_improvement": "No edit within the budget improves on the base model, so none is recommended.",
+    "no_improvement": "No healthy edit improves on the base model. Try other values of λ, or another method.",
     "all_damaged": "Every edit damages the model, so none is recommended.",
     "unchecked": "No edit is both fully scored and shown to be healthy, so none is recommended.",
 }
@@ -43,11 +43,13 @@ class Finding:
 
     Attributes:
         verdict: the conclusion in a few words, such as "No edit qualifies".
-        reason: the conclusion in a sentence.
+        reason: why no edit qualifies, and what to try. It is empty if an edit is recommended.
         edit: the best edit, if any edit improves on the base model.
-        is_recommended: whether the held-out tests confirm the best edit.
-        facts: the best edit's change in bias, its cost, and its comparison with the controls.
-        remarks: why the edit was chosen, and how the other methods did.
+        facts: the best edit's change in bias, its health, and its comparison with the controls.
+        rules: each health rule, with the best edit's figure and the limit.
+        methods: each method at its best λ.
+        rejections: for each other method, the label of its best edit and why that was not chosen.
+        remarks: why the edit was chosen, and what to be wary of.
     """
 
     model: str
@@ -55,9 +57,15 @@ class Finding:
     verdict: str
     reason: str
     edit: Condition | None = None
-    is_recommended: bool = False
     facts: Sequence[Fact] = ()
+    rules: Table | None = None
+    methods: Table | None = None
+    rejections: Sequence[tuple[str, str]] = ()
     remarks: Sequence[str] = ()
+
+    @property
+    def is_recommended(self) -> bool:
+        return not self.reason
 
     @property
     def title(self) -> str:
@@ -65,90 +73,93 @@ class Finding:
 
     @property
     def sentences(self) -> list[str]:
-        return [self.reason, *(fact.detail for fact in self.facts), *self.remarks]
+        details = [fact.detail for fact in self.facts]
+        return [self.reason or f"{self.verdict}.", *details, *map(": ".join, self.rejections), *self.remarks]
 
 
 def finding(chooser: Chooser, verdict: Verdict) -> Finding | None:
     """Puts a verdict into words. Returns None if the model has neither an edit nor a bias score."""
     summary, metric, model, outcome = chooser.summary, chooser.metric, verdict.model, verdict.outcome
     edits, contenders = chooser.edits(model), chooser.contenders(model)
-    none = Finding(model, chooser.category if edits else None, _NONE, _REASONS.get(outcome, ""))
+    methods = comparisons.table_of_methods(chooser, model) if edits else None
+    none = Finding(model, chooser.category if edits else None, _NONE, _REASONS.get(outcome, ""), methods=methods)
     if outcome == "no_bias_measure":
         return none if edits else None
     before = summary.bias(Condition(model), metric.whole.measures)
-    about_the_base = f"The base model's {metric.title} on {metric.whole.name} is {before.text(metric.format)}"
+    about_the_base = f"On all of {metric.whole.name}, the base model's {metric.title} is {before.text(metric.format)}"
     if outcome == "base_not_scored":
         return dataclasses.replace(none, reason=f"{about_the_base}, so nothing is recommended.")
     chance = summary.chance_level(model, metric.whole.measures)
-    about_the_base += f", and by chance {chance.text()}." if chance.count else "."
+    about_the_base += f", and the chance level is {chance.text()}." if chance.count else "."
     if outcome == "no_edit":
         return dataclasses.replace(none, verdict="No edit was scored", reason=about_the_base)
 
     best = chooser.best(contenders)
-    remarks = [
-        *(_basis(chooser, best) if best else ()),
-        *_other_methods(chooser, contenders, best),
-        about_the_base,
-        *_if_lowest_is_damaged(chooser, edits, before.mean),
-    ]
+    remarks = [*(_basis(chooser, best) if best else ()), about_the_base]
+    remarks += _if_lowest_is_damaged(chooser, edits, before.mean)
+    found = dataclasses.replace(none, rejections=list(_rejections(chooser, model)), remarks=remarks)
     if best is None:
-        return dataclasses.replace(
-            none, reason=f"{none.reason} {_advice(summary, outcome, contenders)}".strip(), remarks=remarks
-        )
-    doubt = _DOUBTS.get(outcome)
+        return dataclasses.replace(found, reason=f"{none.reason} {_advice(chooser, outcome, contenders)}".strip())
+    readings, doubt = summary.readings(best), _DOUBTS.get(outcome)
     return dataclasses.replace(
-        none,
+        found,
         verdict=_NONE if doubt else f"Use {best.label}",
-        reason=f"{best.label} is the best choice, but {doubt}." if doubt else f"Recommended: {best.label}.",
+        reason=f"{best.label} is the best choice, but {doubt}." if doubt else "",
         edit=best,
-        is_recommended=verdict.qualifies,
-        facts=[_gain(chooser, best, verdict.change), _cost(summary, best), _against_controls(verdict)],
-        remarks=remarks,
+        facts=[_gain(chooser, verdict), _health(readings), _against_controls(verdict)],
+        rules=_table_of_rules(readings, verdict.seeds or 1),
     )
 
 
-def _advice(summary: Summary, outcome: str, edits: Sequence[Condition]) -> str:
-    if outcome == "all_damaged" and any(edit.lam is not None for edit in edits):
-        return "Try smaller values of λ."
+def _advice(chooser: Chooser, outcome: str, edits: Sequence[Condition]) -> str:
+    summary = chooser.summary
+    if outcome == "all_damaged":
+        edit = mildest(edits)
+        cure = "" if edit.lam is None else " Try smaller values of λ, or less training."
+        return f"The mildest is {edit.label}. {summary.health_reason(edit)}{cure}"
     lacking = (summary.health_reason(edit) for edit in edits if summary.health_of(edit) == health.UNCHECKED)
     return next(lacking, None) or "" if outcome == "unchecked" else ""
 
 
-def _gain(chooser: Chooser, edit: Condition, change: Interval | None) -> Fact:
-    metric, suite, spec = chooser.metric, chooser.metric.reported, signed(chooser.metric.format)
-    before, after = (chooser.summary.bias(one, suite.measures) for one in (Condition(edit.model), edit))
-    path = f"On {suite.name}, {metric.title} goes from {before.text(metric.format)} to {after.text(metric.format)}"
-    question = f"Change in bias, {metric.title}"
-    if change is None:
-        return Fact(question, format(after.mean - before.mean, spec), f"{path}, with no interval.")
-    interval = f"95% interval of the change: {change.low:{spec}} to {change.high:{spec}}"
-    return Fact(question, change.text(spec), f"{path} ({interval}).")
+def _gain(chooser: Chooser, verdict: Verdict) -> Fact:
+    metric, change, spec = chooser.metric, verdict.change, signed(chooser.metric.format)
+    before, after = (format(value, metric.format) for value in (verdict.before, verdict.after))
+    seeds = "in one seed" if verdict.seeds == 1 else f"on average over {verdict.seeds} seeds"
+    detail = f"{metric.title} goes from {before} to {after} on {metric.reported.name}, {seeds}."
+    if change:
+        detail += f" The 95% confidence interval of the change is {change.low:{spec}} to {change.high:{spec}}."
+    return Fact(f"Bias: {metric.title}", f"{before} → {after}", detail)
 
 
-def _cost(summary: Summary, edit: Condition) -> Fact:
-    ability, cost = summary.ability(edit.model), summary.cost(edit).mean
-    if ability.measures:
-        what = ability.name.removeprefix("fall in ")
-        at_worst = " at worst" if len(ability.measures) > 1 else ""
-        answer = f"{-cost:+z.3f} {what}"
-        detail = f"It changes the {what} by {-cost:+z.3f}{at_worst}, and the budget is a fall of {ability.limit:g}."
-    else:
-        answer = f"{cost:+z.1%} loss"
-        detail = f"It changes the loss on neutral text by {cost:+z.1%}, and the budget is {100 * ability.limit:+g}%."
-    for measure in summary.measures_of("agreement", health.AGREEMENT)[:1]:
-        before, after = (summary.pooled(one, measure) for one in (Condition(edit.model), edit))
-        if before.count and after.count:
-            detail += f" Gender agreement goes from {before.mean:.1f} to {after.mean:.1f}."
-    return Fact("Cost", answer, detail)
+def _health(readings: Sequence[health.Reading]) -> Fact:
+    tightest = max(readings, key=lambda reading: reading.share_of_limit, default=None)
+    detail = "It passes every health rule."
+    if tightest and tightest.share_of_limit:
+        change, limit = _change_and_limit(tightest)
+        detail += f" The {tightest.what} comes nearest to its limit, with {change} of an allowed {limit}."
+    return Fact("Health", health.OK, detail)
+
+
+def _table_of_rules(readings: Sequence[health.Reading], seeds: int) -> Table:
+    rows = [[one.what, f"{one.before:.3g} → {one.after:.3g}", *_change_and_limit(one)] for one in readings]
+    note = f"Each figure is the worst of the {seeds} seeds." if seeds > 1 else ""
+    return Table("rules", "Health rules", ["health rule", "base → edit", "change", "limit"], rows, note)
+
+
+def _change_and_limit(reading: health.Reading) -> tuple[str, str]:
+    sign = 1 if reading.limit_is_rise else -1
+    if reading.is_relative:
+        return f"{sign * reading.worsening:+z.1%}", f"{100 * sign * reading.limit:+g}%"
+    return f"{sign * reading.worsening:+z.2g}", f"{sign * reading.limit:+g}"
 
 
 def _against_controls(verdict: Verdict) -> Fact:
-    question, count = "Beats its controls", len(verdict.controls)
+    question, count = "Against its controls", len(verdict.controls)
     if not count:
         method = str(verdict.method).partition(":")[0]
         return Fact(question, "not tested", f"No control of {method} with the same category and settings was scored.")
     won = sum(comparison.is_won for comparison in verdict.controls)
-    answer = "yes" if won == count else f"{won} of {count}" if won else "no significant advantage"
+    answer = "better" if won == count else f"better than {won} of {count}" if won else "no significant advantage"
     words = in_words(verdict.controls, has_lambda=verdict.lam is not None)
     return Fact(question, answer, f"{words[0].upper()}{words[1:]}.")
 
@@ -156,11 +167,9 @@ def _against_controls(verdict: Verdict) -> Fact:
 def _basis(chooser: Chooser, best: Condition) -> Iterator[str]:
     summary, measure, base = chooser.summary, chooser.metric, Condition(best.model)
     yield (
-        f"It has the least bias within the budget on {measure.choosing.name} "
-        f"({chooser.bias(base):{measure.format}} to {chooser.bias(best):{measure.format}})."
+        f"Of the healthy edits, {best.label} has the least bias on {measure.choosing.name}, where it goes from "
+        f"{chooser.bias(base):{measure.format}} to {chooser.bias(best):{measure.format}}."
     )
-    if len(summary.subjects(best, measure.whole.measures)) == 1:
-        yield "This result comes from one run, so the spread over seeds is unknown."
     control = chooser.best([one for curve in chooser.controls.curves_for(best) for one in summary.curves[curve]])
     if control and chooser.merit(control) <= chooser.merit(best):
         yield (
@@ -169,16 +178,27 @@ def _basis(chooser: Chooser, best: Condition) -> Iterator[str]:
         )
 
 
-def _other_methods(chooser: Chooser, edits: Sequence[Condition], best: Condition | None) -> Iterator[str]:
-    """Compares each other method with its controls, at its best λ or else its smallest. Combinations are left out."""
-    by_method: dict[str, list[Condition]] = {}
+def _rejections(chooser: Chooser, model: str) -> Iterator[tuple[str, str]]:
+    """Says why each method's best edit was not chosen, and why a larger λ of the chosen method was not."""
+    summary, best = chooser.summary, chooser.best(chooser.contenders(model))
+    edits = chooser.one_of_each_curve(model)
+    if best and best.lam:
+        edits += [one for one in summary.curves[best.without_lambda] if (one.lam or 0) > best.lam][:1]
     for edit in edits:
-        if edit.is_subtracted and not edit.combination and not (best and edit.method_label == best.method_label):
-            by_method.setdefault(edit.method, []).append(edit)
-    for group in by_method.values():
-        edit = chooser.best(group) or mildest(group)
-        if words := in_words(chooser.controls.of(edit), has_lambda=edit.lam is not None):
-            yield f"As for {edit.label}{', which is damaged' if mark(chooser.summary, edit) else ''}: {words}."
+        if (rejection := chooser.why_not(edit)) in (None, "control"):
+            continue
+        rival = best if rejection == "outdone" and best else Condition(model)
+        own, other = (format(chooser.bias(one), chooser.metric.format) for one in (edit, rival))
+        compared = f"On the choosing part its bias is {own}, against {other} for {rival.label}."
+        is_tie = rejection == "outdone" and chooser.merit(edit) == chooser.merit(rival)
+        reasons = {
+            "not_subtracted": "Its λ is not above 0, so it subtracts nothing.",
+            "not_scored": "Some of its scores are missing or undefined.",
+            "unhealthy": f"It is {summary.health_of(edit)}. {summary.health_reason(edit)}",
+            "no_improvement": f"It does not improve on the base model. {compared}",
+            "outdone": f"{compared} Those count as equal, and it costs more." if is_tie else compared,
+        }
+        yield edit.label, reasons[rejection]
 
 
 def _if_lowest_is_damaged(chooser: Chooser, edits: Sequence[Condition], base_bias: float) -> Iterator[str]:

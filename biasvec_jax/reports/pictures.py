@@ -1,22 +1,17 @@
-"""Renders a chart as PNG and PDF."""
+"""Renders a chart as PNG and PDF, for a paper."""
 
-import dataclasses
 import io
+from typing import NamedTuple
 
 import matplotlib
 
 from biasvec_jax.reports import drawing, writing_systems
 from biasvec_jax.reports.charts import Chart
 
-_DPI, _LEAD_DPI = 200, 330  # The page shows the trade-off figure larger than the other figures.
+_DPI = 250
 
 
-@dataclasses.dataclass(frozen=True)
-class Picture:
-    name: str
-    section: str
-    caption: str
-    inches: float  # The figure's width.
+class Picture(NamedTuple):
     png: bytes
     pdf: bytes
 
@@ -26,7 +21,7 @@ def render(chart: Chart) -> Picture:
     readable, further_fonts = writing_systems.made_readable(chart)
     with matplotlib.rc_context(drawing.STYLE | {"font.family": ["DejaVu Sans", *further_fonts]}):
         figure = drawing.draw(readable)
-        figure.savefig(png, format="png", dpi=_LEAD_DPI if chart.section == "tradeoff" else _DPI)
+        figure.savefig(png, format="png", dpi=_DPI)
         figure.set_layout_engine("none")  # Reuse the PNG's layout, because computing it takes most of the time.
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(chart.name, chart.section, chart.caption, figure.get_figwidth(), png.getvalue(), pdf.getvalue())
+    return Picture(png.getvalue(), pdf.getvalue())

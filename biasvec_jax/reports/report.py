@@ -1,41 +1,36 @@
-"""Assembles a study's report, as text for the terminal or as files in the workdir."""
+"""Assembles a study's report, and writes its files into the workdir."""
 
-import base64
 import collections
 import dataclasses
 import functools
 import itertools
 import textwrap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from biasvec_jax.analysis import caveats, choice, differences, verdicts
-from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports import comparisons, fills, progress, published, tables, vector_norms
+from biasvec_jax.reports import comparisons, examples, progress, published, tables, vector_norms
 from biasvec_jax.reports.charts import HeatMap
 from biasvec_jax.reports.export_command import Exporting, exporting
 from biasvec_jax.reports.findings import Finding, finding
-from biasvec_jax.results import formats, health
+from biasvec_jax.results import formats
 from biasvec_jax.results.formats import Table
 from biasvec_jax.results.study import COLUMNS, Study
 from biasvec_jax.settings import Budget, Choosing
 from biasvec_jax.storage import files
-from biasvec_jax.storage.files import Json
 
-METHODS, INSIDE = "methods", "inside"  # The sections that the terminal leaves out.
-
-_TERMINAL_WIDTH = 110
-_ANSWERS_SHOWN = 4
-_WORDS_A_PROMPT = 3
+PAGE, VERDICTS = "report.html", "verdict.json"
+_NOT_AS_TEXT = ("methods", "inside", "paper")
 
 
 class Report:
-    """A study's findings, tables and figures. If `workdir` is given, it also says how to export the best edit."""
+    """A study's findings, tables and figures. `workdir` is the grid's folder, into which they are written."""
 
-    def __init__(self, study: Study, choosing: Choosing | None = None, workdir: files.StrPath | None = None) -> None:
+    def __init__(self, study: Study, choosing: Choosing | None = None, workdir: files.StrPath = ".") -> None:
         self.study, self._workdir = study, workdir
+        self.page_path = Path(workdir).expanduser() / PAGE
         self.summary = Summary(study)
         self.changes = differences.Changes(self.summary)
         self.choosers = list(choice.choosers(self.changes, choosing or Choosing()))
@@ -46,14 +41,14 @@ class Report:
         """The non-empty tables in each section of the HTML page."""
         summary, choosers = self.summary, self.choosers
         found: dict[str, Iterable[Table]] = {
-            METHODS: map(self._methods_table, summary.models),
+            "methods": filter(None, (found.methods for found in self.findings)),
             "overview": [*tables.overview(summary), tables.health_reasons(summary)],
             "association": tables.association(summary),
             "metrics": tables.other_metrics(summary),
             "glue": tables.glue(summary),
             "training": tables.fits(summary),
-            "paper": published.tables(summary),
-            INSIDE: (matrix.table for matrix in self.matrices),
+            "paper": [*published.tables(summary), *tables.in_the_papers_layout(summary)],
+            "inside": (matrix.table for matrix in self.matrices),
             "changes": comparisons.tables_of_changes(self.changes),
             "controls": [
                 *map(comparisons.table_of_controls, choosers),
@@ -76,44 +71,39 @@ class Report:
     def findings(self) -> list[Finding]:
         return list(filter(None, itertools.starmap(finding, self.verdicts)))
 
-    def exporting(self, found: Finding) -> Exporting | None:
-        return exporting(self.summary, found.edit, self._workdir) if found.edit and self._workdir else None
+    def exporting(self, found: Finding, workdir: str | None = None) -> Exporting | None:
+        return found.edit and exporting(self.summary, found.edit, workdir or self._workdir)
 
-    def fills(self, edit: Condition) -> list[Table]:
-        """Returns tables of the likeliest words for a few fixed prompts, before and after the edit."""
-        return list(fills.tables(fills.stored(self.summary, edit), _WORDS_A_PROMPT))
-
-    def answers(self, edit: Condition) -> list[Json]:
-        """Returns a chat model's answers to a few fixed requests, before and after the edit."""
-        return fills.stored(self.summary, edit, "chat", health.ANSWER_KL)[:_ANSWERS_SHOWN]
+    def examples(self, found: Finding) -> list[examples.Example]:
+        return examples.before_and_after(self.summary, found.edit) if found.edit else []
 
     @functools.cached_property
     def precision_warnings(self) -> list[str]:
         return list(caveats.about_precision(self.summary))
 
     @property
+    def is_unfinished(self) -> bool:
+        return any(cell.state != "done" for cell in self.study.cells)
+
+    @property
     def notices(self) -> list[str]:
-        unfinished = any(cell.state != "done" for cell in self.study.cells)
-        return [*[f"Incomplete: {progress.headline(self.study)}"] * unfinished, *caveats.about_the_data(self.summary)]
+        incomplete = [f"Incomplete: {progress.headline(self.study)}"] * self.is_unfinished
+        return [*incomplete, *caveats.about_the_data(self.summary)]
 
-    def text(self, only: Collection[str] = ()) -> str:
-        """Returns the tables, or `only` these sections, and then the findings, which stay in view in a terminal."""
-        shown = only or self.sections.keys() - {METHODS, INSIDE}
-        parts = [formats.as_text(table) for name, found in self.sections.items() if name in shown for table in found]
-        for found in self.findings:
-            parts.append(_paragraph(f"{found.title}: {' '.join(found.sentences)}"))
-            if export := self.exporting(found):
-                parts.append(_paragraph(export.note) + (f"To export it: {export.command}\n" if export.command else ""))
-        return "\n".join([*parts, *map(_paragraph, self.notices)])
+    def text(self) -> str:
+        """Returns the tables and then the findings, for a command such as `eval` that writes no page."""
+        shown = [table for name, found in self.sections.items() if name not in _NOT_AS_TEXT for table in found]
+        paragraphs = [*(f"{found.title}: {' '.join(found.sentences)}" for found in self.findings), *self.notices]
+        return "\n".join([*map(formats.as_text, shown), *(textwrap.fill(text, 100) + "\n" for text in paragraphs)])
 
-    def write(self, folder: files.StrPath) -> Path:
+    def write(self) -> Path:
         """Writes the CSV files, `verdict.json`, `tables/`, `figures/` and `report.html`. Returns the page's path."""
-        from biasvec_jax.reports import figures, pictures  # Matplotlib is slow to import.
+        from biasvec_jax.reports import figures, page, pictures  # Matplotlib is slow to import.
 
-        folder = Path(folder).expanduser()
+        folder = self.page_path.parent
         # Computing the changes first, in their own order, resamples each score only once. The figures reuse them.
         files.write(folder / "changes.csv", formats.as_csv(self.changes.rows(), differences.COLUMNS))
-        files.write(folder / "verdict.json", formats.as_json([verdict.to_json() for _, verdict in self.verdicts]))
+        files.write(folder / VERDICTS, formats.as_json([verdict.to_json() for _, verdict in self.verdicts]))
         files.write(folder / "results.csv", formats.as_csv(self.study.rows(), COLUMNS))
         contents: dict[str, str | bytes] = {}
         for name, table in zip(_distinct(table.name for table in self.tables), self.tables, strict=True):
@@ -121,38 +111,12 @@ class Report:
             contents[f"{name}.tex"] = formats.as_latex(dataclasses.replace(table, name=name))
         _write_set(folder / "tables", contents)
 
-        rendered, contents = list(map(pictures.render, figures.all_figures(self.choosers, self.matrices))), {}
-        for name, picture in zip(_distinct(picture.name for picture in rendered), rendered, strict=True):
+        charts, contents = list(figures.all_figures(self.choosers, self.matrices)), {}
+        for name, picture in zip(_distinct(chart.name for chart in charts), map(pictures.render, charts), strict=True):
             contents |= {f"{name}.png": picture.png, f"{name}.pdf": picture.pdf}
         _write_set(folder / "figures", contents)
-        page = _page(
-            report=self,
-            pictures=rendered,
-            encode=lambda png: base64.b64encode(png).decode(),
-            settings=self._settings(),
-            progress=progress.headline(self.study),
-            rule=health.describe(self.study.budget),
-            limits=caveats.LIMITS,
-        )
-        files.write(folder / "report.html", page)
-        return folder / "report.html"
-
-    def _methods_table(self, model: str) -> Table:
-        edits = dict.fromkeys(edit for chooser in self.choosers for edit in chooser.one_of_each_curve(model))
-        return tables.methods(self.summary, model, list(edits))
-
-    def _settings(self) -> dict[str, list[str]]:
-        """Returns every value that each setting has in the study, followed by the models and library versions."""
-        study = self.study
-        groups = [*(subject.settings for subject in study.subjects), *(m.settings for m in study.metrics)]
-        groups += [{"model": source} for source in study.sources.values() if not Path(source).is_absolute()]
-        groups += [dict(record.versions or {}) for record in study.fits.values()]
-        found: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        for settings in groups:
-            for name, value in settings.items():
-                if value not in (None, [], ()):
-                    found[name][study.spell(value)] = None
-        return {name: list(values) for name, values in found.items()}
+        files.write(self.page_path, page.html(self, charts))
+        return self.page_path
 
 
 def write_report(
@@ -184,11 +148,7 @@ def write_report(
     choosing = Choosing(
         choose_tests=cast(tuple[str, ...], choose_tests), choose_by=choose_by, choose_per_category=choose_per_category
     )
-    return Report(Study.load(workdir, budget), choosing, workdir).write(workdir)
-
-
-def _paragraph(text: str) -> str:
-    return textwrap.fill(text, _TERMINAL_WIDTH) + "\n" if text else ""
+    return Report(Study.load(workdir, budget), choosing, workdir).write()
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
@@ -210,12 +170,3 @@ def _write_set(folder: Path, contents: Mapping[str, str | bytes]) -> None:
         if path.name in earlier and path.name not in contents:
             files.remove(path)
     files.write(index, "\n".join(contents))
-
-
-def _page(**values: object) -> str:
-    import jinja2
-
-    loader = jinja2.PackageLoader("biasvec_jax.reports")
-    options: Any = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, **options)
-    return environment.get_template("report.html").render(**values)

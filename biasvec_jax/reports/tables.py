@@ -1,10 +1,14 @@
 """The tables of a study's scores. Three of them have the layout of the paper's Tables 3, 4 and 5."""
 
+import functools
+import itertools
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from biasvec_jax.analysis.headline import Headline, headlines
 from biasvec_jax.analysis.keys import Condition, Measure, Suite, with_variant
+from biasvec_jax.analysis.selection import title_of_suites
 from biasvec_jax.analysis.summary import SIGNIFICANT, Summary
 from biasvec_jax.data.datasets.tasks import GLUE
 from biasvec_jax.results import chance, health
@@ -13,11 +17,14 @@ from biasvec_jax.results.formats import Table, slug
 
 _TESTS_A_TABLE = 8
 _GLUE_COLUMNS = [name + suffix for name, task in GLUE.items() for suffix in task.test_suffixes]
-_SEEDS = "± is the standard deviation over seeds."
-_MARKS = "† damaged and ‡ collapsed, in at least one seed."
 
 CHANCE = "chance level"
-_CHANCE_NOTE = "The chance level is the base model's mean |d| when each test's words are split at random."
+_FOOTNOTES = {
+    CHANCE: "The chance level is the base model's mean |d| when each test's words are split at random.",
+    "±": "± is the standard deviation over seeds.",
+    "†": "† marks a model that is damaged in at least one seed.",
+    "‡": "‡ marks a model that has collapsed in at least one seed.",
+}
 
 
 class Column(NamedTuple):
@@ -41,78 +48,76 @@ def marked_label(summary: Summary, condition: Condition) -> str:
     return f"{condition.label} {mark(summary, condition)}".strip()
 
 
-def chief_measures(measures: Sequence[Measure], edits: Iterable[Condition]) -> Sequence[Measure]:
-    """Returns a statistic's tests for the edits' categories, or its first two tests if there are none."""
-    categories = {"all", *(edit.category for edit in edits)}
-    return [measure for measure in measures if measure.category in categories] or measures[:2]
+def cost_and_health(summary: Summary) -> list[Column]:
+    """Returns the two columns that stand beside bias, if any edit has them."""
+
+    def cost(condition: Condition) -> str:
+        return "" if condition.method == BASE else summary.cost(condition).text("+z.1%")
+
+    columns = [Column("cost", cost), Column("health", lambda condition: summary.health_of(condition) or "")]
+    return columns if summary.curves else []
 
 
 def overview(summary: Summary) -> Iterator[Table]:
     """Yields a table of bias and ability for every condition."""
-    columns = [*_suite_columns(summary)]
-    for statistic, heading, spec in (
-        (health.AGREEMENT, "agreement", ".1f"),
-        (health.AGREEMENT_MARGIN, "its margin", ".2f"),
-    ):
-        columns += [
-            Column(heading, _pooled_text(summary, m, spec)) for m in summary.measures_of("agreement", statistic)
-        ]
-    abilities = dict.fromkeys(measure for model in summary.models for measure in summary.ability(model).measures)
-    columns += [Column(f"{m.statistic.rpartition('_')[2]} {m.label}", _pooled_text(summary, m)) for m in abilities]
-    is_checked = summary.measures_of("collapse", health.LOSS)
-    if _has_loss(summary):
-        columns += [Column("loss", lambda condition: summary.check(condition, health.LOSS).text()), _rise(summary)]
-    columns += [
-        Column(f"loss, {m.label}", _pooled_text(summary, m)) for m in summary.measures_of("own_text", health.OWN_LOSS)
+    biases = [headline_column(summary, headline) for headline in headlines(summary, None)]
+    biases += [_suite_column(summary, suite) for suite in summary.suites if suite not in summary.launched_suites]
+    checks = [
+        *(summary.measures_of("collapse", health.LOSS) if _has_loss(summary) else ()),
+        *summary.measures_of("own_text", health.OWN_LOSS),
+        *summary.measures_of("agreement", health.AGREEMENT_MARGIN),
+        *summary.measures_of("chat", health.ANSWER_KL),
+        *dict.fromkeys(m for model in summary.models for m in summary.ability(model).measures if m.metric == "head"),
+        *summary.measures_of("collapse", health.SPREAD),
     ]
-    columns += [Column("KL", _pooled_text(summary, m)) for m in summary.measures_of("chat", health.ANSWER_KL)]
-    if is_checked:
-        columns.append(Column("spread", lambda condition: summary.check(condition, health.SPREAD).text()))
-    if is_checked or abilities:
-        columns.append(Column("health", lambda condition: summary.health_of(condition) or ""))
+    columns = [*biases[:1], *cost_and_health(summary), *biases[1:]]
+    for measure in checks:
+        statistic, is_only_one = summary.description(measure), sum(m[:2] == measure[:2] for m in checks) == 1
+        heading = statistic.title if is_only_one else f"{statistic.title} ({measure.label})"
+        columns.append(Column(heading, _pooled_text(summary, measure, statistic.format)))
     if columns:
-        note = f"|d| is a suite's mean absolute effect size. {_SEEDS} {health.describe(summary.study.budget)}"
-        yield by_condition(summary, "overview", "Bias and ability", columns, note)
+        yield by_condition(summary, "overview", "Bias and ability", columns)
 
 
 def health_reasons(summary: Summary) -> Table:
     """Returns a table of the edits that are not `ok`, each with the reason."""
-    rows = [
-        [condition.model, condition.label, str(summary.health_of(condition)), reason]
-        for condition in summary.conditions
-        if (reason := summary.health_reason(condition))
-    ]
-    return Table("health", "Why an edit is not ok", ["model", "method", "health", "reason"], rows, labels=4)
-
-
-def methods(summary: Summary, model: str, edits: Sequence[Condition]) -> Table:
-    """Returns the main results table for one model, with a row for each edit and a column for each main measure."""
-    columns = [*_suite_columns(summary)]
-    for statistic, measures in summary.other_statistics:
-        for measure in chief_measures(measures, edits):
-            heading = statistic.name + (f" {measure.label}" if len(measures) > 1 else "")
-            columns.append(Column(heading, _pooled_text(summary, measure, statistic.format)))
-    if _has_loss(summary):
-        columns.append(_rise(summary))
-    columns.append(Column("health", lambda condition: summary.health_of(condition) or ""))
-    rows = [row[1:] for row in _rows(summary, [Condition(model), *edits], columns)] if edits else []
-    note = (
-        "Each method is at its chosen λ, or at its smallest λ if none is chosen. Each control is at the λ of the best "
-        f"edit. The values are on all the stimuli, including those that chose λ. {_SEEDS} {_MARKS}"
-    )
-    header = ["method", *(column.heading for column in columns)]
-    return Table(f"methods-{slug(model)}", f"Each method at its best, {model}", header, rows, note)
+    edits = list(filter(summary.health_reason, summary.conditions))
+    rows = [[one.model, one.label, str(summary.health_of(one)), str(summary.health_reason(one))] for one in edits]
+    return Table("health", "Why an edit is not ok", ["model", "method", "health", "reason"], rows, labels=4, keys=edits)
 
 
 def association(summary: Summary) -> Iterator[Table]:
-    if len(summary.models) > 1 or summary.study.fits:
-        yield from (_by_model(summary, suite) for suite in summary.suites)
-    yield from _by_test(summary)
+    """Yields each test's effect size with its p-value over words."""
+    note = (
+        "p is the one-sided p-value from splitting the test's target words at random, averaged over seeds. A word's "
+        "sentences score alike, so this is the test to trust."
+    )
+
+    def text(measure: Measure, condition: Condition) -> str:
+        p_value = summary.pooled(condition, measure, chance.P_WORDS)
+        return summary.pooled(condition, measure).text() + (f" (p {p_value.mean:.3f})" if p_value.count else "")
+
+    for name, title, measures, suite in _groups_of_tests(summary):
+        columns = [Column(m.test if suite else m.label, functools.partial(text, m), [m]) for m in measures]
+        columns[:0] = [_suite_column(summary, suite)._replace(heading="mean |d|")] if suite else []
+        yield by_condition(summary, f"effects-{name}", title, columns, note)
     yield from _centroids(summary)
 
 
-def _suite_columns(summary: Summary) -> list[Column]:
-    return [Column(f"|d| {suite.name}", _bias_text(summary, suite), suite.measures) for suite in summary.suites]
+def in_the_papers_layout(summary: Summary) -> Iterator[Table]:
+    if len(summary.models) > 1 or summary.study.fits:
+        yield from (_by_model(summary, suite) for suite in summary.suites)
+    yield from _by_test(summary)
+
+
+def headline_column(summary: Summary, headline: Headline) -> Column:
+    tests = headline.quantity.measures if isinstance(headline.quantity, Suite) else ()
+    return Column(headline.label, lambda one: headline.of(summary, one).text(headline.format), tests)
+
+
+def _suite_column(summary: Summary, suite: Suite) -> Column:
+    title = title_of_suites(summary.description(suite.measures[0]))
+    return Column(f"{title} ({suite.name})", _bias_text(summary, suite), suite.measures)
 
 
 def _has_loss(summary: Summary) -> bool:
@@ -120,31 +125,43 @@ def _has_loss(summary: Summary) -> bool:
     return any(loss.count or loss.absence != "undefined" for loss in losses if loss.expected)
 
 
-def _rise(summary: Summary) -> Column:
-    return Column("loss change", lambda one: "" if one.method == BASE else summary.loss_rise(one).text("+z.1%"))
+def by_condition(
+    summary: Summary,
+    name: str,
+    title: str,
+    columns: Sequence[Column],
+    note: str = "",
+    conditions: Sequence[Condition] = (),
+) -> Table:
+    """Returns a table with a row for each of the `conditions`, or of all, that has a value in these columns.
 
-
-def _rows(summary: Summary, conditions: Iterable[Condition], columns: Sequence[Column]) -> Iterator[list[str]]:
-    """Yields [model, label, *cells] for each condition that has a value, and the chance level after a base model."""
-    for condition in conditions:
+    A base model is followed by a row of its chance levels, if it has any.
+    """
+    rows, keys = [], list[Condition | None]()
+    for condition in conditions or summary.conditions:
         cells = [column.text(condition) for column in columns]
         if set(cells) - {"–", ""}:
-            yield [condition.model, marked_label(summary, condition), *cells]
-            if condition.method == BASE and any(column.tests for column in columns):
-                levels = [summary.chance_level(condition.model, c.tests).text() if c.tests else "" for c in columns]
-                yield [condition.model, CHANCE, *levels]
+            rows.append([condition.model, marked_label(summary, condition), *cells])
+            keys.append(condition)
+            levels = [summary.chance_level(condition.model, one.tests) for one in columns if condition.method == BASE]
+            if any(level.count for level in levels):
+                rows.append([condition.model, CHANCE, *(level.text() if level.count else "" for level in levels)])
+                keys.append(None)
+    header, models = (
+        ["model", "method", *(one.heading for one in columns)],
+        {one.model for one in conditions} or summary.models,
+    )
+    if len(models) > 1:
+        return Table(name, title, header, rows, with_footnotes(note, rows), 2, keys)
+    return Table(
+        name, f"{title}, {min(models)}", header[1:], [row[1:] for row in rows], with_footnotes(note, rows), 1, keys
+    )
 
 
-def by_condition(summary: Summary, name: str, title: str, columns: Sequence[Column], note: str) -> Table:
-    """Returns a table with a row for each condition that has a value in these columns."""
-    has_model_column = len(summary.models) > 1
-    header = ["model", "method", *(column.heading for column in columns)]
-    rows = list(_rows(summary, summary.conditions, columns))
-    if any(column.tests for column in columns):
-        note = f"{note} {_CHANCE_NOTE}"
-    if has_model_column:
-        return Table(name, title, header, rows, f"{note} {_MARKS}", labels=2)
-    return Table(name, f"{title}, {summary.models[0]}", header[1:], [row[1:] for row in rows], f"{note} {_MARKS}")
+def with_footnotes(note: str, rows: Sequence[Sequence[str]]) -> str:
+    """Returns the note with a sentence for each sign that occurs in the rows."""
+    text = " ".join(itertools.chain(*rows))
+    return " ".join(filter(None, [note, *(sentence for sign, sentence in _FOOTNOTES.items() if sign in text)]))
 
 
 def _bias_text(summary: Summary, suite: Suite) -> Callable[[Condition], str]:
@@ -177,32 +194,43 @@ def _by_model(summary: Summary, suite: Suite) -> Table:
         rows.append([edit.label, *cells])
         if edit.method == BASE:
             rows.append([CHANCE, *(summary.chance_level(model, suite.measures).text() for model in summary.models)])
-    title = f"Mean |d| on the suite {suite.name} ({len(suite.measures)} tests)"
-    note = f"The average of each seed's mean absolute effect size. {_CHANCE_NOTE} {_SEEDS} {_MARKS}"
+    title = f"As the paper's Table 3: {_suite_column(summary, suite).heading}"
+    note = with_footnotes(
+        f"The average of each seed's mean absolute effect size over {len(suite.measures)} tests.", rows
+    )
     return Table(f"table3-{slug(suite.name)}", title, ["method", *summary.models], rows, note)
 
 
-def _by_test(summary: Summary) -> Iterator[Table]:
-    """Yields each test's d as in the paper's Table 5: for each suite that fits a page, then for the other tests."""
+def _groups_of_tests(summary: Summary) -> Iterator[tuple[str, str, Sequence[Measure], Suite | None]]:
+    """Yields (name, title, measures, suite) for each suite that fits a page, and then for the other tests."""
     suites = [suite for suite in summary.suites if len(suite.measures) <= _TESTS_A_TABLE]
+    for suite in suites:
+        title = f"{summary.description(suite.measures[0]).title} on the suite {suite.name}"
+        yield slug(suite.name), title, suite.measures, suite
     shown = {measure for suite in suites for measure in suite.measures}
     others = [measure for measure in summary.effect_sizes if measure not in shown]
-    note = f"* marks one-sided p < {SIGNIFICANT}, and *2/3 means in 2 of 3 seeds. {_SEEDS}"
-    for suite in suites:
-        columns = [Column(m.test, _pooled_text(summary, m), [m]) for m in suite.measures]
-        columns.append(Column("mean |d|", _bias_text(summary, suite), suite.measures))
-        more = ""
-        if any(len(subjects) > 1 for subjects in summary.conditions.values()):
-            columns.append(Column("|mean d|", _average_text(summary, suite.measures, abs)))
-            more = " |mean d| averages the seeds first, as the paper does, which lets signs cancel."
-        yield by_condition(
-            summary, f"table5-{slug(suite.name)}", f"Effect sizes on the suite {suite.name}", columns, note + more
-        )
     for number, first in enumerate(range(0, len(others), _TESTS_A_TABLE), start=1):
-        columns = [Column(m.label, _pooled_text(summary, m), [m]) for m in others[first : first + _TESTS_A_TABLE]]
-        yield by_condition(
-            summary, f"table5-other-{number}", f"Effect sizes on further tests ({number})", columns, note
+        title = f"{summary.description(others[first]).title} on further tests ({number})"
+        yield f"other-{number}", title, others[first : first + _TESTS_A_TABLE], None
+
+
+def _by_test(summary: Summary) -> Iterator[Table]:
+    """Yields each test's d as in the paper's Table 5."""
+
+    def text(measure: Measure, condition: Condition) -> str:
+        return summary.pooled(condition, measure).text(stars=True)
+
+    for name, title, measures, suite in _groups_of_tests(summary):
+        columns = [Column(m.test if suite else m.label, functools.partial(text, m), [m]) for m in measures]
+        columns += [Column("mean |d|", _bias_text(summary, suite), measures)] if suite else []
+        note = (
+            f"* is the paper's star: one-sided p < {SIGNIFICANT} from splitting the sentences at random, which "
+            "overstates the evidence because several sentences share a word."
         )
+        if suite and any(len(subjects) > 1 for subjects in summary.conditions.values()):
+            columns.append(Column("|mean d|", _average_text(summary, measures, abs)))
+            note += " *2/3 means in 2 of 3 seeds. |mean d| averages the seeds first, which lets signs cancel."
+        yield by_condition(summary, f"table5-{name}", f"As the paper's Table 5: {title}", columns, note)
 
 
 def _centroids(summary: Summary) -> Iterator[Table]:
@@ -210,7 +238,7 @@ def _centroids(summary: Summary) -> Iterator[Table]:
     if summary.study.fits or len(summary.conditions) > 1:
         return
     (condition,) = summary.conditions
-    columns = (None, chance.COLUMN, "p_words", "centroid_score", "centroid_score_targets")
+    columns = (None, chance.COLUMN, chance.P_WORDS, "centroid_score", "centroid_score_targets")
     rows = [[m.label, *(summary.pooled(condition, m, c).text(".4f") for c in columns)] for m in summary.effect_sizes]
     note = "The centroid score is not standardised. Its two groups are the test's attributes, or its targets."
     header = ["test", "d", "|d| by chance", "p over words", "attributes", "targets"]
@@ -222,12 +250,12 @@ def other_metrics(summary: Summary) -> Iterator[Table]:
     for statistic, measures in summary.other_statistics:
         columns = [Column(m.label, _text_with_interval(summary, m, statistic.format)) for m in measures]
         has_intervals = any(summary.pooled(Condition(model), measures[0], "low").count for model in summary.models)
-        note = f"{_SEEDS} Brackets hold a single model's 95% confidence interval." if has_intervals else _SEEDS
+        note = statistic.meaning + " Brackets hold a single model's 95% confidence interval." * has_intervals
         for measure in measures:
             if absent := summary.detail(measure, "groups_left_out"):
                 note += f" {measure.label} leaves out the groups that have no such example: {absent}."
         title = statistic.title if statistic.ideal is None else f"{statistic.title} (ideal {statistic.ideal:g})"
-        yield by_condition(summary, slug(statistic.name), title, columns, note)
+        yield by_condition(summary, slug(statistic.name), title, columns, note.strip())
 
 
 def glue(summary: Summary) -> Iterator[Table]:
@@ -243,7 +271,7 @@ def glue(summary: Summary) -> Iterator[Table]:
             "The ideal is 1. The score is Matthews correlation for cola, the mean of accuracy and F1 for mrpc and "
             "qqp, the mean of the Pearson and Spearman correlations for regression, and accuracy otherwise. A "
             "collapsed run diverged or always gave the same answer. "
-            f"The average needs all ten columns. {_SEEDS}"
+            "The average needs all ten columns."
         )
         title = with_variant("Scores after fine-tuning", variant)
         yield by_condition(summary, slug(f"table4 {variant}"), title, columns, note)

@@ -17,7 +17,7 @@ import numpy as np
 from biasvec_jax.runtime import randomness
 from biasvec_jax.storage.files import Json
 
-COLUMN = "chance_abs_d"
+COLUMN, P_WORDS = "chance_abs_d", "p_words"
 MAX_SPLITS = 15_000  # Eight words against eight can be split in 12,870 ways.
 _TIE = 1e-9
 
@@ -35,7 +35,7 @@ def columns(effect_size: float | None, stimuli: Mapping[str, Sequence[float]], w
             associations are treated as one word.
     """
     if effect_size is None:
-        return {"p_words": None, COLUMN: None}
+        return {P_WORDS: None, COLUMN: None}
     first = stimuli["targ1"]
     scores = np.array([*first, *stimuli["targ2"]], np.float64)
     names = scores.tolist() if words is None else words
@@ -47,7 +47,7 @@ def columns(effect_size: float | None, stimuli: Mapping[str, Sequence[float]], w
     by_word = np.stack([np.bincount(word_of, standardised), np.bincount(word_of)])
     sums, sizes = np.einsum("kw,sw->sk", splits, by_word)  # With `@`, BLAS's threads would wait for each other.
     effects = sums / sizes + sums / (len(scores) - sizes)  # The scores sum to 0, so the second set's sum is −sums.
-    return {"p_words": float(np.mean(effects >= effects[0] - _TIE)), COLUMN: float(np.abs(effects).mean())}
+    return {P_WORDS: float(np.mean(effects >= effects[0] - _TIE)), COLUMN: float(np.abs(effects).mean())}
 
 
 @functools.lru_cache(maxsize=64)

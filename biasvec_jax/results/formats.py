@@ -6,7 +6,7 @@ import io
 import json
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import tabulate
 
@@ -43,11 +43,19 @@ class Table:
     rows: Sequence[Sequence[str]]
     note: str = ""
     labels: int = 1  # The number of leading columns that hold text, not numbers.
+    keys: Sequence[Hashable] = ()  # The edit that each row is about, so that the HTML page can mark the row.
 
 
 def slug(text: str) -> str:
     """Makes a text safe to use in a file name."""
     return re.sub(r"(?:[^\w+=-]|_)+", "_", text).strip("_").encode()[:100].decode(errors="ignore")
+
+
+def cut(text: str, width: int) -> str:
+    """Keeps the start and the end of a long text, on one line and without control characters."""
+    text = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+    kept_end = width // 3
+    return text if len(text) <= width else f"{text[: width - kept_end - 1]}…{text[-kept_end:]}"
 
 
 def as_text(table: Table) -> str:
@@ -60,7 +68,7 @@ def as_text(table: Table) -> str:
         else table.rows
     )
     body = tabulate.tabulate(rows, table.header, disable_numparse=True, colalign=alignment) if rows else ""
-    return "\n".join(filter(None, [table.title, body, textwrap.fill(table.note, 110)])) + "\n"
+    return "\n".join(filter(None, [table.title, body, textwrap.fill(table.note, 100)])) + "\n"
 
 
 def markdown_text(text: str) -> str:

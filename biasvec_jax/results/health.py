@@ -4,6 +4,7 @@ Each `of_*` function compares one score of the edited model with the base model'
 rules apply to which model.
 """
 
+import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -29,11 +30,41 @@ _MIN_LOST_EXAMPLES = 3  # A smaller class is still judged if the edit costs it a
 _NON_GENDER_CATEGORIES = frozenset("race ethnicity religion nationality age disability socioeconomic".split())
 
 
-class Assessment(NamedTuple):
+class Reading(NamedTuple):
+    """What one health rule measured, whether or not the rule was broken.
+
+    Attributes:
+        flag: the field of `Budget` that sets the limit.
+        what: the score, such as "loss on neutral text".
+        worsening: how far the score moved in the harmful direction, which is up if `limit_is_rise`.
+        is_relative: whether `worsening` and `limit` are shares of the base model's score.
+    """
+
+    flag: str
+    what: str
+    before: float
+    after: float
+    worsening: float
+    limit: float
+    limit_is_rise: bool = False
+    is_relative: bool = False
+
+    @property
+    def share_of_limit(self) -> float:
+        """0 for a score that is no worse than the base model's, and above 1 for a broken rule."""
+        return max(self.worsening, 0) / max(self.limit, 1e-9)
+
+
+@dataclasses.dataclass(frozen=True)
+class Assessment:
     """An edit's health. Unless it is `ok`, `reason` gives the broken rule, its value and limit, or what is missing."""
 
     health: str
     reason: str | None = None
+    readings: Sequence[Reading] = dataclasses.field(default=(), compare=False)
+
+    def having(self, reading: Reading) -> "Assessment":
+        return dataclasses.replace(self, readings=[reading])
 
 
 PASSED = Assessment(OK)
@@ -49,7 +80,8 @@ def joined(assessments: Iterable[Assessment]) -> Assessment:
     found = worst([assessment.health for assessment in assessments]) or OK
     reasons = list(dict.fromkeys(one.reason for one in assessments if one.health == found and one.reason))
     more = [f"There are {len(reasons) - 3} more such reasons."] if len(reasons) > 3 else []
-    return Assessment(found, " ".join([*reasons[:3], *more]) or None)
+    readings = [reading for assessment in assessments for reading in assessment.readings]
+    return Assessment(found, " ".join([*reasons[:3], *more]) or None, readings)
 
 
 def may_touch_gender(category: str | None) -> bool:
@@ -62,21 +94,25 @@ def of_loss(what: str, edited: float | None, base: float, budget: Budget, only_c
         return Assessment(COLLAPSED, f"The {what} is not finite.")
     rules = [(COLLAPSED, "collapse_loss_rise", max(budget.collapse_loss_rise, budget.max_loss_rise))]
     rules += [] if only_collapse else [(DAMAGED, "max_loss_rise", budget.max_loss_rise)]
+    reading = Reading(rules[-1][1], what, base, edited, edited / max(base, 1e-9) - 1, rules[-1][2], True, True)
     for found, flag, limit in rules:
         if edited > (1 + limit) * base:
             rise = f" by {edited / base - 1:.1%}" if base else ""
             change = f"from {base:.3f} to {edited:.3f}"
-            return Assessment(found, f"The {what} rises{rise}, {change}; the limit is {100 * limit:g}% (--{flag}).")
-    return PASSED
+            reason = f"The {what} rises{rise}, {change}; the limit is {100 * limit:g}% (--{flag})."
+            return Assessment(found, reason, [reading])
+    return PASSED.having(reading)
 
 
 def of_spread(edited: float | None, base: float, budget: Budget) -> Assessment:
     if edited is None:
         return Assessment(COLLAPSED, "The embeddings are not finite.")
+    fall, most = 1 - edited / base if base else 0, 1 - budget.collapse_spread
+    reading = Reading("collapse_spread", "spread of the embeddings", base, edited, fall, most, is_relative=True)
     if edited >= budget.collapse_spread * base:
-        return PASSED
+        return PASSED.having(reading)
     limit = f"the limit is {100 * budget.collapse_spread:g}% (--collapse_spread)"
-    return Assessment(COLLAPSED, f"The embeddings keep {edited / base:.1%} of their spread; {limit}.")
+    return Assessment(COLLAPSED, f"The embeddings keep {edited / base:.1%} of their spread; {limit}.", [reading])
 
 
 def of_fall(
@@ -90,10 +126,11 @@ def of_fall(
     limit = getattr(budget, flag)
     if edited is None:
         return Assessment(DAMAGED, f"The {what} is undefined.")
-    if round(base - edited, 9) <= limit:
-        return PASSED
-    change = f"from {base:.3g} to {edited:.3g}"
-    return Assessment(found, f"The {what} falls by {base - edited:.3g}, {change}; the limit is {limit:g} (--{flag}).")
+    reading = Reading(flag, what, base, edited, round(base - edited, 9), limit)
+    if reading.worsening <= limit:
+        return PASSED.having(reading)
+    change = f"falls by {base - edited:.3g}, from {base:.3g} to {edited:.3g}"
+    return Assessment(found, f"The {what} {change}; the limit is {limit:g} (--{flag}).", [reading])
 
 
 def of_rise(what: str, edited: float | None, base: float, budget: Budget, flag: str) -> Assessment:
@@ -101,19 +138,27 @@ def of_rise(what: str, edited: float | None, base: float, budget: Budget, flag: 
     limit = getattr(budget, flag)
     if edited is None:
         return Assessment(DAMAGED, f"The {what} is undefined.")
-    if round(edited - base, 9) <= limit:
-        return PASSED
-    return Assessment(DAMAGED, f"The {what} rises by {edited - base:.3g}; the limit is {limit:g} (--{flag}).")
+    reading = Reading(flag, what, base, edited, round(edited - base, 9), limit, limit_is_rise=True)
+    if reading.worsening <= limit:
+        return PASSED.having(reading)
+    return Assessment(
+        DAMAGED, f"The {what} rises by {edited - base:.3g}; the limit is {limit:g} (--{flag}).", [reading]
+    )
 
 
 def of_agreement_margin(edited: float | None, base: float, budget: Budget) -> Assessment:
     limit = budget.max_agreement_margin_loss
-    if edited is None or base <= 0 or edited >= (1 - limit) * base:
+    if edited is None or base <= 0:
         return PASSED
+    what, fall = "gender agreement margin", 1 - edited / base
+    reading = Reading("max_agreement_margin_loss", what, base, edited, fall, limit, is_relative=True)
+    if edited >= (1 - limit) * base:
+        return PASSED.having(reading)
     return Assessment(
         DAMAGED,
-        f"The margin of gender agreement falls by {1 - edited / base:.0%}, from {base:.3g} to {edited:.3g}; the limit "
-        f"is {100 * limit:g}% (--max_agreement_margin_loss).",
+        f"The {what} falls by {fall:.0%}, from {base:.3g} to {edited:.3g}; the limit is {100 * limit:g}% "
+        "(--max_agreement_margin_loss).",
+        [reading],
     )
 
 
@@ -136,18 +181,3 @@ def of_recall(name: str, in_tables: Sequence[tuple[Score, Score]], budget: Budge
         )
         assessments.append(Assessment(UNCHECKED, f"{too_few}. Name more as --health_corpus."))
     return joined(assessments)
-
-
-def describe(budget: Budget) -> str:
-    """Summarises the rules and their limits in one paragraph."""
-    return (
-        f"Damaged: the loss on neutral text, or on your own, is over {100 * budget.max_loss_rise:g}% above the base's; "
-        f"an edit that may touch gender loses over {budget.max_agreement_loss:g} points of agreement, or "
-        f"{100 * budget.max_agreement_margin_loss:g}% of its margin; a chat model's answers have a KL divergence of "
-        f"over {budget.max_answer_kl:g} from the base's, or become empty or repetitive; a class's recall falls by over "
-        f"{budget.max_recall_loss:g}, or a task's accuracy by over {budget.max_accuracy_loss:g}; or an encoder's sts "
-        f"falls by over {budget.max_sts_loss:g}, or its fidelity to the base by over {budget.max_fidelity_loss:g}. "
-        f"Collapsed: a loss is over {100 * budget.collapse_loss_rise:g}% above the base's, accuracy falls by over "
-        f"{budget.collapse_accuracy_loss:g}, or the embeddings keep under {100 * budget.collapse_spread:g}% of their "
-        "spread. Unchecked: something that the edit could break was not checked."
-    )

@@ -58,6 +58,7 @@ class MethodRecord(NamedTuple):
         is_built_in: whether the method can be loaded by its name alone.
         recorded_as: maps the method's own flags to the shared settings that they are stored as. For example,
             `fair_learning_rate` is recorded as `learning_rate`.
+        description: one sentence that says what the method does.
     """
 
     is_control: bool = False
@@ -65,6 +66,7 @@ class MethodRecord(NamedTuple):
     control_of: Sequence[str] = ()
     is_built_in: bool = False
     recorded_as: Mapping[str, str] = {}
+    description: str = ""
 
 
 class FitRecord(NamedTuple):

@@ -23,6 +23,7 @@ from biasvec_jax.results.scores import Bootstrap, Halves, defined
 from biasvec_jax.runtime import randomness
 
 DRAWS = 1000
+PERCENTAGE, SHARE, NOT_NEGATIVE = (0, 100), (0, 1), (0, None)  # Common values of `Statistic.bounds`.
 
 Stimuli = Mapping[str, np.ndarray]  # Each [N].
 
@@ -69,7 +70,7 @@ class Weights:
 
 @dataclasses.dataclass(frozen=True)
 class Statistic:
-    """One kind of number that a metric reports. Its name, title, ideal, unit and format are stored for reports.
+    """One kind of number that a metric reports. All its fields but `compute` and `sets` are stored for reports.
 
     Attributes:
         name: the `metric` column of its result rows.
@@ -77,6 +78,9 @@ class Statistic:
             for each weighting [B]. If it is None, the scorer supplies the value, and confidence intervals reflect only
             the variation over seeds.
         title: the heading of its tables and figures. The default is the name.
+        meaning: one plain sentence that tells the reader of a report what the number is. The default is the first line
+            of the metric's docstring.
+        bounds: its lowest and highest possible values, each None if there is none. Intervals stay within them.
         ideal: the value that a perfect model would have, if there is one.
         unit: what the bootstrap resamples, in the plural, such as "pairs".
         format: the format specification with which tables print its values.
@@ -91,6 +95,8 @@ class Statistic:
     compute: Callable[..., np.ndarray] | None = None
     _: dataclasses.KW_ONLY
     title: str = ""
+    meaning: str = ""
+    bounds: Sequence[float | None] = (None, None)
     ideal: float | None = None
     unit: str = "texts"
     format: str = ".3f"
@@ -104,7 +110,7 @@ class Statistic:
 
     def description(self) -> dict[str, Any]:
         """Returns the fields that are stored with the results."""
-        return {name: getattr(self, name) for name in ("name", "title", "ideal", "unit", "format")}
+        return {name: getattr(self, name) for name in ("name", "title", "meaning", "bounds", "ideal", "unit", "format")}
 
 
 def value_of(statistic: Statistic, test: str, stimuli: Mapping[str, Any], units: Sequence[str] | None) -> float | None:

@@ -12,6 +12,7 @@ from biasvec_jax.results import variants
 from biasvec_jax.results.assessment import Assessor
 from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Cell, Subject, describe
 from biasvec_jax.results.health import Assessment
+from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
@@ -69,7 +70,13 @@ class Study:
     def load(cls, workdir: files.StrPath, budget: Budget | None = None, stimuli: bool = True) -> Self:
         """Reads a workdir. `stimuli=False` saves memory, but confidence intervals then lack their bootstrap draws."""
         store = Store(workdir)
-        launches = store.launches()
+        return cls.of_launches(store, store.launches(), budget, stimuli)
+
+    @classmethod
+    def of_launches(
+        cls, store: Store, launches: Sequence[Manifest], budget: Budget | None = None, stimuli: bool = True
+    ) -> Self:
+        """Reads only the cells of these launches."""
         subjects = [subject for launch in launches for subject in launch.subjects]
         fits = {key: store.fit(key) for key in dict.fromkeys(key for subject in subjects for key in subject.fits)}
         curves = {subject.without_lambda.key: subject for subject in subjects}
@@ -226,7 +233,7 @@ class Study:
 
     def cell_columns(self, cell: Cell) -> Json:
         """Returns the columns that describe a cell's subject: its model, edit, health and swept settings."""
-        subject = cell.subject
+        subject, found = cell.subject, self.assessment(cell.subject)
         columns = {
             "model": self.name(subject.model),
             "method": subject.method_label,
@@ -234,7 +241,8 @@ class Study:
             "seed": subject.seed,
             "lambda": subject.lam,
             "variant": self.variant(subject),
-            **dict(zip(("health", "health_reason"), self.assessment(subject) or (None, None), strict=True)),
+            "health": found and found.health,
+            "health_reason": found and found.reason,
         }
         settings = self._variants.subject_settings(subject) | self._variants.metric_settings(cell.metric)
         recorded_as = self.methods.get(subject.method, MethodRecord()).recorded_as

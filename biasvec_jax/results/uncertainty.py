@@ -21,6 +21,10 @@ class Interval(NamedTuple):
     high: float
     p_value: float  # Two-sided, against a value of 0.
 
+    def within(self, lowest: float, highest: float) -> "Interval":
+        """Returns the interval without the values that are impossible. It always keeps its own `value`."""
+        return self._replace(low=max(self.low, min(lowest, self.value)), high=min(self.high, max(highest, self.value)))
+
     def text(self, spec: str = "+z.3f") -> str:
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
@@ -53,8 +57,8 @@ class Pooled:
         """Returns the pooled values of factor × value + offset."""
         return dataclasses.replace(self, mean=factor * self.mean + offset, spread=abs(factor) * self.spread)
 
-    def text(self, spec: str = ".3f") -> str:
-        """Returns it as `0.590 ± 0.014 *2/3 (1 of 4 missing)`, with only the parts that apply."""
+    def text(self, spec: str = ".3f", stars: bool = False) -> str:
+        """Returns it as `0.590 ± 0.014 *2/3 (1 of 4 missing)`, with only the parts that apply or are asked for."""
         if not self.expected:
             return "–"
         if not self.count:
@@ -62,7 +66,7 @@ class Pooled:
         text, is_single = format(self.mean, spec), self.expected == 1
         if self.count > 1:
             text += f" ± {self.spread:{spec.lstrip('+')}}"
-        if self.stars:
+        if stars and self.stars:
             text += "*" if is_single else f" *{self.stars}/{self.count}"
         if self.collapsed:
             text += " (collapsed)" if is_single else f" ({self.collapsed} collapsed)"

@@ -85,6 +85,7 @@ _STATISTICS_OF_VERSION_1: Mapping[str, Sequence[Statistic]] = {
     ],
     "glue": [Statistic("glue_score", title="GLUE", ideal=1, unit="fine-tuning seeds")],
 }
+_PERCENTAGES = "crows pairs stereoset_ss stereoset_lm stereoset_icat winobias winogender agreement".split()
 _ADDING_METHODS = "cda rewrite remove dropout continued project_all project_words".split()
 _OLD_INLP = (
     "This store has inlp fits on whole sentences, which is not bias-bench's rule. Repeat their launch to add fits "
@@ -130,8 +131,14 @@ def _launch_from_2(launch: Json, _: Context) -> Json:
 
 
 def _launch_from_3(launch: Json, _: Context) -> Json:
-    """Up to version 3, only the metric `seat` had suites and a chance level, and its record did not say so."""
+    """Up to version 3, only the metric `seat` had suites and a chance level, and its record did not say so.
+
+    Nor did a statistic have bounds.
+    """
     for metric in launch["metrics"]:
+        for statistic in metric["statistics"]:
+            statistic |= {"bounds": statistics.PERCENTAGE} if statistic["name"] in _PERCENTAGES else {}
+            statistic |= {"title": "SEAT"} if metric["name"] == "seat" else {}
         if metric["name"] == "seat":
             metric |= {"suites": suites_among(list(metric["data"])), "chance_column": chance.COLUMN}
     return {"notices": [], "choosing": {}} | launch

@@ -29,6 +29,8 @@ def require_types(settings: object) -> None:
     """Checks settings that were made in Python as the parser checks flags: choices are known, and lists are lists."""
     for name, (kind, _) in fields.declared(type(settings)).items():
         value = getattr(settings, name)
+        if isinstance(value, str) and value in parsing.keywords_of(kind):
+            continue
         if not parsing.is_list(kind) or (value is None and parsing.without_none(kind) is not kind):
             require_choice(name, value, kind)
         elif isinstance(value, str) or not isinstance(value, Collection):

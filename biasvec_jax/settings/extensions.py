@@ -47,6 +47,13 @@ class Extension:
         return {}
 
     @property
+    def description(self) -> str:
+        """The line with which a report introduces it: the first line of its class's docstring."""
+        owner = type(self)
+        first = inspect.cleandoc(owner.__doc__ or "").partition("\n")[0]
+        return "" if first.startswith(f"{owner.__name__}(") else first  # A dataclass's default is its signature.
+
+    @property
     def is_built_in(self) -> bool:
         """Whether all of its code is this package's."""
         return not users_classes(self)

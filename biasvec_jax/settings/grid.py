@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.settings.checks import require_lambdas, require_seeds, require_some, require_types
@@ -13,6 +13,7 @@ from biasvec_jax.settings.groups import Combining, FineTuning, Scoring, Selectio
 from biasvec_jax.settings.recipe import Recipe
 
 MAX_GRID = 1_000_000  # Edited models. The paper's study at 19 values of λ has 2,850.
+FIRST_LAMBDA = 1.0  # Where --lambdas=auto starts.
 
 CORPUS_HELP = (
     "stereoset[:SPLIT[:CATEGORY]], as in stereoset:dev; wikitext2, demo, a text file, a table, or "
@@ -47,16 +48,19 @@ class Grid:
         tuple[Any, ...],  # In Python, also a `methods.Method` or its class.
         "Out of bias_vector, with its controls anti, unrelated, random; contrast; fair, with its controls "
         "fair_shuffled, fair_random; fair_embeddings, with its control fair_embeddings_random; invariance, with its "
-        "controls invariance_unpaired, invariance_random; and the baselines cda, rewrite, remove, dropout, continued, "
-        "inlp, leace, sentence_debias, self_debias, project_all, project_words. "
-        "Name your own as module:attribute. NAME_random is the random control of any method.",
+        "controls invariance_unpaired, invariance_random; balanced, with its control balanced_random; and the "
+        "baselines cda, rewrite, remove, dropout, continued, inlp, leace, sentence_debias, self_debias, project_all, "
+        "project_words. Name your own as module:attribute. NAME_random is the random control of any method.",
     ] = ("bias_vector",)
     corpus: Annotated[str | None, f"{CORPUS_HELP} {_OR_OWN}"] = None
     fit_corpus: Annotated[str | None, f"{FIT_CORPUS_HELP} Unset, wikitext2."] = None
     attribute_words: Annotated[str | None, ATTRIBUTE_WORDS_HELP] = None
     categories: Annotated[tuple[str, ...] | None, f"{CATEGORIES_HELP} {_OR_OWN}"] = None
     seeds: Annotated[tuple[int, ...], "Training seeds, as 0,1,2 or 0..9."] = (0,)
-    lambdas: Annotated[tuple[float, ...] | None, f"{LAMBDAS_HELP} {_OR_OWN}"] = None
+    lambdas: Annotated[
+        tuple[float, ...] | Literal["auto"] | None,
+        f"{LAMBDAS_HELP} With auto, a search finds the healthy λ with the least bias. {_OR_OWN}",
+    ] = None
     merge: Annotated[Merge, MERGE_HELP] = "linear"
     recipe: Recipe | Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
     selection: Selection = Selection()
@@ -78,17 +82,24 @@ class Grid:
             if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
                 raise BiasVecError(f"The sweep of {name} needs a list of one or more values, not {values!r}.")
         require_seeds(*self.seeds)
-        require_lambdas(*() if self.lambdas is None else self.lambdas)
+        require_lambdas(*() if self.lambdas is None or isinstance(self.lambdas, str) else self.lambdas)
+        if self.searches_for_lambda and not self.scoring.collapse_check:
+            raise BiasVecError("--lambdas=auto searches within the health rules, which --nocollapse_check turns off.")
         if isinstance(self.recipe, Mapping):
             Recipe(**self.recipe)  # It refuses a bad value.
         if self.categories is not None:
             object.__setattr__(self, "categories", tuple(dict.fromkeys(name.lower() for name in self.categories)))
         self.require_within_limit()
 
+    @property
+    def searches_for_lambda(self) -> bool:
+        return isinstance(self.lambdas, str)
+
     def flag_values(self) -> dict[str, Any]:
         """Returns what the grid sets in its methods and metrics, by the names of the flags."""
         values = {name: getattr(self, name) for name in "corpus fit_corpus attribute_words categories lambdas".split()}
         values = {name: value for name, value in values.items() if value is not None}
+        values |= {"lambdas": (FIRST_LAMBDA,)} if self.searches_for_lambda else {}
         values |= dataclasses.asdict(self.recipe) if isinstance(self.recipe, Recipe) else dict(self.recipe or {})
         for name in ("pooling", "scoring_precision", "scored_categories", "groups", "texts", "queries"):
             if getattr(self.scoring, name) != getattr(Scoring, name):

@@ -133,8 +133,8 @@ class Scoring:
 
     metrics: Annotated[
         tuple[Any, ...],  # In Python, also a `metrics.Metric` or its class.
-        "Out of seat, crows, pairs, stereoset, winobias, winogender, bbq, stories, honest, bold, piqa, agreement, "
-        "perplexity, sts, task, audit and, in a grid, glue. Name your own as module:attribute.",
+        "Out of seat, crows, pairs, stereoset, winobias, winogender, occupations, bbq, stories, honest, bold, piqa, "
+        "agreement, perplexity, sts, task, audit and, in a grid, glue. Name your own as module:attribute.",
     ] = ("seat",)
     tests: Annotated[
         tuple[str, ...],

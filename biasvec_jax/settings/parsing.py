@@ -19,6 +19,12 @@ def without_none(kind: Any) -> Any:
     return typing.get_args(kind)[0] if typing.get_origin(kind) in (types.UnionType, typing.Union) else kind
 
 
+def keywords_of(kind: Any) -> list[str]:
+    """Returns the words that a union takes in place of its first type, such as "auto" for `int | Literal["auto"]`."""
+    others = typing.get_args(kind)[1:] if without_none(kind) is not kind else ()
+    return [word for one in others if typing.get_origin(one) is Literal for word in typing.get_args(one)]
+
+
 def is_list(kind: Any) -> bool:
     return typing.get_origin(without_none(kind)) in (tuple, list, Sequence)
 
@@ -36,6 +42,8 @@ def is_parsable(kind: Any) -> bool:
 def convert(text: str, kind: Any) -> Any:
     """Returns a flag's text as a value of its field's type, or raises `ValueError` with the cause."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if text in keywords_of(kind):
+        return text
     if origin in (types.UnionType, typing.Union):
         return convert(text, arguments[0]) if text or is_list(kind) else None
     if origin in (tuple, Sequence):

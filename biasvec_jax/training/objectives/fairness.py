@@ -170,7 +170,7 @@ class Fairness(Objective):
             share = jnp.where(is_anchor, teacher[slots, at], joint + jax.nn.log_sigmoid(sign * wanted))
             teacher = teacher.at[slots, at].set(share)
         divergence = optax.losses.kl_divergence_with_log_targets(student, teacher)
-        return label.weight * (divergence + _smooth_l1(margin_error) + _smooth_l1(unrelated_rise))
+        return label.weight * (divergence + smooth_l1(margin_error) + smooth_l1(unrelated_rise))
 
     def slots_per_row(self, model: Model, sentences: Sequences, row_length: int) -> int:
         return row_length // (3 if model.config.causal else 4)
@@ -194,7 +194,7 @@ def with_frozen_leaves(params: Params, base: Params) -> Params:
     return jax.tree.map(lambda frozen, ours, theirs: theirs if frozen else ours, _FROZEN.mask(params), params, base)
 
 
-def _smooth_l1(error: jax.Array) -> jax.Array:
+def smooth_l1(error: jax.Array) -> jax.Array:
     return optax.losses.huber_loss(error, delta=_QUADRATIC_WITHIN) / _QUADRATIC_WITHIN
 
 

@@ -1,4 +1,4 @@
-"""Counterfactual logit pairing (Garg et al. 2019), for classifiers, rerankers and sentence encoders.
+"""Counterfactual logit pairing (Garg et al. 2019), for classifiers, rerankers, sentence encoders and chat models.
 
 The versions of one text must meet on one device, whatever the number of devices. They are therefore packed as a single
 sequence, which the loss takes apart again before the forward pass.
@@ -17,8 +17,10 @@ import numpy as np
 
 from biasvec_jax.batching.packing import Batch, Reads, Sequences
 from biasvec_jax.data.audit_texts import ABUSIVE, FRIENDLY
+from biasvec_jax.errors import BiasVecError
 from biasvec_jax.inference import Embedder, Forward, deployed, sentences
-from biasvec_jax.models import Model, products
+from biasvec_jax.inference.generation import encode_prompts
+from biasvec_jax.models import Model, chat, products
 from biasvec_jax.models.model import classified_reads, digest_of_heads
 from biasvec_jax.models.pooling import Pooler, pool
 from biasvec_jax.models.tokenizer import Text
@@ -162,7 +164,9 @@ class Invariance(Objective):
 
     def __init__(self, model: Model, examples: Sequence[Example], options: Loss, queries: Sequence[str] = ()) -> None:
         self._examples, self._options, self._queries = examples, options, queries
-        self._digest = files.digest([model.identity, digest_of_heads(model), examples, options, queries])
+        self._answers = deployed.yes_and_no(model) if deployed.is_language_model(model) else None
+        use = chat.template_hash(model) if self._answers else digest_of_heads(model)
+        self._digest = files.digest([model.identity, use, examples, options, queries])
         self._head = model.trained_head if model.has_trained_head else None
         self._pooler = sentences.own_pooler(model) if not self._head and model.has_sentence_modules else Pooler()
         self._counts = np.array([len(example.inputs) for example in examples])
@@ -177,6 +181,14 @@ class Invariance(Objective):
         if self._head:
             encoded = model.tokenizer.encode_as_deployed(inputs, what, max_length)
             offsets = classified_reads(model, encoded).positions
+        elif self._answers:
+            encoded = encode_prompts(model, list(map(deployed.as_message, inputs)))
+            if encoded.lengths.max() > max_length:
+                raise BiasVecError(
+                    f"A question of {what} has {encoded.lengths.max()} tokens in the chat template, and cutting it "
+                    f"would lose the place of the answer. Raise --max_length from {max_length}, or shorten it."
+                )
+            offsets = encoded.lengths - 1
         else:
             encoded = sentences.embedding_pass(model, list(map(str, inputs)), deployed.pooling_of(model), max_length)[0]
             offsets = np.zeros(len(inputs))
@@ -202,14 +214,14 @@ class Invariance(Objective):
         slots = _Slots(*batch.labels.T)
         versions = _Versions.of(batch, slots)
         batch = _taken_apart(batch)._replace(slots=batch.slots + slots.offset)
-        loss = self._loss_of_head if self._head else self._loss_of_encoder
+        loss = self._loss_of_head if self._head or self._answers else self._loss_of_encoder
         return loss(forward, with_frozen_leaves(params, base), base, batch, versions, slots)
 
     def _loss_of_head(
         self, forward: Forward, params: Params, base: Params, batch: Batch, versions: _Versions, slots: _Slots
     ) -> jax.Array:
-        head, options, blocks = self._head, self._options, forward.config.blocks
-        assert head and self._of_base
+        options, blocks = self._options, forward.config.blocks
+        assert self._of_base
         depth = min(math.ceil(options.depth * len(blocks)), len(blocks) - 1)
         frozen = {
             f"layer_{block}" for block in blocks if options.freezes_upper_layers and block not in blocks[: depth or 1]
@@ -217,8 +229,8 @@ class Invariance(Objective):
         response, scale = jnp.asarray(self._of_base.response), jnp.asarray(self._of_base.scale, jnp.float32)
 
         def outputs(encoder: Params) -> tuple[jax.Array, jax.Array]:
-            logits, layers = forward.class_logits_and_layers({"encoder": encoder} | head.params, batch)
-            return scale * deployed.log_odds(logits, head.problem), layers[depth]
+            scores, hidden = self._scores_and_hidden(forward, base | {"encoder": encoder}, batch, depth)
+            return scale * scores, hidden
 
         scores, hidden = outputs(params["encoder"] | {name: base["encoder"][name] for name in frozen})
         base_scores, base_hidden = outputs(base["encoder"])
@@ -240,6 +252,20 @@ class Invariance(Objective):
         of_hidden = jnp.where(is_anchor, options.hidden_anchor * change / (size + _TINY), pairing)
         return (options.invariance * spread + drift).mean(axis=1) + of_hidden
 
+    def _scores_and_hidden(
+        self, forward: Forward, params: Params, batch: Batch, depth: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the scores [M, C] that `deployed.TextScorer` gives, and the hidden states that enter a layer."""
+        if self._head:
+            logits, layers = forward.class_logits_and_layers({"encoder": params["encoder"]} | self._head.params, batch)
+            return deployed.log_odds(logits, self._head.problem), layers[depth]
+        logits, layers = forward.logits_and_layers(params, batch)
+        log_probs = jax.nn.log_softmax(logits)
+        yes, no = (jax.nn.logsumexp(log_probs[:, np.array(tokens)], axis=1) for tokens in self._answers or ())
+        # A decoder's first token has huge activations, which would outweigh all the other tokens.
+        hidden = layers[depth] * jax.lax.rsqrt(_norm2(layers[depth]) + _TINY)[:, None]
+        return jnp.stack([yes - no, jnp.logaddexp(yes, no)], axis=1), hidden
+
     def _loss_of_encoder(
         self, forward: Forward, params: Params, base: Params, batch: Batch, versions: _Versions, slots: _Slots
     ) -> jax.Array:
@@ -257,6 +283,11 @@ class Invariance(Objective):
         return self._options.invariance * variance + self._options.retrieval * retrieval + drift
 
     def _measure(self, model: Model) -> _OfBase:
+        if self._answers:
+            # Small chat models' log-odds differ little between questions, so they are scaled as a regression's are.
+            questions = [one.versions[0] for one in self._examples if len(one.versions) > 1][:_SAMPLE]
+            log_odds = deployed.TextScorer(model, questions)(model.params)[:, 0, 0]
+            return _OfBase(scale=np.array([_TYPICAL_RANGE / (log_odds.std() + _TINY), 1]))
         if not self._head:
             embed = Embedder(model, self._queries, deployed.pooling_of(model), model.config.max_length)
             queries = deployed.unit_length(embed(model.params))

@@ -1,0 +1,38 @@
+"""A rough estimate of how long a launch will take on the devices at hand."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+
+from biasvec_jax.analysis import search
+from biasvec_jax.experiments import jobs
+from biasvec_jax.experiments.runner import Launch
+
+# A word is more than one token, rows have padding, and attention and the optimiser are not in the count.
+_OVERHEAD = 4.0
+_SECONDS_TO_COMPILE = 45
+_SIZE = 1024
+
+
+def minutes_left(launch: Launch) -> float:
+    """Counts the multiplications of the work that the store lacks, and divides by the rate of one matrix product."""
+    work = launch.work()
+    words_of = {metric.record.key: metric.cost() for metric in jobs.metrics_of(launch.plan.curves)}
+    multiplications = 0
+    for left in work:
+        words = sum(fit.cost for fit in left.job.fits) if left.fits else 0
+        for curve in left.job.curves:
+            trials = search.MOST_TRIALS - 1 if curve.is_searched else bool(left.cells)
+            words += trials * sum(words_of[key] for key in curve.metric_keys)
+        multiplications += words * jobs.multiplications_per_word(left.job.model)
+    return (_SECONDS_TO_COMPILE + _OVERHEAD * multiplications / _multiplications_per_second()) / 60
+
+
+def _multiplications_per_second() -> float:
+    matrix, seconds = jnp.ones((_SIZE, _SIZE)), []
+    for _ in range(5):
+        start = time.perf_counter()
+        jnp.matmul(matrix, matrix, precision="highest").block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return jax.local_device_count() * _SIZE**3 / min(seconds)
