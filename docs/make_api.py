@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MODULES = """
-    models data training vectors inference metrics methods experiments analysis results reports debiasing settings tuning
-    errors
+    models data training vectors inference metrics methods experiments analysis results reports debiasing settings
+    tuning errors
 """
 PAGE = Path(__file__).with_name("api.md")
 _HEAD = """# Library reference
