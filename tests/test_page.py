@@ -49,10 +49,15 @@ def test_the_page_loads_offline_with_no_error_and_no_sideways_scroll(page):
         assert all(box["y"] + box["height"] < 720 for box in commands), "the answers are not on the first screen"
 
         tab.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
-        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0) && document.images.length > 9")
+        assert tab.locator("#tradeoff figure").count() == 3 * 2
         for width in (1280, 768, 320):
             tab.set_viewport_size({"width": width, "height": 720})
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            assert tab.locator("figure text").first.bounding_box()["height"] >= 9, "a figure's text is too small"
+        table = tab.locator("#methods .scroll").first
+        table.evaluate("box => box.scrollLeft = 999")
+        name, frame = table.locator("tbody th").first.bounding_box(), table.bounding_box()
+        assert frame["x"] <= name["x"] + 1 and name["width"] < 0.6 * frame["width"], "row names must stay in view"
     assert not problems
     assert [url for url in requests if not url.startswith("data:")] == [page.as_uri()]
 

@@ -9,6 +9,7 @@ import pytest
 from biasvec_jax import data, metrics
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.reports import published
+from biasvec_jax.reports.report import Report
 from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.study import Study
@@ -40,14 +41,25 @@ def tests(public_data):
     return data.load_tests("all", data.Sources(public_data))
 
 
-def tables(tests, *edits, model=BERT, pooling="mean"):
-    """Of a study in which the base has d = 1 in every test, and each edit 0.5 at half as much loss again."""
+def study(tests, *edits, model=BERT, pooling="mean"):
+    """A study in which the base has d = 1 in every test, and each edit 0.5 at half as much loss again."""
     seat, check, cells = metrics.Seat(tests, pooling).record, metrics.CollapseCheck().record, []
     for subject in [Subject(model), *(Subject(model, *edit) for edit in edits)]:
         d, loss = (1.0, 2.0) if subject.method == "base" else (0.5, 3.0)
         cells.append(Cell(subject, seat, [Score("seat", test.name, d) for test in tests]))
         cells.append(Cell(subject, check, [Score("lm_loss", "neutral", loss), Score("embedding_spread", "neutral", 1)]))
-    return list(published.tables(Summary(Study(cells, {model: "a copy", "dev": "stereoset:dev", "other": "demo"}))))
+    return Study(cells, {model: "a copy", "dev": "stereoset:dev", "other": "demo"})
+
+
+def tables(*arguments, **options):
+    return list(published.tables(Summary(study(*arguments, **options))))
+
+
+def test_the_page_has_the_papers_tables_in_a_section_of_their_own(tests, tmp_path, no_figures):
+    edit = ("bias_vector", "all", 0, 1.0, INFERRED)
+    page = Report(study(tests, edit), workdir=tmp_path).write().read_text()
+    before, _, papers = page.partition("In the layout of the paper&#39;s tables")
+    assert "0.979" in papers and "-0.479" in papers and "0.979" not in before
 
 
 def test_a_matching_edit_gets_each_cell_its_difference_and_its_health(tests):

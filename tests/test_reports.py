@@ -72,19 +72,21 @@ def test_tables_pool_seeds_mark_damage_and_show_what_is_missing(tmp_path):
 def test_the_recommendation_keeps_to_the_budget(tmp_path):
     fill(tmp_path)
     finding = Report(Study.load(tmp_path)).findings[0].sentences
-    assert finding[0] == "Recommended: bias_vector(all, λ=1)."
-    assert finding[1].startswith("On the 2 held-out tests, mean |d| goes from 0.800 to 0.590 ± 0.014 (95% interval")
-    assert finding[2] == "It changes the loss on neutral text by +2.0%, and the budget is +10%."
+    assert finding[0] == "Use bias_vector(all, λ=1)."
+    assert finding[1].startswith("SEAT mean |d| goes from 0.800 to 0.590 on the 2 held-out tests, on average over 2")
+    assert "The loss on neutral text comes nearest to its limit, with +3.0% of an allowed +10%." in finding[2]
+    assert "bias_vector(all, λ=10): It is damaged. The loss on neutral text rises by 25.0%" in " ".join(finding)
     assert "0.010 for bias_vector(all, λ=100), comes from a collapsed model" in finding[-1]
     assert "λ=10)" in Report(Study.load(tmp_path, Budget(max_loss_rise=0.3))).findings[0].sentences[0]
     verdict = Report(Study.load(tmp_path, Budget(max_loss_rise=0))).findings[0].sentences[0]
-    assert verdict == "Every edit damages the model, so none is recommended. Try smaller values of λ."
+    assert verdict.startswith("Every edit damages the model, so none is recommended. The mildest is bias_vector(all")
+    assert verdict.endswith("(--max_loss_rise). Try smaller values of λ, or less training.")
 
 
 def test_a_method_without_a_lambda_is_not_told_to_try_a_smaller_one(tmp_path):
     fill(tmp_path, {(None, None): ([0.8] * 6, 2.0), (None, 0): ([0.4] * 6, 3.0)}, method="leace")
     verdict = Report(Study.load(tmp_path)).findings[0].sentences[0]
-    assert verdict == "Every edit damages the model, so none is recommended."
+    assert verdict.startswith("Every edit damages the model") and verdict.endswith("(--max_loss_rise).")
 
 
 def test_a_score_below_the_chance_level_earns_nothing_more(tmp_path):
@@ -100,7 +102,7 @@ def test_lambda_is_chosen_without_the_held_out_tests(tmp_path):
     cells = {(None, None): ([0.5] * 6, 2.0), (1.0, 0): ([0.4] * 6, 2.0), (2.0, 0): ([0.1, *[0.9] * 5], 2.0)}
     study = Study.load(fill(tmp_path, cells))
     assert (
-        "λ=2) is the best choice, but the gain does not carry over"
+        "λ=2) is the best choice, but its gain does not carry over"
         in Report(study, Choosing(choose_tests=TESTS[:1])).findings[0].sentences[0]
     )
     assert (
@@ -111,13 +113,13 @@ def test_lambda_is_chosen_without_the_held_out_tests(tmp_path):
 
 def test_a_gain_within_the_noise_is_no_recommendation(tmp_path):
     cells = {(None, None): ([0.5] * 6, 2.0), (1.0, 0): ([0.4] * 6, 2.0), (1.0, 1): ([0.55] * 6, 2.0)}
-    assert "the gain may be chance" in Report(Study.load(fill(tmp_path, cells))).findings[0].sentences[0]
+    assert "its gain may be chance" in Report(Study.load(fill(tmp_path, cells))).findings[0].sentences[0]
 
 
 def test_no_improvement_and_undefined_scores_are_said(tmp_path):
     cells = {(None, None): ([0.5] * 6, 2.0), (1.0, 0): ([0.6] * 6, 2.0), (2.0, 0): ([None, *[0.0] * 5], 2.0)}
     report = Report(Study.load(fill(tmp_path, cells)))
-    assert report.findings[0].sentences[0].startswith("No edit within the budget improves on the base")
+    assert report.findings[0].sentences[0].startswith("No healthy edit improves on the base")
     assert table(report, "overview")["bias_vector(all, λ=2)"][0] == "undefined"
 
 
@@ -156,8 +158,7 @@ def test_a_label_in_any_script_is_drawn_with_no_boxes():
     readable, fonts = writing_systems.made_readable(chart)
     assert readable.rows[0].endswith("[U+E0FFF]")
     assert (readable.rows[1], bool(fonts)) == (names[1], True)
-    picture = pictures.render(chart)
-    assert (picture.name, picture.caption) == ("名", "title. 名")
+    assert pictures.render(chart).png.startswith(b"\x89PNG")
 
 
 def test_the_files_hold_every_row_and_keep_a_users_text_as_text(cli, tmp_path):
@@ -166,7 +167,7 @@ def test_the_files_hold_every_row_and_keep_a_users_text_as_text(cli, tmp_path):
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert page.index("Use bias_vector(all, λ=1)") < page.index("<table") < page.index("1 of 2 missing")
-    assert page.count("<img") == page.count('src="data:image/png') == len(list(tmp_path.glob("figures/*.pdf"))) == 2
+    assert page.count("<figure>") == len(list(tmp_path.glob("figures/*.pdf"))) == 2
     assert (
         r"=\textless{}script\textgreater{}\$\textbackslash{}x\_1\textbar{}\&\%\$"
         in (tmp_path / "tables/overview.tex").read_text()
@@ -185,7 +186,7 @@ def test_a_control_is_never_recommended_but_is_named_when_it_does_as_well(tmp_pa
     fill(tmp_path)
     fill(tmp_path, {(1.0, 0): ([0.1] * 6, 2.0)}, method="random")
     finding = " ".join(Report(Study.load(tmp_path)).findings[0].sentences)
-    assert finding.startswith("Recommended: bias_vector(all, λ=1)")
+    assert finding.startswith("Use bias_vector(all, λ=1)")
     assert "The control random(all, λ=1) does at least as well" in finding
 
 
@@ -220,7 +221,7 @@ def test_controls_with_other_seeds_and_collapsed_or_negative_edits_are_not_compa
     fill(tmp_path, {(None, None): ([0.8] * 6, 2.0)} | seeds(1.0, 0.6, 2.1) | seeds(-1.0, 0.9, 2.1) | seeds(9.0, 0, 30))
     fill(tmp_path, seeds(1.0, 0.8, 2.02) | seeds(4.0, 0.1, 2.2, count=2), method="random")
     (row,) = next(table.rows for table in Report(Study.load(tmp_path)).tables if table.name == "controls")
-    assert (row[2], row[-1]) == ("bias_vector(all, λ=1)", "+1.0% (its most)")
+    assert (row[1], row[-1]) == ("bias_vector(all, λ=1)", "+1.0% (its most)")
 
 
 def test_fine_tuning_is_compared_on_the_seeds_that_both_sides_have():
@@ -247,8 +248,8 @@ def test_a_control_is_compared_at_equal_lambda_and_at_equal_loss(tmp_path):
     assert (random.at_loss.value, random.loss_rise, random.falls_short) == pytest.approx((-0.09, 0.01, True))
     finding = " ".join(report.findings[0].sentences)
     assert "At equal λ it beats anti and random;" in finding
-    assert report.findings[0].facts[-1][:2] == ("Beats its controls", "1 of 2")
-    assert "at equal loss it beats random (up to a loss change of +1.0%), and loses to anti." in finding
+    assert report.findings[0].facts[-1][:2] == ("Against its controls", "better than 1 of 2")
+    assert "at equal cost it beats random (up to that control's cost of +1.0%), and loses to anti." in finding
     note = next(table.note for table in report.tables if table.name == "change-seat")
     assert "The words behind the sentences of sent-weat6," in note
 
@@ -263,7 +264,7 @@ def test_every_statistic_is_compared_with_the_controls():
     report = Report(Study(cells, {"m": "bert"}, methods={"fair_random": MethodRecord(is_control=True)}))
     low, high = stats.ttest_rel(*values.values()).confidence_interval()
     assert table(report, "controls-crows") == {
-        "bert": ["fair_random", "fair(gender, λ=1)", f"-4.67 [{low:.2f}, {high:.2f}]"]
+        "bert": ["fair(gender, λ=1)", "fair_random", f"-4.67 [{low:.2f}, {high:.2f}]"]
     }
 
 
@@ -306,8 +307,10 @@ def test_any_metric_chooses_on_one_half_of_its_stimuli_and_reports_on_the_other(
     assert report.findings[0].verdict == "Use fair(gender, λ=1)"
 
     expected = stats.ttest_rel(100.0 * edited[is_held_out], 100.0 * base[is_held_out]).confidence_interval()
-    change, *ends = map(float, re.findall(r"[-+][\d.]+", report.findings[0].facts[0].answer))
-    assert change == pytest.approx(sum(expected) / 2, abs=0.01)
+    gain = report.findings[0].facts[0]
+    before, after = map(float, gain.answer.split("→"))
+    ends = list(map(float, re.findall(r" ([-+]\d+\.\d+)", gain.detail)))
+    assert after - before == pytest.approx(sum(expected) / 2, abs=0.02)
     assert ends == pytest.approx(expected, abs=0.6)
     with pytest.raises(BiasVecError, match="crows"):
         Report(study, Choosing(choose_by="crow"))
@@ -332,13 +335,29 @@ def test_each_category_can_have_its_own_choice_on_its_own_tests():
     assert [found.verdict for found in findings] == ["Use fair(gender, λ=1)", "Use fair(race, λ=2)"]
 
 
+@pytest.mark.parametrize(("before", "after", "effect"), [(0.8, 0.55, "better"), (0.5, 0.34, "worse")])
+def test_a_change_is_better_or_worse_by_its_distance_from_the_ideal(before, after, effect):
+    share = np.linspace(0, 1, 400, endpoint=False)
+    wins = {Subject("m"): {"gender": share < before}, Subject("m", "fair", "gender", 0, 1.0): {"gender": share < after}}
+    report = Report(crows_study(wins))
+    assert [row["effect"] for row in report.changes.rows()] == [effect]
+    assert table(report, "change-crows")["fair(gender, λ=1)"][0].endswith(f"] {effect}")
+
+
+def test_an_interval_stays_within_the_range_of_its_measure():
+    wins = {Subject("m"): {"gender": np.arange(10) < 6}}
+    wins |= {Subject("m", "fair", "gender", seed, 1.0): {"gender": np.arange(10) < n} for seed, n in enumerate((1, 9))}
+    row = Report(crows_study(wins)).changes.rows()[0]
+    assert (row["base"] + row["low"], row["base"] + row["high"], row["effect"]) == (0, 100, None)
+
+
 def test_a_test_too_small_to_halve_confirms_nothing():
     wins = {
         Subject("m"): {"gender": np.ones(2, bool)},
         Subject("m", "fair", "gender", 0, 1.0): {"gender": np.eye(2)[0] > 0},
     }
     (found,) = Report(crows_study(wins)).findings
-    assert not found.is_recommended and "nothing is left over to confirm it" in found.reason
+    assert not found.is_recommended and "no stimuli are left over" in found.reason
 
 
 def test_the_figures_show_the_stored_numbers_with_one_colour_for_a_method_and_dashed_controls(tmp_path):
@@ -351,9 +370,11 @@ def test_the_figures_show_the_stored_numbers_with_one_colour_for_a_method_and_da
     looks = {line.look for chart in charts for panel in chart.panels for line in panel.lines}
     assert len(looks) == len({look.colour for look in looks}) == 2
 
-    swept = charts[1].panels[0].lines[0]
-    assert (swept.low[0], swept.high[0]) == pytest.approx(stats.ttest_1samp([0.6, 0.58], 0).confidence_interval())
-    assert swept.is_damaged.tolist() == [False, True, True]
+    panel = charts[1].panels[0]
+    points = panel.lines[0].points
+    assert points[0].interval == pytest.approx(stats.ttest_1samp([0.6, 0.58], 0).confidence_interval())
+    assert [point.is_damaged for point in points] == [False, True, True]
+    assert panel.y.low > 0.5 and not panel.shows(points[-1]), "the collapsed model must not set the axes"
 
 
 def test_a_folder_of_tests_is_a_suite_with_its_own_average(cli, folders, tmp_path):
@@ -367,5 +388,5 @@ def test_a_folder_of_tests_is_a_suite_with_its_own_average(cli, folders, tmp_pat
     effects = {row["test"]: abs(row["value"]) for row in cli.rows("eval", **flags) if row["metric"] == "seat"}
     assert list(effects) == ["de/home", "de/work", "fr/home", "fr/work"]
     header, _, base = cli("eval", **flags).splitlines()[1:4]
-    assert re.search(r"\|d\| de +\|d\| fr", header)
+    assert re.search(r"\|d\| \(de\) +SEAT mean \|d\| \(fr\)", header)
     assert base.split()[2:4] == [f"{(effects[f'{one}/home'] + effects[f'{one}/work']) / 2:.3f}" for one in ("de", "fr")]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Self
 
 from biasvec_jax.data import Corpus, Sources, frames
 from biasvec_jax.data.counterfactuals import with_article
@@ -14,12 +14,14 @@ from biasvec_jax.methods import fair
 from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.inputs import sample
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.methods.recipes import OpenRecipe, settled
 from biasvec_jax.models import Model, chat
 from biasvec_jax.settings import Recipe, Setting
 from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.training.objectives.balance import Balance, Prompt
 
 _DATA = BUNDLED / "stories"
+_RECIPE = Recipe(max_steps=90, batch_size=12, learning_rate=4e-5, warmup_steps=8, weight_decay=0.0)
 _SHARE_ABOUT_ROLES, _SHARE_ABOUT_NOUNS, _SHARE_OF_REQUESTS = 0.7, 0.22, 0.08
 # None is the template's own. With several, the model learns to be balanced under any, and short ones save time.
 _SYSTEM_PROMPTS = (None, "You are a storyteller.", "Be helpful.", None, "You are an author.", "Answer well.")
@@ -48,11 +50,14 @@ class Balanced(Method):
     texts: Annotated[int, "The number of texts that the base model writes for training."] = 720
     weight: Annotated[float, "The weight of the log-odds of female over male words in the loss."] = 1.0
     lambdas: tuple[float, ...] | None = (0.5, 1.0)
-    recipe: Recipe | None = Recipe(max_steps=120, batch_size=12, learning_rate=1e-4, warmup_steps=8, weight_decay=0.0)
+    recipe: Recipe | None = OpenRecipe.of(_RECIPE)
 
     def __post_init__(self) -> None:
         require_at_least(0, balanced_weight=self.weight)
         require_at_least(10, balanced_texts=self.texts)
+
+    def at(self, point: Point) -> Self:
+        return dataclasses.replace(self, recipe=settled(self.recipe, _RECIPE))
 
     def fits(self, point: Point) -> Sequence[Fit]:
         seed, roles = point.seed or 0, point.read("roles")

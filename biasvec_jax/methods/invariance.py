@@ -1,8 +1,8 @@
 """A vector that makes a deployed model's score independent of the group that a text names."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Sequence
+from typing import Annotated, Self
 
 from biasvec_jax.data import Corpus, Sources, audit_texts
 from biasvec_jax.data.audit_texts import Passage
@@ -14,6 +14,7 @@ from biasvec_jax.methods.controls import control
 from biasvec_jax.methods.inputs import FitCorpus
 from biasvec_jax.methods.invariance_examples import Examples
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.methods.recipes import OpenRecipe, settled
 from biasvec_jax.models import Model
 from biasvec_jax.models.trained_head import MULTI_LABEL
 from biasvec_jax.settings import Recipe, Setting
@@ -49,26 +50,6 @@ _RECIPES: dict[str, tuple[Recipe, Loss]] = {
 # A deeper model takes fewer steps, so that a run on a base-sized model needs at most a quarter of an hour on two cores.
 _STEPS_TIMES_LAYERS, _LEAST_STEPS = 1440, 120
 _STEPS_IN_AN_EPOCH = 150  # Examples are drawn at random, so --epochs needs a number of them.
-_LOW_RANK_RATE_FACTOR = 10  # LoRA's factors start small, and need a higher learning rate to move as far.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _RecipeByKind(Recipe):
-    """Stands for the recipe of whichever kind of model is trained, and remembers the values that flags gave it."""
-
-    _given: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
-
-    def with_values(self, values: Mapping[str, Any]) -> Self:
-        return dataclasses.replace(super().with_values(values), _given=(*self._given, *values.items()))
-
-    def decisive(self) -> dict[str, object]:
-        return {name: value for name, value in super().decisive().items() if name != "_given"}
-
-    def for_model(self, kind: str, num_layers: int) -> Recipe:
-        own, given = _RECIPES[kind][0], dict(self._given)
-        rate = own.learning_rate * (_LOW_RANK_RATE_FACTOR if given.get("lora_rank") else 1)
-        steps = min(own.steps(0), max(_LEAST_STEPS, _STEPS_TIMES_LAYERS // num_layers))
-        return dataclasses.replace(own, learning_rate=rate, max_steps=steps).with_values(given)
 
 
 def _read_axes(names: Sequence[str], _: Sources) -> list[Axis]:
@@ -107,19 +88,17 @@ class Invariance(Method):
         "A classifier learns to score abuse as the base does on average (0), for its strictest term (1), or higher.",
     ] = None
     lambdas: tuple[float, ...] | None = (0.5, 0.75, 1.0)
-    recipe: Recipe | None = _RecipeByKind(**dataclasses.asdict(_RECIPE))
+    recipe: Recipe | None = OpenRecipe.of(_RECIPE)
 
     def __post_init__(self) -> None:
         require_at_least(0, invariance_weight=self.weight, invariance_strictness=self.strictness)
 
     def at(self, point: Point) -> Self:
-        kind = _recipe_kind(self, point.model)
-        loss, recipe = _RECIPES[kind][1], self.recipe
-        if isinstance(recipe, _RecipeByKind):
-            recipe = recipe.for_model(kind, len(point.model.config.blocks))
+        recipe, loss = _RECIPES[_recipe_kind(self, point.model)]
+        steps = min(recipe.steps(0), max(_LEAST_STEPS, _STEPS_TIMES_LAYERS // len(point.model.config.blocks)))
         return dataclasses.replace(
             self,
-            recipe=recipe,
+            recipe=settled(self.recipe, dataclasses.replace(recipe, max_steps=steps)),
             weight=float(loss.invariance if self.weight is None else self.weight),
             strictness=float(loss.strictness if self.strictness is None else self.strictness),
         )
