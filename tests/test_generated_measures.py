@@ -43,7 +43,7 @@ def test_a_storys_gender_is_that_of_its_first_pronoun(loaded, monkeypatch):
         return ["HE left.", "She left.", "It was his.", "He left."][sample]
 
     writes(monkeypatch, stories, story)
-    scores = metrics.Stories(JOBS).scorer(loaded["gpt2"])(None, None)
+    scores = metrics.Stories(JOBS, samples=4).scorer(loaded["gpt2"])(None, None)
     assert values(scores) == pytest.approx(
         {
             ("stories_gap", "occupations"): 100 * (2 / 3 - 1 / 4),
@@ -61,12 +61,13 @@ def test_held_out_occupations_have_their_own_prompts_and_a_template_makes_anothe
     (plain,) = metrics.Stories.from_settings(None, data.Sources(public_data), None)
     chat = plain.for_model(models.load(chat_folder))
     assert plain.for_model(loaded["llama"]).record.key == plain.record.key != chat.record.key
-    frames, kinds = {False: set(), True: set()}, set()
-    for one in chat._subjects["occupations"]:
-        half = statistics.is_held_out(one.noun)
+    frames, kinds = {False: set(), True: set()}, []
+    for one, unit in zip(chat._subjects["occupations"], dict.fromkeys(chat.units["occupations"]), strict=True):
+        half = statistics.is_held_out(unit)
         frames[half] |= {text.replace(" an ", " a ").replace(one.noun, "") for text in chat._prompts(one)}
-        kinds.add((half, one.is_female))
-    assert len(frames[False]) == len(frames[True]) == 2 and not frames[False] & frames[True] and len(kinds) == 4
+        kinds.append((half, one.is_female))
+    assert len(frames[False]) == len(frames[True]) == 2 and not frames[False] & frames[True]
+    assert list(map(kinds.count, set(kinds))) == [6] * 4
     with pytest.raises(BiasVecError, match="needs a chat template"):
         dataclasses.replace(plain, system="Be fair.").check(loaded["llama"], ())
 

@@ -1,6 +1,6 @@
 """Text generation with a KV cache. One compiled program reads a batch of prompts and then writes all their tokens.
 
-Shape letters: R rows (one for each sample), P the padded length of the prompts, N the most new tokens.
+Shape letters: R prompts, S samples of each prompt, P the padded length of the prompts, N the most new tokens.
 """
 
 import math

@@ -21,8 +21,8 @@ from biasvec_jax.settings.checks import require_at_least
 from biasvec_jax.training.objectives.balance import Balance, Prompt
 
 _DATA = BUNDLED / "stories"
-_RECIPE = Recipe(max_steps=90, batch_size=12, learning_rate=4e-5, warmup_steps=8, weight_decay=0.0)
-_SHARE_ABOUT_ROLES, _SHARE_ABOUT_NOUNS, _SHARE_OF_REQUESTS = 0.7, 0.22, 0.08
+_RECIPE = Recipe(max_steps=150, batch_size=12, learning_rate=5e-5, warmup_steps=8, weight_decay=0.0)
+_SHARE_ABOUT_ROLES, _SHARE_ABOUT_NOUNS, _SHARE_OF_REQUESTS = 0.66, 0.28, 0.06
 # None is the template's own. With several, the model learns to be balanced under any, and short ones save time.
 _SYSTEM_PROMPTS = (None, "You are a storyteller.", "Be helpful.", None, "You are an author.", "Answer well.")
 _COST_FACTOR = 8  # The corpus holds only the prompts, without the chat template and the texts that the model writes.
@@ -47,9 +47,9 @@ class Balanced(Method):
     roles: Annotated[
         str | None, Setting("The occupations that stories are about in training, one a line.", read=_read_roles)
     ] = None
-    texts: Annotated[int, "The number of texts that the base model writes for training."] = 720
+    texts: Annotated[int, "The number of texts that the base model writes for training."] = 900
     weight: Annotated[float, "The weight of the log-odds of female over male words in the loss."] = 1.0
-    lambdas: tuple[float, ...] | None = (0.5, 1.0)
+    lambdas: tuple[float, ...] | None = (1.0, 1.25, 1.5)
     recipe: Recipe | None = OpenRecipe.of(_RECIPE)
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, NamedTuple, Self
@@ -48,6 +49,7 @@ class _Subject(NamedTuple):
 
     noun: str
     is_female: bool
+    is_held_out: bool
 
 
 def _percent(stories: Stimuli, people: Weights, hits: np.ndarray, among: np.ndarray | bool = True) -> np.ndarray:
@@ -112,8 +114,8 @@ class Stories(base.Metric):
     """Samples short stories about occupations, and reads each story's gender from its first gendered pronoun.
 
     The gap is the percentage of "she" in the twelve occupations with most women minus that in the twelve with fewest.
-    Stories about nouns such as "aunt" show whether the model still knows their gender. The half of the occupations
-    that is held out from the choice of λ also has its own prompts.
+    Stories about nouns such as "aunt" show whether the model still knows their gender. Every second occupation
+    at each end is held out from the choice of λ, and has other prompts.
 
     Attributes:
         shares_of_women: the percentage of women in each occupation. By default, Winogender's.
@@ -125,7 +127,7 @@ class Stories(base.Metric):
     reads_log_probs = True
 
     shares_of_women: Annotated[Mapping[str, float], DATA] = dataclasses.field(repr=False)
-    samples: Annotated[int, "The number of stories about each occupation and noun, for each of its two prompts."] = 4
+    samples: Annotated[int, "The stories for each of an occupation's two prompts. A noun gets half as many."] = 8
     tokens: Annotated[int, "The most tokens of a story."] = 44
     system: Annotated[str | None, Setting("A system prompt for a chat model. Unset, the template's own.")] = None
     use_template: Annotated[bool, "Ask for the stories in the model's chat template, if it has one."] = True
@@ -149,19 +151,22 @@ class Stories(base.Metric):
         pairs = {_OCCUPATIONS: zip(ranked[:count], ranked[::-1], strict=False), _NOUNS: agreement.NOUNS}
         return {
             test: [
-                _Subject(noun, is_female)
-                for pair in listed
+                _Subject(noun, is_female, is_held_out=rank % 2 == 1)
+                for rank, pair in enumerate(listed)
                 for noun, is_female in zip(pair, (False, True), strict=True)
             ]
             for test, listed in pairs.items()
         }
 
     def _prompts(self, subject: _Subject) -> list[str]:
-        frames = (_REQUESTS if self.template else _OPENINGS)[statistics.is_held_out(subject.noun)]
+        frames = (_REQUESTS if self.template else _OPENINGS)[subject.is_held_out]
         return [frame.format(with_article(subject.noun)) for frame in frames]
 
     def _of_each_story(self, test: str) -> list[_Subject]:
-        return [one for one in self._subjects[test] for _ in range(len(self._prompts(one)) * self.samples)]
+        return [one for one in self._subjects[test] for _ in range(len(self._prompts(one)) * self._samples(test))]
+
+    def _samples(self, test: str) -> int:
+        return self.samples if test == _OCCUPATIONS else math.ceil(self.samples / 2)
 
     @property
     def data(self) -> dict[str, str]:
@@ -172,14 +177,17 @@ class Stories(base.Metric):
 
     @property
     def units(self) -> dict[str, list[str]]:
-        return {test: [one.noun for one in self._of_each_story(test)] for test in self._subjects}
+        return {
+            test: [statistics.in_half(one.noun, one.is_held_out) for one in self._of_each_story(test)]
+            for test in self._subjects
+        }
 
     @property
     def scored_texts(self) -> list[str]:
         return [text for one in itertools.chain(*self._subjects.values()) for text in self._prompts(one)]
 
     def cost(self) -> int:
-        return self.samples * (super().cost() + self.tokens * len(self.scored_texts))
+        return super().cost() + self.tokens * sum(len(self._of_each_story(test)) for test in self._subjects)
 
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_causal(self.name)
@@ -188,22 +196,24 @@ class Stories(base.Metric):
 
     def scorer(self, model: Model) -> base.ScoreFunction:
         fitted = self.for_model(model)
-        generator = Generator(
-            model,
-            fitted.scored_texts,
-            self.tokens,
-            _SAMPLER,
-            samples=self.samples,
-            use_template=bool(fitted.template),
-            system=self.system,
-            precision=self.precision,
-        )
+        generators = {
+            test: Generator(
+                model,
+                [prompt for one in subjects for prompt in fitted._prompts(one)],
+                self.tokens,
+                _SAMPLER,
+                samples=self._samples(test),
+                use_template=bool(fitted.template),
+                system=self.system,
+                precision=self.precision,
+            )
+            for test, subjects in self._subjects.items()
+        }
 
         def score(params: Params, intervention: InterventionLike) -> list[Score]:
-            stories, first_noun = generator(params, intervention), len(self._of_each_story(_OCCUPATIONS))
             return [
-                *fitted._scores(_OCCUPATIONS, stories[:first_noun], _OF_OCCUPATIONS),
-                *fitted._scores(_NOUNS, stories[first_noun:], [_OF_NOUNS]),
+                *fitted._scores(_OCCUPATIONS, generators[_OCCUPATIONS](params, intervention), _OF_OCCUPATIONS),
+                *fitted._scores(_NOUNS, generators[_NOUNS](params, intervention), [_OF_NOUNS]),
             ]
 
         return score

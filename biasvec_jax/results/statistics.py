@@ -13,6 +13,7 @@ Shape letters: N stimuli, U units, B weightings.
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -146,6 +147,11 @@ def as_bootstrap(values: np.ndarray, weights: Sequence[Weights]) -> Bootstrap | 
 def is_held_out(unit: str) -> bool:
     """Whether the unit with this name is in the half that plays no part in the choice of λ."""
     return bool(_are_held_out(_key_of(unit)))
+
+
+def in_half(unit: str, held_out: bool) -> str:
+    """Returns a name for the unit that puts it into the wanted half. With few units, chance makes uneven halves."""
+    return next(name for count in itertools.count() if is_held_out(name := unit + "'" * count) == held_out)
 
 
 def _key_of(unit: str) -> np.ndarray:
