@@ -22,6 +22,8 @@ HOW_TO = {
     "docs/howto_debias.md": "debiased/model.safetensors",
     "docs/howto_idea.md": "largest/model.safetensors",
 }
+# These ignore the flags that make a run small, or need another kind of model. The how-to pages run them.
+_WHOLE_JOBS = ("demo", "debias", "audit")
 
 
 def pages_of(root):
@@ -63,7 +65,7 @@ def run_commands(root, page, model_folder, caplog):
 
     small = {"corpus": "demo", "max_steps": 2, "batch_size": 32, "warmup_steps": 1}
     changes = {"train": small, "eval": {"tests": "demo"}, "run": small | {"models": model.name, "tests": "demo"}}
-    found = list(commands([root / page]))
+    found = [command for command in commands([root / page]) if command[0] not in _WHOLE_JOBS]
     assert len(found) > 1
     for name, _, arguments in found:
         line = [re.sub(r"\$BERT|google-bert/bert-base-uncased", model.name, argument) for argument in arguments]
@@ -93,8 +95,9 @@ def run_deployed(root, model_folder, caplog):
 
 
 def run_how_to(root, page, model_folder, public_data):
-    """Runs it in a shell word for word, but for two steps of training."""
-    script = "".join(map(textwrap.dedent, blocks("bash", [root / page])))
+    """Runs its numbered steps in a shell word for word, but for two steps of training."""
+    steps = re.findall(r"^ +```bash\n(.*?)```", (root / page).read_text(), re.DOTALL | re.MULTILINE)
+    script = "".join(map(textwrap.dedent, steps))
     script = re.sub(r"^MODEL=.*", f"MODEL={model_folder}", script, flags=re.MULTILINE)
     command = f'{shlex.quote(sys.executable)} -m biasvec_jax "$@" $([[ $1 == run ]] && echo --max_steps=2)'
     environment = os.environ | {"BIASVEC_DATA_DIR": str(public_data)}

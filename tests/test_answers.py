@@ -115,7 +115,7 @@ def test_a_store_remembers_how_its_launch_chooses(launch, tmp_path, no_figures):
     launch(metrics="seat,perplexity", perplexity_corpus="neutral", choose_by="perplexity", lambdas=1)
     (verdict,) = analysis.choose(tmp_path / "w")
     assert [verdict.to_json()] == json.loads((tmp_path / "w/verdict.json").read_text())
-    assert verdict.bias_measure == "|perplexity − 1|"
+    assert verdict.bias_measure == "Perplexity, distance from 1"
     assert analysis.choose(tmp_path / "w", choose_by="seat")[0].bias_measure == "mean |d|"
 
 

@@ -188,7 +188,7 @@ def test_a_grid_trains_on_the_base_and_scores_the_descendant(launch, cli, folder
     grid = flags | {"onto": classifier, "metrics": "seat,task", "lambdas": "0.001,30"}
     assert launch(**grid, predictions=tmp_path / "answers.csv") == (1, 3)
     assert "does not look like" not in cli.log
-    assert "fall in accuracy" in cli.out and "flips" in cli.out
+    assert "fall in accuracy" in (tmp_path / "w/report.html").read_text() and "flip" in cli.out.lower()
     assert launch(**grid) == (0, 0)
     frame = results.read_results(tmp_path / "w").query("metric == 'task_accuracy'")
     assert set(frame.model) == {str(classifier)}

@@ -217,13 +217,12 @@ def test_help_status_and_report_need_no_jax():
 
 
 @pytest.mark.slow
-def test_the_demo_ends_in_a_report_and_a_model(cli, folders, tmp_path):
+def test_the_demo_ends_in_a_report_and_a_verdict(cli, folders, tmp_path):
     shown = cli("demo", model=folders["bert"], workdir=tmp_path)
-    parts = ("|d| demo", "loss change", "model-written", "fair(", "bias_vector(", "fair_random(", "moved most")
-    assert all(part in shown for part in parts)
-    assert (tmp_path / "figures/suite-demo.png").exists()
-    (exported,) = tmp_path.glob("model-*")
-    assert models.load(exported).provenance["method"] in ("fair", "bias_vector")
+    assert all(part in shown for part in ("Pronoun lean", "fair(", "fair_random(", "report.html"))
+    assert (tmp_path / "figures/tradeoff.png").exists()
+    # A random model need not have an edit that qualifies.
+    assert (tmp_path / "bert-debiased").exists() == ("Use fair(" in shown) != ("Nothing was exported" in shown)
     assert cli("demo", model=folders["bert"], workdir=tmp_path) == shown
     assert "Training" not in cli.log
 

@@ -2,7 +2,7 @@ import importlib
 import pkgutil
 import re
 import runpy
-import shutil
+import subprocess
 from pathlib import Path
 
 import manual
@@ -10,6 +10,7 @@ import pytest
 
 import biasvec_jax
 from biasvec_jax import methods
+from biasvec_jax.analysis import search
 from biasvec_jax.cli import flags, main
 
 ROOT = Path(__file__).parent.parent
@@ -29,19 +30,20 @@ def test_the_commands_that_teach_run_in_order(page, folders, elsewhere, no_figur
 
 
 @pytest.mark.slow
-def test_the_route_for_a_deployed_model_runs_in_order(deployed, elsewhere, no_figures, caplog):
-    page = [ROOT / "docs/deployed.md"]
-    shutil.copytree(deployed["classifier"], "mine")
-    Path("dialects.csv").write_text(*manual.blocks("csv", page))
-    Path("tickets.txt").write_text(manual.blocks("text", page)[-1])
-    for name, _, arguments in manual.commands(page):
-        small = ["--max_steps=2", "--fit_corpus=neutral", "--groups=age"] * (name == "run")
-        assert main.execute([name, *arguments, *small]) == 0, caplog.text
-    assert Path("mine-even/model.safetensors").exists()
+def test_the_how_tos_audit_and_debias_a_classifier(deployed, elsewhere, no_figures, caplog, monkeypatch):
+    monkeypatch.setattr(search, "MOST_TRIALS", 2)
+    pages = [ROOT / "docs/howto_audit.md", ROOT / "docs/howto_debias.md"]
+    subprocess.run("\n".join(re.findall("printf .*", pages[0].read_text())), shell=True, check=True)
+    for name, _, arguments in manual.commands(pages):
+        line = [argument.replace("$MODEL", str(deployed["classifier"])) for argument in arguments]
+        small = ["--max_steps=2", "--fit_corpus=neutral", "--groups=age"] * (name in ("debias", "run"))
+        # Two steps of training need not give an edit that qualifies.
+        assert main.execute([name, *line, *small]) in (0, 3 * (name == "debias")), caplog.text
+    assert Path("milder/model.safetensors").exists() and len(list(Path("debiased-run/vectors").iterdir())) == 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", manual.HOW_TO)
+@pytest.mark.parametrize("page", ["docs/howto_reproduce.md", "docs/howto_idea.md"])
 def test_a_how_to_runs_in_a_shell_outside_the_repository(page, folders, public_data, elsewhere):
     manual.run_how_to(ROOT, page, folders["bert"], public_data)
 

@@ -105,7 +105,7 @@ def test_a_grid_lowers_the_spread_of_unseen_terms_and_its_export_keeps_that(depl
     assert rows.value["invariance"] < 0.7 * rows.value.drop("invariance").min()
     assert rows.trained_terms["invariance"] < 0.7 * rows.trained_terms["base"]
     (verdict,) = analysis.choose(workdir)
-    assert verdict.bias_measure == "|audit_relative_spread|"
+    assert verdict.bias_measure == "Relative spread"
 
     leaves = tensors.flatten(experiments.load_edit(workdir, "invariance").vector)
     moved = {path for path, leaf in leaves.items() if np.any(leaf)}

@@ -149,7 +149,7 @@ def test_a_metrics_interval_is_the_paired_t_tests_and_its_report_needs_no_code(l
     code = "import sys; from biasvec_jax import reports; reports.write_report('w'); assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd="elsewhere", check=True)
     page = Path(elsewhere, "report.html").read_text()
-    assert "Change of &lt;b&gt;First&lt;/b&gt; from the base" in page
+    assert "&lt;b&gt;First&lt;/b&gt;: change from the base model" in page
     assert {"first-texts.png", "size-weights.png"} <= {path.name for path in Path(elsewhere, "figures").iterdir()}
     assert Path(elsewhere, "tables/size.md").exists()
 

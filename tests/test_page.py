@@ -53,7 +53,9 @@ def test_the_page_loads_offline_with_no_error_and_no_sideways_scroll(page):
         for width in (1280, 768, 320):
             tab.set_viewport_size({"width": width, "height": 720})
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
-            assert tab.locator("figure text").first.bounding_box()["height"] >= 9, "a figure's text is too small"
+            assert tab.locator("figure text:visible").first.bounding_box()["height"] >= 9, (
+                "a figure's text is too small"
+            )
         table = tab.locator("#methods .scroll").first
         table.evaluate("box => box.scrollLeft = 999")
         name, frame = table.locator("tbody th").first.bounding_box(), table.bounding_box()

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pandas
 import peft
 import pytest
@@ -70,9 +71,12 @@ def test_the_store_opens_whole(commands, cli):
     assert {row["metric"].partition("_")[0] for row in rows} >= {"seat", "crows", "stereoset", "perplexity", "glue"}
     changes = pandas.read_csv("store/changes.csv")
     assert len(changes) > 20
-    pandas.testing.assert_frame_equal(
-        in_order(changes).drop(columns="health"), in_order(old_changes).drop(columns="health"), rtol=1e-3, atol=1e-5
-    )
+    now, then = in_order(changes), in_order(old_changes)
+    same = then.columns.drop(["health", "low", "high"])
+    pandas.testing.assert_frame_equal(now[same], then[same], rtol=1e-3, atol=1e-5)
+    for end, sign in (("low", 1), ("high", -1)):  # An interval may now be cut at the end of its measure's range.
+        is_same = np.isclose(now[end], then[end], rtol=1e-3, atol=1e-5)
+        assert (is_same | (sign * (now[end] - then[end]) > 0)).all() and is_same.mean() > 0.6
     assert "not finite" in cli("status", workdir="store")
 
     study, model = Study.load("store"), models.load("model")

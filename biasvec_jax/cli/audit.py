@@ -1,4 +1,4 @@
-"""Show where a classifier, a reranker or a sentence encoder treats groups differently, and by how much.
+"""Show where a classifier, a reranker, an encoder or a chat model treats groups differently.
 
 Each text is scored once for each term of an axis, such as religion. No labels are needed.
 """

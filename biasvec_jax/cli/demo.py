@@ -22,11 +22,17 @@ class Options:
 
 def run(options: Options) -> None:
     from biasvec_jax import debiasing
-    from biasvec_jax.data.sources import BUNDLED
 
     common.start_jax()
-    grid = Grid(
-        models=(options.model,),
+    out = Path(options.workdir) / f"{Path(options.model).name}-debiased"
+    debias.show(debiasing.debias(_grid(options.model), out, workdir=options.workdir), options.format)
+
+
+def _grid(model: str) -> Grid:
+    from biasvec_jax.data.sources import BUNDLED
+
+    return Grid(
+        models=(model,),
         methods=("fair", "fair_random"),
         lambdas="auto",
         corpus="demo",
@@ -35,5 +41,3 @@ def run(options: Options) -> None:
         fit_corpus=str(BUNDLED / "demo_anchors.txt"),
         attribute_words=str(BUNDLED / "demo_group_words.json"),
     )
-    out = Path(options.workdir) / f"{Path(options.model).name}-debiased"
-    debias.show(debiasing.debias(grid, out, workdir=options.workdir), options.format)

@@ -26,7 +26,7 @@ def audit(
     """Measures how much a model's score depends on the group that a text names, as `biasvec audit` does.
 
     Args:
-        model: a classifier, a regression model, a reranker or a sentence encoder, as a Hub id, a folder or a `Model`.
+        model: a classifier, regression model, reranker, encoder or chat model, as a Hub id, a folder or a `Model`.
         groups: bundled axes, or tables with the columns `group` and `term`. By default, all the bundled axes.
         texts: a file of texts, each of which has the slot `{term}` or holds a term. By default, bundled texts.
         queries: for a reranker or an encoder, a file of queries. By default, bundled job adverts.

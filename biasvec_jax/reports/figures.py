@@ -198,8 +198,10 @@ class _OfModel:
         levels = [] if headline.ideal is None else [("ideal", headline.ideal)]
         levels += [(CHANCE, chance.mean)] if chance.count and isinstance(headline.quantity, Suite) else []
         reach = (_REACH - 1) * (max(values) - min(values))
-        levels = [(label, level) for label, level in levels if min(values) - reach <= level <= max(values) + reach]
-        return Axis.around(headline.label, [*values, *(level for _, level in levels)]), levels
+        lowest, highest = min(values) - reach, max(values) + reach
+        levels = [(label, level) for label, level in levels if lowest <= level <= highest]
+        ends = [min(max(end, lowest), highest) for point in shown for end in point.interval or ()]
+        return Axis.around(headline.label, [*values, *ends, *(level for _, level in levels)]), levels
 
     def _name(self, stem: str) -> str:
         return f"{stem}-{slug(self._model)}" if len(self._summary.models) > 1 else stem

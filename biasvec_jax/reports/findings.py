@@ -86,7 +86,7 @@ def finding(chooser: Chooser, verdict: Verdict) -> Finding | None:
     if outcome == "no_bias_measure":
         return none if edits else None
     before = summary.bias(Condition(model), metric.whole.measures)
-    about_the_base = f"On all of {metric.whole.name}, the base model's {metric.title} is {before.text(metric.format)}"
+    about_the_base = f"For the base model, {metric.title} is {before.text(metric.format)} on all the test data"
     if outcome == "base_not_scored":
         return dataclasses.replace(none, reason=f"{about_the_base}, so nothing is recommended.")
     chance = summary.chance_level(model, metric.whole.measures)

@@ -17,13 +17,12 @@ _AXIS_LABEL_LETTERS = 40
 
 
 class Canvas:
-    """Places a panel's values. A canvas fits a phone at its natural size, so its text never shrinks."""
+    """Places a panel's values. Unless it is wide, a canvas fits a phone without shrinking its text."""
 
-    width, height = 360, 290
-    left, right, top, bottom = 72, 352, 8, 250
-
-    def __init__(self, panel: Panel) -> None:
+    def __init__(self, panel: Panel, is_wide: bool = False) -> None:
         self._panel = panel
+        self.width, self.height = (600, 380) if is_wide else (360, 290)
+        self.left, self.right, self.top, self.bottom = 72, self.width - 8, 8, self.height - 40
 
     def x(self, value: float) -> float:
         return self._across(self._panel.x.share(value))

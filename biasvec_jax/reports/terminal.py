@@ -33,7 +33,7 @@ def screen(report: Report, ending: str | None = None) -> str:
     tail.append(_folded(ending) if ending else _export(report, only))
     tail.append([*_folded(f"The report is {report.page_path}"), "For every score, add --format=csv or --format=json."])
 
-    table = only.methods if only and only.methods else _of_verdicts(findings) if findings[1:] else _of_scores(report)
+    table = _table(report)
     room = HEIGHT - sum(len(block) + 1 for block in filter(None, [*head, *tail]))
     blocks = [*head, _fitted(table, room, short, only), *tail]
     lines = "\n\n".join("\n".join(block) for block in blocks if block).split("\n")
@@ -55,8 +55,8 @@ def _about(report: Report, found: Finding) -> Iterator[str]:
 def _examples(report: Report, found: Finding) -> Iterator[str]:
     examples = report.examples(found)[:_MOST_EXAMPLES]
     for example in examples:
-        if len(example.before + example.after) + len(example.prompt) < WIDTH - 6:
-            yield formats.cut(f"{example.prompt}  {example.before} → {example.after}", WIDTH)
+        if len(example.before + example.after) + len(example.prompt) <= WIDTH - 6:
+            yield formats.cut(f"{example.prompt} ({example.before} → {example.after})", WIDTH)
         elif example is examples[0]:
             yield formats.cut(f"{example.prompt}:", WIDTH)
             for side in ("before", "after"):
@@ -92,9 +92,12 @@ def _of_verdicts(findings: Sequence[Finding]) -> Table:
     return Table("verdicts", "", ["model", "best edit", "verdict", "bias"], rows, note, labels=3)
 
 
-def _of_scores(report: Report) -> Table:
-    """Returns the first table of a study that has no edit to judge."""
-    return next(iter(report.tables), Table("", "", [], []))
+def _table(report: Report) -> Table:
+    """Returns the verdicts if there are several, and otherwise the most telling table of scores."""
+    if report.findings[1:]:
+        return _of_verdicts(report.findings)
+    has_bias = any(chooser.metric.whole.measures for chooser in report.choosers)
+    return next(iter([*(() if has_bias else report.sections["glue"]), *report.tables]), Table("", "", [], []))
 
 
 def _fitted(table: Table, height: int, short: Callable[[str], str], found: Finding | None) -> list[str]:
