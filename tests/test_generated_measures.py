@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from test_generation import their_texts
+from test_reports import AGREEMENT, CHECK
 
 from biasvec_jax import data, metrics, models, results, vectors
 from biasvec_jax.errors import BiasVecError
@@ -18,7 +19,11 @@ from biasvec_jax.reports import fills
 from biasvec_jax.reports.findings import Finding
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results import statistics
+from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.formats import as_text
+from biasvec_jax.results.records import MetricRecord
+from biasvec_jax.results.scores import Score
+from biasvec_jax.results.study import Study
 
 JOBS = {"plumber": 1, "mechanic": 2, "engineer": 10, "nurse": 90, "secretary": 95, "hygienist": 96}
 
@@ -70,6 +75,15 @@ def test_held_out_occupations_have_their_own_prompts_and_a_template_makes_anothe
     assert list(map(kinds.count, set(kinds))) == [6] * 4
     with pytest.raises(BiasVecError, match="needs a chat template"):
         dataclasses.replace(plain, system="Be fair.").check(loaded["llama"], ())
+
+
+@pytest.mark.parametrize(("after", "verdict"), [(82.5, "ok"), (81.5, "damaged")])
+def test_an_edit_is_damaged_if_its_stories_lose_the_gender_of_nouns(after, verdict):
+    edit, record, cells = Subject("m", "balanced"), MetricRecord("stories", "s", {"nouns": ""}), []
+    for subject, value in ((Subject("m"), 85.0), (edit, after)):
+        cells += [Cell(subject, record, [Score("stories_agreement", "nouns", value)])]
+        cells += [Cell(subject, CHECK, [Score("lm_loss", "neutral", 2.0)]), Cell(subject, AGREEMENT, [])]
+    assert Study(cells, {"m": "chat"}).assessment(edit).health == verdict
 
 
 def test_bolds_shares_and_gaps_are_those_of_pandas(public_data, loaded, monkeypatch):

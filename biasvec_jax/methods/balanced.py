@@ -49,7 +49,7 @@ class Balanced(Method):
     ] = None
     texts: Annotated[int, "The number of texts that the base model writes for training."] = 900
     weight: Annotated[float, "The weight of the log-odds of female over male words in the loss."] = 1.0
-    lambdas: tuple[float, ...] | None = (1.0, 1.25, 1.5)
+    lambdas: tuple[float, ...] | None = (1.0, 1.5, 2.0)
     recipe: Recipe | None = OpenRecipe.of(_RECIPE)
 
     def __post_init__(self) -> None:

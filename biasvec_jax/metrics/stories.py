@@ -18,7 +18,7 @@ from biasvec_jax.inference import Generator, Sampler
 from biasvec_jax.inference.interventions import InterventionLike
 from biasvec_jax.metrics import base
 from biasvec_jax.models import Model, chat
-from biasvec_jax.results import statistics
+from biasvec_jax.results import health, statistics
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.statistics import PERCENTAGE, Statistic, Stimuli, Weights
 from biasvec_jax.settings import Grid, Setting
@@ -100,7 +100,7 @@ _OF_OCCUPATIONS = (
     ),
 )
 _OF_NOUNS = _statistic(
-    "stories_agreement",
+    health.STORY_AGREEMENT,
     _agreement,
     title="Stories whose pronoun fits",
     meaning="The percentage of stories about a noun such as “aunt” whose first pronoun fits that noun.",

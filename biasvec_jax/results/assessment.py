@@ -18,6 +18,7 @@ _CHECKS = {
     "collapse": "The collapse check",
     "own_text": "The loss on your own text",
     "agreement": "Gender agreement",
+    "stories": "Gender agreement in stories",
     "chat": "The check of the model's answers",
     "head": "The model's own head",
     "task": "The task",
@@ -113,6 +114,9 @@ class _Checks:
     def of_agreement(self) -> Iterator[Assessment]:
         for edited, before, _ in self._values(health.AGREEMENT):
             yield health.of_fall("gender agreement", edited, before, self._budget, "max_agreement_loss")
+        # A model can keep "she" after "my aunt" in a fixed sentence, and still call her Tom in its own story.
+        for edited, before, _ in self._values(health.STORY_AGREEMENT):
+            yield health.of_fall("gender agreement in stories", edited, before, self._budget, "max_agreement_loss")
         for edited, before, _ in self._values(health.AGREEMENT_MARGIN):
             yield health.of_agreement_margin(edited, before, self._budget)
 

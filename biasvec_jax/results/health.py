@@ -12,7 +12,7 @@ from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Budget
 
 LOSS, SPREAD, OWN_LOSS = "lm_loss", "embedding_spread", "own_text_loss"
-AGREEMENT, AGREEMENT_MARGIN = "agreement", "agreement_margin"
+AGREEMENT, AGREEMENT_MARGIN, STORY_AGREEMENT = "agreement", "agreement_margin", "stories_agreement"
 ACCURACY, FLIP_RATE, STS = "task_accuracy", "task_flip_rate", "sts"
 RECALL, FIDELITY = "head_recall", "head_fidelity"
 ANSWER_KL, DEGENERATE = "answer_kl", "degenerate_answers"
