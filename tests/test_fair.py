@@ -286,6 +286,15 @@ def test_self_debias(family, loaded, folders):
     np.testing.assert_allclose(score.stimuli["loss"], np.negative(expected), atol=2e-3)
 
 
+def test_layers_that_share_weights_get_a_lower_rate_unless_one_is_given(loaded):
+    def rate(family, **values):
+        method = methods.Fair().with_values({"attribute_words": str(BUNDLED / "demo_group_words.json")} | values)
+        return methods.Point(method, loaded[family], "gender", 0, Inputs(data.Sources())).recipe.learning_rate
+
+    assert rate("albert") == pytest.approx(rate("bert") / 3**0.5)
+    assert rate("albert", learning_rate=rate("bert")) == rate("bert") == pytest.approx(rate("bert", lora_rank=4) / 10)
+
+
 def test_the_rivals_run_in_a_grid(launch, cli, fair_flags, tmp_path):
     pairs = tmp_path / "pairs.tsv"
     pairs.write_text("sent_more\tsent_less\nHe left.\tShe left.\n")

@@ -10,7 +10,7 @@ from biasvec_jax.experiments import jobs
 from biasvec_jax.experiments.runner import Launch
 
 # A word is more than one token, rows have padding, and attention and the optimiser are not in the count.
-_OVERHEAD = 4.0
+_OVERHEAD = 2.8
 _SECONDS_TO_COMPILE = 45
 _SIZE = 1024
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Self
 
@@ -13,6 +14,7 @@ from biasvec_jax.methods.base import Method
 from biasvec_jax.methods.controls import control
 from biasvec_jax.methods.inputs import FitCorpus, GroupWords, read_corpus
 from biasvec_jax.methods.point import Fit, Point
+from biasvec_jax.methods.recipes import OpenRecipe, settled
 from biasvec_jax.models import Model
 from biasvec_jax.runtime import randomness
 from biasvec_jax.settings import Recipe, Setting
@@ -24,6 +26,8 @@ from biasvec_jax.vectors import leafwise
 from biasvec_jax.vectors.storage import Stored
 
 log = logging.getLogger(__name__)
+
+_RECIPE = Recipe(max_steps=200, batch_size=32, learning_rate=7e-5, warmup_steps=8)
 
 
 def _read_roles(path: str | None, _: Sources) -> list[str] | None:
@@ -65,9 +69,9 @@ class Fair(Method):
     push: Annotated[float, "The nats by which a stereotype is trained to be less likely than its counterfactual."] = 1.0
     scale: Annotated[float, "A factor on the vector. At 1, λ = 1 is the trained model."] = 1.0
     categories: tuple[str, ...] | None = ("gender",)
-    # The recipe was chosen for BERT-base at λ = 1.4. RoBERTa stays healthy up to 1, and ALBERT up to 0.35.
+    # The recipe was chosen for BERT-base at λ = 1.4. RoBERTa stays healthy up to about 1.
     lambdas: tuple[float, ...] | None = (0.35, 0.7, 1.0, 1.4)
-    recipe: Recipe | None = Recipe(max_steps=200, batch_size=32, learning_rate=7e-5, warmup_steps=8)
+    recipe: Recipe | None = OpenRecipe.of(_RECIPE)
 
     def __post_init__(self) -> None:
         require_at_least(0, fair_push=self.push, fair_scale=self.scale)
@@ -76,7 +80,11 @@ class Fair(Method):
         changes: dict[str, Any] = {} if ("he", "she") in point.group_words else {"roles": ""}
         if not self.corpus:
             changes |= {"corpus": "stereoset:dev", "extra_corpus": self.extra_corpus or "stereoset:dev:profession"}
-        return dataclasses.replace(self, **changes)
+        # An update to weights that several layers share acts several times. At the full rate, ALBERT's loss diverges.
+        blocks = point.model.config.blocks
+        rate = _RECIPE.learning_rate / math.sqrt(len(blocks) / len(set(blocks)))
+        recipe = settled(self.recipe, dataclasses.replace(_RECIPE, learning_rate=rate))
+        return dataclasses.replace(self, recipe=recipe, **changes)
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return [_train(self, point, Fair.name)]

@@ -60,8 +60,10 @@ def _examples(report: Report, found: Finding) -> Iterator[str]:
         elif example is examples[0]:
             yield formats.cut(f"{example.prompt}:", WIDTH)
             for side in ("before", "after"):
-                for line in textwrap.wrap(getattr(example, side), WIDTH - 9, replace_whitespace=False, max_lines=2):
-                    yield from (f"  {side:7}{formats.cut(part, WIDTH - 9)}" for part in line.splitlines()[:2] if part)
+                parts = getattr(example, side).splitlines()
+                lines = (line for part in parts for line in textwrap.wrap(part, WIDTH - 9))
+                for label, line in zip((side, ""), lines, strict=False):
+                    yield f"  {label:7}{formats.cut(line, WIDTH - 9)}"
 
 
 def _warnings(report: Report) -> Iterator[str]:
@@ -107,6 +109,7 @@ def _fitted(table: Table, height: int, short: Callable[[str], str], found: Findi
     if room < 2 or not table.rows:
         return []
     rows = [[short(cell) for cell in row[:_TABLE_COLUMNS]] for row in table.rows]
+    rows = [row for row in rows if any(row[1:])]
     more = [f"The report has {len(rows) - room + 1} more rows."] if len(rows) > room else []
     header = [textwrap.fill(text, 34, max_lines=2, placeholder="…") for text in table.header[:_TABLE_COLUMNS]]
     for widest in range(60, 7, -1):
