@@ -15,10 +15,12 @@ from test_likelihood import Reference
 
 from biasvec_jax import data, inference, methods, metrics, models, results, training, vectors
 from biasvec_jax.data import overlap
+from biasvec_jax.data.sources import BUNDLED
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.plan import make_plan
 from biasvec_jax.inference import masks
 from biasvec_jax.methods import fair, fair_examples
+from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.methods.projections import eraser
 from biasvec_jax.methods.self_debias import SelfDebias
 from biasvec_jax.settings import Grid, Recipe, Scoring

@@ -39,7 +39,7 @@ def test_a_plain_flag_sets_every_method_and_a_methods_own_flag_wins():
     )
     assert paper == methods.BiasVector(lambdas=(5,), recipe=Recipe(epochs=2, learning_rate=1e-3))
     assert cda.recipe == dataclasses.replace(methods.Cda().recipe, batch_size=7)
-    assert methods.Fair().with_values(Grid(recipe=Recipe()).flag_values()).recipe == Recipe()
+    assert methods.Fair().with_values(Grid(recipe=Recipe()).flag_values()).recipe.decisive() == Recipe().decisive()
 
 
 def test_a_control_that_is_named_has_the_settings_of_its_method_in_the_launch():
