@@ -18,9 +18,9 @@ AUTO = {"lambdas": "auto", "metrics": "occupations"}
 FINE_GRID = np.geomspace(0.05, 5, 3 * search.MOST_TRIALS + 3)
 
 
-def searched(trial_at, chance_level=0.0):
+def searched(trial_at, chance_level=0.0, largest=None):
     trials = [trial_at(0), trial_at(1)]
-    while (lam := search.next_lambda(trials, chance_level)) is not None:
+    while (lam := search.next_lambda(trials, chance_level, largest)) is not None:
         trials.append(trial_at(lam))
     return trials
 
@@ -49,6 +49,11 @@ def test_it_comes_as_near_the_least_bias_as_a_grid_of_three_times_its_size():
         ours.append(best(searched(trial_at)).bias)
         theirs.append(best(map(trial_at, FINE_GRID)).bias)
     assert np.mean(ours) <= np.mean(theirs)
+
+
+@pytest.mark.parametrize("largest", [1, 1.55])
+def test_it_goes_up_to_the_largest_lambda_allowed_and_no_further(largest):
+    assert max(trial.lam for trial in searched(curve(9), largest=largest)) == largest
 
 
 def test_it_stops_where_there_is_nothing_to_gain():

@@ -46,12 +46,13 @@ def trial_of(chooser: Chooser, condition: Condition) -> Trial:
     return Trial(condition.lam or 0, chooser.bias(condition), damage)
 
 
-def next_lambda(trials: Sequence[Trial], chance_level: float = 0.0) -> float | None:
+def next_lambda(trials: Sequence[Trial], chance_level: float = 0.0, largest: float | None = None) -> float | None:
     """Returns the λ to try next, to two significant digits, or None if the search is over.
 
     Args:
         trials: the base model's, and one or more others.
         chance_level: a bias at or below this cannot be improved on.
+        largest: the λ that the search must not exceed.
     """
     ordered = [trial._replace(bias=max(trial.bias, chance_level)) for trial in sorted(trials)]
     base = ordered[0]
@@ -68,7 +69,7 @@ def next_lambda(trials: Sequence[Trial], chance_level: float = 0.0) -> float | N
     may_hide_a_minimum = len(healthy) > 1 and healthy[-2].lam < last.lam / 2
     if best is not last or not may_improve_beyond or may_hide_a_minimum:
         proposals.append(_around(best, healthy, chance_level))
-    rounded = (float(f"{lam:.2g}") for lam in proposals if lam)
+    rounded = (min(float(f"{lam:.2g}"), largest or math.inf) for lam in proposals if lam)
     return next((lam for lam in rounded if all(lam != trial.lam for trial in trials)), None)
 
 

@@ -50,6 +50,8 @@ def grid_for(
         return _of_language_model(grid, loaded, own)
     if deployed.is_language_model(loaded) and names in ((), ("gender",)) and not (texts or queries):
         return _with(grid, "balanced", Scoring(metrics=("stories",)))
+    # Beyond the trained model, accuracy falls in a way that a health check without labels underrates.
+    grid = dataclasses.replace(grid, max_lambda=1.0)
     return _with(grid, "invariance", dataclasses.replace(own, metrics=("audit",)))
 
 

@@ -19,11 +19,11 @@ def minutes_left(launch: Launch) -> float:
     """Counts the multiplications of the work that the store lacks, and divides by the rate of one matrix product."""
     work = launch.work()
     words_of = {metric.record.key: metric.cost() for metric in jobs.metrics_of(launch.plan.curves)}
-    multiplications = 0
+    multiplications, most_trials = 0, search.MOST_TRIALS // 2 if launch.grid.max_lambda else search.MOST_TRIALS - 1
     for left in work:
         words = sum(fit.cost for fit in left.job.fits) if left.fits else 0
         for curve in left.job.curves:
-            trials = search.MOST_TRIALS - 1 if curve.is_searched else bool(left.cells)
+            trials = most_trials if curve.is_searched else bool(left.cells)
             words += trials * sum(words_of[key] for key in curve.metric_keys)
         multiplications += words * jobs.multiplications_per_word(left.job.model)
     return (_SECONDS_TO_COMPILE + _OVERHEAD * multiplications / _multiplications_per_second()) / 60

@@ -123,7 +123,9 @@ class Launch:
         waiting = len(self.plan.combinations) - len(ready)
         if waiting:
             log.info("%d combinations still need vectors from other shards, or from cells that failed.", waiting)
-        for manifests, curves in searching.rounds(self.plan, self.store, self.choosing, self.budget):
+        for manifests, curves in searching.rounds(
+            self.plan, self.store, self.choosing, self.budget, self.grid.max_lambda
+        ):
             self._record(manifests)
             self._run_jobs([Job([curve]) for curve in curves])
         return self._failures

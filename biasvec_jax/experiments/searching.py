@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def rounds(
-    plan: Plan, store: Store, choosing: Choosing, budget: Budget
+    plan: Plan, store: Store, choosing: Choosing, budget: Budget, largest: float | None
 ) -> Iterator[tuple[list[Manifest], list[Curve]]]:
     """Yields the cells of each further λ, which the caller must score before it asks for the next."""
     searched = {curve.key: curve for curve in plan.curves if curve.is_searched}
@@ -36,14 +36,16 @@ def rounds(
     for model in dict.fromkeys(curve.subjects[0].model for curve in searched.values()):
         of_model = {curve.key: curve.subjects for curve in plan.curves if curve.subjects[0].model == model}
         so_far = _with_subjects(plan.manifests, of_model)
-        while wanted := _next_lambdas(Study.of_launches(store, so_far, budget), choosing, searched):
+        while wanted := _next_lambdas(Study.of_launches(store, so_far, budget), choosing, searched, largest):
             curves = {key: searched[key].at(lambdas) for key, lambdas in wanted.items()}
             manifests = _with_subjects(plan.manifests, {key: curve.subjects for key, curve in curves.items()})
             yield manifests, list(curves.values())
             so_far += manifests
 
 
-def _next_lambdas(study: Study, choosing: Choosing, searched: Mapping[str, Curve]) -> dict[str, list[float]]:
+def _next_lambdas(
+    study: Study, choosing: Choosing, searched: Mapping[str, Curve], largest: float | None
+) -> dict[str, list[float]]:
     """Returns the next values of λ by the key of each curve. A method's seeds and controls all get the same values."""
     summary = Summary(study)
     choosers = list(choice.choosers(Changes(summary), choosing))
@@ -65,7 +67,7 @@ def _next_lambdas(study: Study, choosing: Choosing, searched: Mapping[str, Curve
             continue
         chooser = next(one for one in choosers if one.covers(curve))
         trials = [search.trial_of(chooser, condition) for condition in tried]
-        if (lam := search.next_lambda(trials, chooser.chance_level(curve.model))) is None:
+        if (lam := search.next_lambda(trials, chooser.chance_level(curve.model), largest)) is None:
             continue
         results = (
             f"λ={one.lam:g} {one.bias:{chooser.metric.format}}{'' if one.is_healthy else ' (damaged)'}"

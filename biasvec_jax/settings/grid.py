@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from biasvec_jax.errors import BiasVecError
-from biasvec_jax.settings.checks import require_lambdas, require_seeds, require_some, require_types
+from biasvec_jax.settings.checks import require_at_least, require_lambdas, require_seeds, require_some, require_types
 from biasvec_jax.settings.choices import Merge
 from biasvec_jax.settings.fields import Setting
 from biasvec_jax.settings.groups import Combining, FineTuning, Scoring, Selection
@@ -61,6 +61,7 @@ class Grid:
         tuple[float, ...] | Literal["auto"] | None,
         f"{LAMBDAS_HELP} With auto, a search finds the healthy λ with the least bias. {_OR_OWN}",
     ] = None
+    max_lambda: Annotated[float | None, "The largest λ that --lambdas=auto may try. It starts at 1."] = None
     merge: Annotated[Merge, MERGE_HELP] = "linear"
     recipe: Recipe | Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
     selection: Selection = Selection()
@@ -82,6 +83,7 @@ class Grid:
             if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
                 raise BiasVecError(f"The sweep of {name} needs a list of one or more values, not {values!r}.")
         require_seeds(*self.seeds)
+        require_at_least(1, max_lambda=self.max_lambda)
         require_lambdas(*() if self.lambdas is None or isinstance(self.lambdas, str) else self.lambdas)
         if self.searches_for_lambda and not self.scoring.collapse_check:
             raise BiasVecError("--lambdas=auto searches within the health rules, which --nocollapse_check turns off.")
