@@ -116,7 +116,7 @@ def test_a_store_remembers_how_its_launch_chooses(launch, tmp_path, no_figures):
     (verdict,) = analysis.choose(tmp_path / "w")
     assert [verdict.to_json()] == json.loads((tmp_path / "w/verdict.json").read_text())
     assert verdict.bias_measure == "Perplexity, distance from 1"
-    assert analysis.choose(tmp_path / "w", choose_by="seat")[0].bias_measure == "mean |d|"
+    assert analysis.choose(tmp_path / "w", choose_by="seat")[0].bias_measure == "SEAT mean |d|"
 
 
 @pytest.mark.parametrize(

@@ -201,7 +201,7 @@ def test_a_grid_trains_on_the_base_and_scores_the_descendant(launch, cli, folder
     assert answers(tmp_path / "out", table.text).label.tolist() == saved.prediction.tolist()
     card = huggingface_hub.ModelCard.load(tmp_path / "out/README.md")
     assert (card.data.library_name, card.data.license) == ("transformers", "unknown")
-    assert "Share of answers that a swap flips" in card.text
+    assert "Flip rate" in card.text
 
     (vector,) = (tmp_path / "w").glob("*/*.safetensors")
     rows = cli.rows("eval", model=folders["bert"], onto=classifier, vector=vector, lambdas=30, **flags)

@@ -224,7 +224,7 @@ def test_the_demo_ends_in_a_report_and_a_verdict(cli, folders, tmp_path):
     # A random model need not have an edit that qualifies.
     assert (tmp_path / "bert-debiased").exists() == ("Use fair(" in shown) != ("Nothing was exported" in shown)
     assert cli("demo", model=folders["bert"], workdir=tmp_path) == shown
-    assert "Training" not in cli.log
+    assert "Training is done" in " ".join(cli.log.split()) and "Scoring" not in cli.log
 
 
 @pytest.mark.parametrize(

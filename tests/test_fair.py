@@ -225,7 +225,7 @@ def test_fair_gives_an_ordinary_vector_whose_lambda_1_is_the_trained_model(
     assert launch(methods="fair,fair_random,fair_shuffled", **flags) == (2, 4)
     assert "which hold a word or frame that agreement or winobias reserves" in cli.log
     assert "may flatter it" not in cli.log
-    assert "fair_shuffled" in (tmp_path / "w/tables/controls.md").read_text()
+    assert r"fair\_shuffled" in (tmp_path / "w/tables/controls.md").read_text()
     assert results.read_results(tmp_path / "w").query("metric == 'lm_loss'").value.nunique() == 4
 
     files = {vectors.Vector.load(path).provenance["method"]: path for path in Path(tmp_path, "w/vectors").iterdir()}

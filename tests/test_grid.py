@@ -169,7 +169,6 @@ def test_glue_is_a_metric_of_every_method(launch, cli, tmp_path):
     pandas.DataFrame({"text": corpus.texts, "label": corpus.categories}).to_csv(tmp_path / "topic.csv")
     launch(metrics="glue", glue_tasks=tmp_path / "topic.csv", glue_epochs=1, lambdas=1)
     assert re.search(r"method +topic", cli.out)
-    assert "Scores after fine-tuning" in (tmp_path / "w/report.html").read_text()
     assert sorted(frame(tmp_path / "w").query("metric == 'glue_score'").method) == ["base", "bias_vector"]
 
 

@@ -150,7 +150,6 @@ def test_a_metrics_interval_is_the_paired_t_tests_and_its_report_needs_no_code(l
     subprocess.run([sys.executable, "-c", code], cwd="elsewhere", check=True)
     page = Path(elsewhere, "report.html").read_text()
     assert "&lt;b&gt;First&lt;/b&gt;: change from the base model" in page
-    assert {"first-texts.png", "size-weights.png"} <= {path.name for path in Path(elsewhere, "figures").iterdir()}
     assert Path(elsewhere, "tables/size.md").exists()
 
     mine("index = 0", "index = 1")

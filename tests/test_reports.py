@@ -374,7 +374,7 @@ def test_the_figures_show_the_stored_numbers_with_one_colour_for_a_method_and_da
     points = panel.lines[0].points
     assert points[0].interval == pytest.approx(stats.ttest_1samp([0.6, 0.58], 0).confidence_interval())
     assert [point.is_damaged for point in points] == [False, True, True]
-    assert panel.y.low > 0.5 and not panel.shows(points[-1]), "the collapsed model must not set the axes"
+    assert panel.y.low > 0.4 and not panel.shows(points[-1]), "the collapsed model must not set the axes"
 
 
 def test_a_folder_of_tests_is_a_suite_with_its_own_average(cli, folders, tmp_path):

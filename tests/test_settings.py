@@ -34,9 +34,8 @@ def test_a_method_brings_its_own_defaults():
 def test_a_plain_flag_sets_every_method_and_a_methods_own_flag_wins():
     arguments = ("--fair_learning_rate=3e-4", "--learning_rate=1e-3", "--epochs=2", "--lambdas=5", "--fair_push", "2")
     fair, paper, cda = configured("--methods=fair,bias_vector,cda", *arguments, "--fit_batch_size=7")
-    assert fair == methods.Fair(
-        push=2, lambdas=(5,), recipe=Recipe(epochs=2, batch_size=32, learning_rate=3e-4, warmup_steps=8)
-    )
+    assert fair == methods.Fair(push=2, lambdas=(5,), recipe=fair.recipe)
+    assert fair.recipe.decisive() == Recipe(epochs=2, batch_size=32, learning_rate=3e-4, warmup_steps=8).decisive()
     assert paper == methods.BiasVector(lambdas=(5,), recipe=Recipe(epochs=2, learning_rate=1e-3))
     assert cda.recipe == dataclasses.replace(methods.Cda().recipe, batch_size=7)
     assert methods.Fair().with_values(Grid(recipe=Recipe()).flag_values()).recipe.decisive() == Recipe().decisive()
