@@ -27,7 +27,7 @@ def test_a_large_grid_fits_one_screen_and_its_page_defines_and_links(cli, tmp_pa
     report_scale.fill(Store(tmp_path), list(report_scale.METHODS), 2, ("gender", "race"), (1, 2), data.SUITES["gender"])
     lines = cli("report", workdir=tmp_path).splitlines()
     assert len(lines) <= 40 and max(map(len, lines)) <= 100
-    assert sum("for gender" in line or "for race" in line for line in lines) == 3 * 2
+    assert sum(bool(re.match(r"model ., for \w+ ", line)) for line in lines) == 3 * 2
     assert len(cli.rows("report", workdir=tmp_path)) > 1000
 
     page = (tmp_path / "report.html").read_text()

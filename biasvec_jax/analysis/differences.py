@@ -55,9 +55,10 @@ class Changes:
         if difference.draws is not None:
             resampled += dict.fromkeys(map(self.unit, measures_in(quantity)))
         before, (lowest, highest) = float(base.seeds[0]), self.estimates.bounds(quantity)
-        # An edit can bring a suite's average close to 0. Cutting the interval there would ignore the noise in the base
-        # model's own score, and coverage would fall to 89%.
-        least = lowest - (before if isinstance(quantity, Measure) else highest)
+        # A mean |d| rests on few words, so the base model's own score is noisy. If the interval were cut where the
+        # edit's mean |d| reaches 0, its coverage would fall to 89% for an edit that removes all bias.
+        is_mean_d = not isinstance(quantity, Measure) and self.summary.metric(quantity.measures[0]).suites is not None
+        least = lowest - (highest if is_mean_d else before)
         return Change(interval.within(least, highest - before), before, len(runs.seeds), tuple(resampled))
 
     def effect(self, condition: Condition, quantity: Quantity) -> Effect | None:

@@ -13,7 +13,7 @@ from biasvec_jax.results.formats import Table
 
 WIDTH, HEIGHT = 100, 40
 _MOST_LINES = 5  # Of one paragraph.
-_MOST_EXAMPLES = 3
+_MOST_EXAMPLES, _MOST_REASONS = 3, 2
 _TABLE_COLUMNS = 4  # The edit, its bias, its cost and its health.
 
 
@@ -26,7 +26,8 @@ def screen(report: Report, ending: str | None = None) -> str:
     """
     short, findings = shortener(report.study), report.findings
     only = findings[0] if len(findings) == 1 else None
-    head = [_paragraph(short(text)) for text in (_about(report, only) if only else ())]
+    reasons = [f"{found.title}: {found.reason}" for found in findings if found.reason][:_MOST_REASONS]
+    head = [_paragraph(short(text)) for text in (_about(report, only) if only else reasons)]
     if only and only.edit:
         head.append(list(_examples(report, only)))
     tail = [_paragraph(short(text)) for text in _warnings(report)]
