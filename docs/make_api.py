@@ -16,8 +16,8 @@ MODULES = """
 PAGE = Path(__file__).with_name("api.md")
 _HEAD = """# Library reference
 
-`python docs/make_api.py` makes this page from the docstrings, so change those. [The library](extending.md) has examples. The
-public interface is what each module lists in `__all__`, and the package ships its types.
+`python docs/make_api.py` makes this page from the docstrings, so change those. [The library](extending.md) has
+examples. The public interface is what each module lists in `__all__`, and the package ships its types.
 """
 
 
