@@ -62,7 +62,7 @@ def _examples(report: Report, found: Finding) -> Iterator[str]:
             yield formats.cut(f"{example.prompt}:", WIDTH)
             for side in ("before", "after"):
                 parts = getattr(example, side).splitlines()
-                lines = (line for part in parts for line in textwrap.wrap(part, WIDTH - 9))
+                lines = list(filter(None, parts)) if parts[1:] else textwrap.wrap("".join(parts), WIDTH - 9)
                 for label, line in zip((side, ""), lines, strict=False):
                     yield f"  {label:7}{formats.cut(line, WIDTH - 9)}"
 
