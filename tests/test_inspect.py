@@ -99,7 +99,8 @@ def test_a_report_shows_what_inspect_computes_and_its_command_exports_that_edit(
     monkeypatch.syspath_prepend(tmp_path)
     scoring = {"metrics": "perplexity", "perplexity_corpus": "neutral", "choose_by": "perplexity", "max_loss_rise": 1}
     launch(workdir=workdir, lambdas="0.123456789", methods="bias_vector,inspected:Added", **scoring)
-    command = re.search("To export it: (.*)", cli.out)[1].replace("MODULE:ATTRIBUTE", "inspected:Added")
+    command = re.search("To export it:\n(.*)", cli.out.replace("\\\n", ""))[1]
+    command = command.replace("MODULE:ATTRIBUTE", "inspected:Added")
     _, name, *arguments = shlex.split(command)
     assert main.execute([name, *arguments]) == 0, cli.log
     assert models.load("debiased").provenance["lambda"] == 0.123456789
