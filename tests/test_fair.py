@@ -19,7 +19,7 @@ from biasvec_jax.data.sources import BUNDLED
 from biasvec_jax.errors import BiasVecError
 from biasvec_jax.experiments.plan import make_plan
 from biasvec_jax.inference import masks
-from biasvec_jax.methods import fair, fair_examples
+from biasvec_jax.methods import fair, fair_examples, recipes
 from biasvec_jax.methods.inputs import Inputs
 from biasvec_jax.methods.projections import eraser
 from biasvec_jax.methods.self_debias import SelfDebias
@@ -295,6 +295,8 @@ def test_layers_that_share_weights_get_a_lower_rate_unless_one_is_given(loaded):
 
     assert rate("albert") == pytest.approx(rate("bert") / 3**0.5)
     assert rate("albert", learning_rate=rate("bert")) == rate("bert") == pytest.approx(rate("bert", lora_rank=4) / 10)
+    replaced = methods.Fair(recipe=dataclasses.replace(methods.Fair().recipe, max_steps=3)).recipe
+    assert recipes.settled(replaced, Recipe()).max_steps == 3
 
 
 def test_the_rivals_run_in_a_grid(launch, cli, fair_flags, tmp_path):
