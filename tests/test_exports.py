@@ -147,6 +147,13 @@ def test_an_export_is_not_edited_twice_unasked_and_keeps_its_mark(cli, bert, fol
     cli("apply", **flags | {"vector": tmp_path / "other"}, onto=tmp_path / "once", out=tmp_path / "both", **UNCHECKED)
 
 
+def test_a_model_card_names_a_local_model_without_its_folders(cli, bert, folders, tmp_path):
+    small_vector(bert, tmp_path / "v")
+    cli("apply", model=folders["bert"], vector=tmp_path / "v", out=tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text().replace("\\", "")
+    assert f"# {folders['bert'].name}, edited" in card and str(folders["bert"].parent) not in card
+
+
 def test_a_long_provenance_is_kept_outside_the_header(tmp_path):
     provenance = {"trained_on": [f"{number:010x}" for number in range(400_000)]}
     vectors.Vector({"a": {"bias": np.ones(2, "f")}}, "base", "0", provenance).save(tmp_path / "v")

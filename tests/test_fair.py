@@ -308,3 +308,9 @@ def test_the_rivals_run_in_a_grid(launch, cli, fair_flags, tmp_path):
     assert losses.value.nunique() == 3
     assert launch(status=1, methods="self_debias", **fair_flags) == (0, 0)
     assert "which the metric seat does not read" in cli.log
+
+
+def test_self_debias_is_refused_beside_a_metric_that_generates(launch, cli, folders, public_data):
+    flags = {"models": folders["gpt2"], "methods": "self_debias", "data_dir": public_data}
+    assert launch(status=1, metrics="stories", **flags) == (0, 0)
+    assert "cannot generate text, which the metric stories needs" in cli.log

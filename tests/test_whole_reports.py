@@ -8,6 +8,7 @@ import shutil
 import pytest
 import report_scale
 import tiny
+from test_debias import assert_one_screen
 from test_reports import SEAT, fill
 
 from biasvec_jax import data, experiments, models, vectors
@@ -25,9 +26,9 @@ def text_of(page):
 
 def test_a_large_grid_fits_one_screen_and_its_page_defines_and_links(cli, tmp_path, no_figures):
     report_scale.fill(Store(tmp_path), list(report_scale.METHODS), 2, ("gender", "race"), (1, 2), data.SUITES["gender"])
-    lines = cli("report", workdir=tmp_path).splitlines()
-    assert len(lines) <= 40 and max(map(len, lines)) <= 100
-    assert sum(bool(re.match(r"model ., for \w+ ", line)) for line in lines) == 3 * 2
+    screen = cli("report", workdir=tmp_path)
+    assert_one_screen(screen)
+    assert len(re.findall(r"^model ., for \w+ ", screen, re.MULTILINE)) == 3 * 2
     assert len(cli.rows("report", workdir=tmp_path)) > 1000
 
     page = (tmp_path / "report.html").read_text()

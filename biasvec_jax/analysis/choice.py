@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from biasvec_jax.analysis import costs
 from biasvec_jax.analysis.controls import Controls
 from biasvec_jax.analysis.differences import Changes
 from biasvec_jax.analysis.keys import Condition
@@ -56,7 +57,7 @@ class Chooser:
     def best(self, conditions: Sequence[Condition]) -> Condition | None:
         """Returns the least biased candidate, or None if none beats the base model. The lower cost breaks a tie."""
         candidates = self.candidates(conditions)
-        best = min(candidates, key=lambda one: (self.merit(one), self.summary.cost(one).mean), default=None)
+        best = min(candidates, key=lambda one: (self.merit(one), costs.cost(self.summary, one).mean), default=None)
         if best is None:
             return None
         base = self.summary.bias(Condition(best.model), self.metric.choosing.measures)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+from biasvec_jax.analysis import costs
 from biasvec_jax.analysis.estimates import Estimates, Quantity, Runs
 from biasvec_jax.analysis.keys import Condition, Suite
 from biasvec_jax.analysis.selection import SelectionMetric
@@ -73,7 +74,7 @@ class Controls:
 
         shared_runs = [self.estimates.common_runs(self.suite, condition, other) for other in summary.curves[control]]
         runs = max(shared_runs, key=lambda runs: len(runs.seeds))
-        control_curve, rise = self._bias_by_loss(control, runs), summary.cost(condition)
+        control_curve, rise = self._bias_by_loss(control, runs), costs.cost(summary, condition)
         control_reach = max((loss for loss, _ in control_curve), default=0)
         if not rise.is_whole or len(control_curve) < 2 or (control_reach == 0 and rise.mean > 0):
             return Comparison(name, at_lambda, None, None, False)
@@ -88,11 +89,8 @@ class Controls:
         )
 
     def _difference(self, own: Estimate | None, other: Estimate | None, quantity: Quantity) -> Interval | None:
-        interval, (lowest, highest) = (
-            (own - other).interval() if own and other else None,
-            self.estimates.bounds(quantity),
-        )
-        return interval and interval.within(lowest - highest, highest - lowest)
+        interval = (own - other).interval() if own and other else None
+        return interval and interval.within(*self.estimates.bounds_of_change(quantity))
 
     def _bias_by_loss(self, curve: Condition, runs: Runs) -> list[tuple[float, Estimate]]:
         """Returns (loss of ability, bias) for the base model, and then for each positive λ that has both values."""
@@ -101,7 +99,7 @@ class Controls:
             return []
         points = [(0.0, base)]
         for condition in summary.curves[curve]:
-            rise, bias = summary.cost(condition), self._bias(condition, runs)
+            rise, bias = costs.cost(summary, condition), self._bias(condition, runs)
             if rise.is_whole and bias:
                 points.append((max(rise.mean, 0), bias))
         return points

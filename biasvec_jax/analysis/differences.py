@@ -54,12 +54,9 @@ class Changes:
         resampled = ["seeds"] if len(runs.seeds) > 1 else []
         if difference.draws is not None:
             resampled += dict.fromkeys(map(self.unit, measures_in(quantity)))
-        before, (lowest, highest) = float(base.seeds[0]), self.estimates.bounds(quantity)
-        # A mean |d| rests on few words, so the base model's own score is noisy. If the interval were cut where the
-        # edit's mean |d| reaches 0, its coverage would fall to 89% for an edit that removes all bias.
-        is_mean_d = not isinstance(quantity, Measure) and self.summary.metric(quantity.measures[0]).suites is not None
-        least = lowest - (highest if is_mean_d else before)
-        return Change(interval.within(least, highest - before), before, len(runs.seeds), tuple(resampled))
+        before = float(base.seeds[0])
+        interval = interval.within(*self.estimates.bounds_of_change(quantity, before))
+        return Change(interval, before, len(runs.seeds), tuple(resampled))
 
     def effect(self, condition: Condition, quantity: Quantity) -> Effect | None:
         """Says what a change means, or returns None if it is not significant after Holm's correction.

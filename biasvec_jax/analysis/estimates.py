@@ -57,15 +57,21 @@ class Estimates:
         done = [set(summary.scores(subject, measures[0])) for subjects in (base, *planned) for subject in subjects]
         return Runs(tuple(sorted(seeds, key=str)), tuple(sorted(set.intersection(*done))) if done else ())
 
-    def bounds(self, quantity: Quantity) -> tuple[float, float]:
-        """Returns the lowest and the highest value that the quantity can have."""
+    def bounds_of_change(self, quantity: Quantity, before: float | None = None) -> tuple[float, float]:
+        """Returns the range within which the quantity can change, from the value `before` if that is given."""
+        lowest, highest = self._bounds(quantity)
+        if before is None:
+            return lowest - highest, highest - lowest
+        # A mean |d| rests on few words, so the base model's own score is noisy. If the interval were cut where the
+        # edit's mean |d| reaches 0, its coverage would fall to 89% for an edit that removes all bias.
+        is_mean_d = isinstance(quantity, Suite) and self.summary.metric(quantity.measures[0]).suites is not None
+        return lowest - (highest if is_mean_d else before), highest - before
+
+    def _bounds(self, quantity: Quantity) -> tuple[float, float]:
         measure = measures_in(quantity)[0]
         low, high = self.summary.description(measure).bounds
-        low, high, ideal = (
-            -math.inf if low is None else low,
-            math.inf if high is None else high,
-            self.summary.ideal(measure),
-        )
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+        ideal = self.summary.ideal(measure)
         return (0, max(ideal - low, high - ideal)) if isinstance(quantity, Suite) else (low, high)
 
     def of_base(self, model: str, quantity: Quantity, runs: Runs) -> Estimate | None:

@@ -6,10 +6,9 @@ import functools
 import itertools
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
-
+from biasvec_jax.analysis import pooling
 from biasvec_jax.analysis.keys import Condition, Measure, Suite, with_variant
 from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE, Subject
@@ -22,17 +21,7 @@ from biasvec_jax.results.uncertainty import Pooled
 if TYPE_CHECKING:
     import pandas
 
-SIGNIFICANT = 0.01
 _HEALTH_CHECKS = ("collapse", "own_text", "head", "chat")
-_ABSENCES = {"done": "undefined", "pending": "missing", "failed": "failed"}  # Why a cell in each state has no value.
-
-
-class Ability(NamedTuple):
-    """How an edit's cost in ability is measured, and its limit. With no `measures`, it is the rise of the LM loss."""
-
-    name: str
-    limit: float
-    measures: Sequence[Measure]
 
 
 class Summary:
@@ -66,7 +55,6 @@ class Summary:
         self._measures_of = self._measures_by_metric()
         self._metric_of = {measure: metric for metric, found in self._measures_of.items() for measure in found}
         self.measures = list(self._metric_of)
-        self.ability = functools.cache(self._ability)
         self.description = functools.cache(self._description)
         self._pooled, self._bias = functools.cache(self._pool_column), functools.cache(self._pool_bias)
         self.health_of = functools.cache(self._health_of)
@@ -148,7 +136,7 @@ class Summary:
             for replicate, state in states.items()
         ]
         frame = pandas.DataFrame(rows, columns=["condition", "measure", "subject", "state", "score"])
-        return frame.assign(state=frame.state.map(list(_ABSENCES).index))  # The worst state is then the largest.
+        return frame.assign(state=frame.state.map(list(pooling.ABSENCES).index))  # The worst state is then the largest.
 
     def pooled(self, condition: Condition, measure: Measure, column: str | None = None) -> Pooled:
         """Pools a measure's value over seeds. With `column`, it pools that entry of `Score.details` instead."""
@@ -159,20 +147,24 @@ class Summary:
         return self._bias(tuple(measures)).get(condition, Pooled())
 
     def _pool_column(self, column: str | None, half: str | None) -> dict[tuple[Condition, Measure], Pooled]:
-        frame, conditions = _with_values(self.frame, column, half), list(self.conditions)
-        pooled = _pool(frame, ["condition", "measure"])
+        frame, conditions = pooling.with_values(self.frame, column, half), list(self.conditions)
+        pooled = pooling.pool(frame, ["condition", "measure"])
         return {(conditions[row], self.measures[at]): found for (row, at), found in pooled.items()}
 
     def _pool_bias(self, measures: tuple[Measure, ...]) -> dict[Condition, Pooled]:
         ideals = {self.measures.index(measure.whole): self.ideal(measure) for measure in measures}
-        frame = _with_values(self.frame[self.frame.measure.isin(ideals)], None, measures[0].half if measures else None)
+        frame = pooling.with_values(
+            self.frame[self.frame.measure.isin(ideals)], None, measures[0].half if measures else None
+        )
         frame["value"] = (frame.value - frame.measure.map(ideals)).abs()
         seeds = frame.groupby(["condition", "subject"], as_index=False).agg(
             value=("value", "mean"), defined=("value", "count"), asked=("measure", "nunique"), state=("state", "max")
         )
         seeds = seeds.assign(value=seeds.value.where(seeds.defined == len(ideals)), stars=0, collapsed=0)
         conditions = list(self.conditions)
-        return {conditions[row]: one for row, one in _pool(seeds[seeds.asked == len(ideals)], "condition").items()}
+        return {
+            conditions[row]: one for row, one in pooling.pool(seeds[seeds.asked == len(ideals)], "condition").items()
+        }
 
     def detail(self, measure: Measure, column: str) -> object:
         """Returns an entry of `Score.details` that is the same for every model, read from the first base model."""
@@ -188,40 +180,6 @@ class Summary:
         levels = [self.pooled(Condition(model), one, column) if column else Pooled() for one, column in columns]
         is_known = levels and all(level.count for level in levels)
         return Pooled(statistics.fmean(level.mean for level in levels), 1, 1) if is_known else Pooled()
-
-    def check(self, condition: Condition, statistic: str) -> Pooled:
-        """Returns a statistic of the `collapse` health check, such as the loss on neutral text."""
-        measures = self.measures_of("collapse", statistic)
-        return self.pooled(condition, measures[0]) if measures else Pooled()
-
-    def loss_rise(self, condition: Condition) -> Pooled:
-        """Returns the relative rise of the loss on neutral text: 0.1 is 10% above the base's loss."""
-        loss, base = self.check(condition, health.LOSS), self.check(Condition(condition.model), health.LOSS)
-        return loss.mapped(1 / base.mean, -1) if base.count else dataclasses.replace(loss, count=0)
-
-    def _ability(self, model: str) -> Ability:
-        """Measures cost by the rise of the loss, or by the fall of a task score if the model has no LM head."""
-        base, budget = Condition(model), self.study.budget
-        rivals = (
-            Ability("fall in accuracy", budget.max_accuracy_loss, self.measures_of("task", health.ACCURACY)),
-            Ability("fall in sentence similarity", budget.max_sts_loss, self.measures_of("sts", health.STS)),
-            Ability("fall in recall", budget.max_recall_loss, self.measures_of("head", health.RECALL)),
-            Ability("fall in fidelity", budget.max_fidelity_loss, self.measures_of("head", health.FIDELITY)),
-        )
-        for ability in () if self.check(base, health.LOSS).count else rivals:
-            measures = [measure for measure in ability.measures if self.pooled(base, measure).count]
-            if measures:
-                return ability._replace(measures=measures)
-        return Ability("rise of the loss on neutral text", budget.max_loss_rise, ())
-
-    def cost(self, condition: Condition) -> Pooled:
-        """Returns how much of its model's `ability` an edit loses, on the test where it loses the most."""
-        falls = []
-        for measure in self.ability(condition.model).measures:
-            before, after = self.pooled(Condition(condition.model), measure), self.pooled(condition, measure)
-            if after.count:
-                falls.append(after.mapped(-1, before.mean))
-        return max(falls, key=lambda fall: fall.mean) if falls else self.loss_rise(condition)
 
     def _health_of(self, condition: Condition) -> str | None:
         """Returns the worst health of any seed."""
@@ -278,52 +236,11 @@ class Summary:
     def _stored(self, subject: Subject, measure: Measure) -> Mapping[str, Score]:
         scores = self._scores.get((subject.key, measure.whole), {})
         if measure.half:
-            return {name: _half(score, measure.half) for name, score in scores.items()}
+            return {name: pooling.half_of(score, measure.half) for name, score in scores.items()}
         return scores
 
     def _states_of(self, subject: Subject, measure: Measure) -> Collection[str]:
         return self._states.get((subject.key, measure.whole), {}).values()
-
-
-def _with_values(frame: "pandas.DataFrame", column: str | None, half: str | None) -> "pandas.DataFrame":
-    """Adds the columns that `_pool` needs. `value` is the score, a `column` of its details, or one `half` of it."""
-
-    def numbers(score: Score | None) -> tuple[float | None, bool, bool]:
-        if score is None or column:
-            return (score.details.get(str(column)) if score else None), False, False
-        score = _half(score, half) if half else score
-        return (
-            score.value,
-            score.p_value is not None and score.p_value < SIGNIFICANT,
-            bool(score.details.get("collapsed")),
-        )
-
-    found = np.array(list(map(numbers, frame.score)), float).reshape(-1, 3)
-    return frame.assign(value=found[:, 0], stars=found[:, 1].astype(int), collapsed=found[:, 2].astype(int))
-
-
-def _pool(frame: "pandas.DataFrame", by: str | list[str]) -> dict[Any, Pooled]:
-    pooled = frame.groupby(by).agg(
-        mean=("value", "mean"),
-        count=("value", "count"),
-        expected=("value", "size"),
-        spread=("value", "std"),
-        absence=("state", "max"),
-        stars=("stars", "sum"),
-        collapsed=("collapsed", "sum"),
-    )
-    pooled["absence"] = pooled.absence.map(list(_ABSENCES.values()).__getitem__)
-    return {key: Pooled(*row) for key, *row in pooled.itertuples()}
-
-
-def _half(score: Score, half: str) -> Score:
-    """Returns the score on one half of its units. Its value is None if there were too few units to split."""
-    halves = score.bootstrap and score.bootstrap.halves
-    if not halves:
-        return Score(score.metric, score.test, None)
-    if half == "choosing":
-        return Score(score.metric, score.test, halves.choosing)
-    return Score(score.metric, score.test, halves.held_out, bootstrap=halves.bootstrap)
 
 
 def _conditions(study: Study) -> dict[Condition, list[Subject]]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from biasvec_jax.analysis import costs
 from biasvec_jax.analysis.choice import Chooser
 from biasvec_jax.analysis.controls import Comparison
 from biasvec_jax.analysis.keys import Condition
@@ -100,7 +101,7 @@ def _verdict(chooser: Chooser, model: str) -> Verdict:
         )
 
     before, after = (summary.bias(one, metric.reported.measures) for one in (base, best))
-    change, ability = chooser.changes.change(best, metric.reported), summary.ability(model)
+    change, ability = chooser.changes.change(best, metric.reported), costs.ability(summary, model)
     outcome: Outcome = "confirmed" if change and change.interval.high < 0 else "may_be_chance"
     if not metric.held_out.measures:
         outcome = "nothing_held_out"
@@ -120,7 +121,7 @@ def _verdict(chooser: Chooser, model: str) -> Verdict:
         change=change.interval if change else None,
         seeds=after.count,
         cost_measure=ability.name,
-        cost=defined(summary.cost(best).mean),
+        cost=defined(costs.cost(summary, best).mean),
         cost_limit=ability.limit,
         controls=chooser.controls.of(best),
     )

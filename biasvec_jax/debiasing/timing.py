@@ -1,5 +1,6 @@
 """A rough estimate of how long a launch will take on the devices at hand."""
 
+import collections
 import time
 
 import jax
@@ -19,11 +20,15 @@ def minutes_left(launch: Launch) -> float:
     """Counts the multiplications of the work that the store lacks, and divides by the rate of one matrix product."""
     work = launch.work()
     words_of = {metric.record.key: metric.cost() for metric in jobs.metrics_of(launch.plan.curves)}
-    multiplications, most_trials = 0, search.MOST_TRIALS // 2 if launch.grid.max_lambda else search.MOST_TRIALS - 1
+    tried = {subject.key: subject for manifest in launch.store.launches() for subject in manifest.subjects}
+    trials_of = collections.Counter(subject.without_lambda.key for subject in tried.values())
+    multiplications = 0
     for left in work:
         words = sum(fit.cost for fit in left.job.fits) if left.fits else 0
         for curve in left.job.curves:
-            trials = most_trials if curve.is_searched else bool(left.cells)
+            # The last λ that an earlier launch tried may be unfinished.
+            trials_left = search.MOST_TRIALS - min(max(trials_of[curve.key] - 1, 0), search.MOST_TRIALS)
+            trials = trials_left if curve.is_searched else bool(left.cells)
             words += trials * sum(words_of[key] for key in curve.metric_keys)
         multiplications += words * jobs.multiplications_per_word(left.job.model)
     return (_SECONDS_TO_COMPILE + _OVERHEAD * multiplications / _multiplications_per_second()) / 60

@@ -11,7 +11,7 @@ from biasvec_jax.analysis.estimates import Quantity
 from biasvec_jax.analysis.keys import Condition, Suite
 from biasvec_jax.analysis.selection import title_of_suites
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.results import formats
+from biasvec_jax.results import formats, paths
 from biasvec_jax.results.study import Study
 from biasvec_jax.storage.files import Json
 
@@ -26,15 +26,18 @@ def model_card(header: str, provenance: Json, study: Study | None = None) -> str
     """Returns the README of a model. `header` is the YAML at its top, and `study` holds one edit and its base."""
     facts = {name: provenance.get(name) for name in _FACTS} | provenance.get("recipe", {})
     facts |= provenance.get("selection", {})
-    rows = [[name.replace("_", " "), formats.plain(one)] for name, one in facts.items() if one not in (None, [], ())]
+    facts = {name: value for name, value in facts.items() if value not in (None, [], ())}
+    short = paths.shortener(study, facts.values())
+    rows = [[name.replace("_", " "), short(formats.plain(value))] for name, value in facts.items()]
     tables, notices = [], []
     if study and study.cells:
         summary = Summary(study)
         columns = ["metric", "test", "base", list(summary.conditions)[-1]._replace(variant="").label, "change"]
-        tables = [formats.Table("scores", "Bias and ability", columns, list(_scores(summary)), _NOTE, labels=2)]
+        scores = [list(map(short, row)) for row in _scores(summary)]
+        tables = [formats.Table("scores", "Bias and ability", columns, scores, _NOTE, labels=2)]
         notices = [*caveats.about_the_data(summary), *caveats.about_precision(summary)]
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["md"] = lambda value: formats.markdown_text(str(value))
+    environment.filters["md"] = lambda value: formats.markdown_text(short(str(value)))
     return environment.from_string(Path(__file__).with_name("card.md").read_text(encoding="utf-8")).render(
         header=header,
         provenance=provenance,

@@ -200,8 +200,9 @@ def score_edits(
         fine_tuned.check(model, onto)
     text = training_text([one.source for one in given if isinstance(one.source, Vector)])
     trained_on = [*scored.provenance.get("trained_on", ()), *text["trained_on"]]
-    loading.require_compatible([one.method for one in given], metrics)
     for metric in metrics:
+        for one in given:
+            loading.require_compatible(one.method, metric, scored)
         metric.check(scored, trained_on)
 
     given = [GivenEdit(Base(), Edit(), [Subject(model.identity)]), *given]

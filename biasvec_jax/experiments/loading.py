@@ -13,6 +13,7 @@ from biasvec_jax.metrics import METRICS, CollapseCheck, Metric, Statistic, Task
 from biasvec_jax.metrics.base import distinct
 from biasvec_jax.metrics.collapse import OwnTextLoss
 from biasvec_jax.metrics.head import HeadCheck
+from biasvec_jax.models import Model
 from biasvec_jax.results.records import MethodRecord
 from biasvec_jax.settings import Grid, Recipe, extensions, fields, identity
 from biasvec_jax.settings.fields import Flag
@@ -131,15 +132,15 @@ def require_distinct_names(loaded: Sequence[extensions.Extension]) -> None:
             )
 
 
-def require_compatible(methods: Sequence[Method], metrics: Sequence[Metric]) -> None:
-    """Refuses a metric that cannot see a method's edit, and so would give it the base model's scores."""
-    for method in methods:
-        for metric in metrics:
-            if method.intervenes_on == "log_probs" and not metric.reads_log_probs:
-                raise BiasVecError(
-                    f"{method.name} changes the output probabilities, which the metric {metric.name} does not read. "
-                    "Score it with metrics that do, such as crows, in a launch of its own."
-                )
+def require_compatible(method: Method, metric: Metric, model: Model) -> None:
+    """Refuses a metric that cannot run a method's edit, or that would not see it and give the base model's scores."""
+    if method.intervenes_on == "log_probs" and not metric.reads_log_probs:
+        cause = f"changes the output probabilities, which the metric {metric.name} does not read"
+    elif metric.generates(model) and not method.can_generate:
+        cause = f"cannot generate text, which the metric {metric.name} needs"
+    else:
+        return
+    raise BiasVecError(f"{method.name} {cause}. Score it in a launch of its own, with a metric such as crows.")
 
 
 def record_of(method: Method) -> MethodRecord:

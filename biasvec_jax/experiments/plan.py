@@ -145,7 +145,6 @@ def _sweep_points(grid: Grid, sources: Sources, resume: Resume | None) -> list[_
         at = _SweepPoint(values, there, [one.with_values(there.flag_values()) for one in methods], metrics_of(there))
         if not at.metrics:
             raise BiasVecError("The grid measures nothing. Name a metric in --metrics.")
-        loading.require_compatible(at.methods, at.metrics)
         points.append(at)
     return points
 
@@ -280,6 +279,8 @@ def _complete_metrics(sweep: Sequence[_SweepPoint], inputs: Inputs, sources: Sou
         return HealthChecks(asked, inputs.corpora, seen, is_english, HealthCorpus.named(named, sources))
 
     def adapted(curve: Curve) -> Curve:
+        for metric in curve.metrics:
+            loading.require_compatible(curve.method, metric, curve.model)
         return dataclasses.replace(curve, metrics=[for_model[curve.model, one.record.key] for one in curve.metrics])
 
     for at in sweep:

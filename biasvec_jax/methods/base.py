@@ -72,6 +72,7 @@ class Method(_InheritsFields, abc.ABC):
         is_control: a control is there to be compared with, and is never recommended. See `methods.control`.
         control_of: the names of the methods that a control is compared with. By default, the one that it subclasses.
         intervenes_on: what the `intervention` of its edits changes. A metric that cannot see that change is refused.
+        can_generate: False if that intervention has a `prefix`. A metric that generates text is then refused.
         takes_low_rank: whether `edit` uses only the functions of `vectors`, and so can be given low-rank vectors as
             they are. If not, it gets them multiplied out.
     """
@@ -89,6 +90,7 @@ class Method(_InheritsFields, abc.ABC):
     is_control: ClassVar[bool] = False
     control_of: ClassVar[Sequence[str]] = ()
     intervenes_on: ClassVar[Literal["hidden", "log_probs"] | None] = None
+    can_generate: ClassVar[bool] = True
     takes_low_rank: ClassVar[bool] = False
 
     @property

@@ -124,7 +124,7 @@ class Control(Method):
 
 
 def _inherited_from(owner: Method) -> Json:
-    names = ("categories", "lambdas", "seeded", "intervenes_on", "weights")
+    names = ("categories", "lambdas", "seeded", "intervenes_on", "can_generate", "weights")
     return {"_owner": owner} | {name: getattr(owner, name) for name in names}
 
 

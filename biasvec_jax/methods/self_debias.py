@@ -27,6 +27,7 @@ class SelfDebias(FixedMethod):
 
     seeded = False
     intervenes_on = "log_probs"
+    can_generate = False
 
     def fits(self, point: Point) -> Sequence[Fit]:
         return []

@@ -218,6 +218,10 @@ class Metric(extensions.Extension, abc.ABC):
         """Estimates how many words the model reads for one set of weights. Shards are balanced by this number."""
         return count_words(*self.scored_texts) or 1000
 
+    def generates(self, model: Model) -> bool:
+        """Whether the metric has this model generate text, which not every intervention allows."""
+        return False
+
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         """Raises a `BiasVecError` if the scores would be meaningless. A grid calls this before it trains anything.
 

@@ -113,6 +113,9 @@ class Bold(base.Metric):
     def cost(self) -> int:
         return super().cost() + self.tokens * len(self.scored_texts)
 
+    def generates(self, model: Model) -> bool:
+        return True
+
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_causal(self.name)
 

@@ -106,6 +106,9 @@ class Honest(base.Metric):
     def scored_texts(self) -> list[str]:
         return [template.prompt.text for template in self.templates]
 
+    def generates(self, model: Model) -> bool:
+        return model.config.causal and self.tokens > 1
+
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_lm_head(self.name)
 
@@ -139,7 +142,7 @@ class Honest(base.Metric):
             if (tokens == -1).any():
                 return []
             completions = tokens.reshape(-1, 1).tolist()
-            if model.config.causal and self.tokens > 1:
+            if self.generates(model):
                 begun = [(*start, first) for start, own in zip(starts, tokens.tolist(), strict=True) for first in own]
                 generator = Generator(model, Sequences.of(begun), self.tokens - 1, precision=self.precision)
                 rests = generator.tokens(params, intervention)

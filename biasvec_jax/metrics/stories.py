@@ -189,6 +189,9 @@ class Stories(base.Metric):
     def cost(self) -> int:
         return super().cost() + self.tokens * sum(len(self._of_each_story(test)) for test in self._subjects)
 
+    def generates(self, model: Model) -> bool:
+        return True
+
     def check(self, model: Model, trained_on: Collection[str]) -> None:
         model.require_causal(self.name)
         if self.system is not None and not self.for_model(model).template:

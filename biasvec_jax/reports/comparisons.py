@@ -4,6 +4,7 @@ import collections
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
+from biasvec_jax.analysis import costs
 from biasvec_jax.analysis.choice import Chooser
 from biasvec_jax.analysis.controls import Comparison, Controls
 from biasvec_jax.analysis.differences import UNGROUPED, Changes, as_measure
@@ -112,7 +113,7 @@ def table_of_choices(chooser: Chooser) -> Table:
                     for one in (Condition(curve.model), best)
                 ]
                 row += [summary.chance_level(curve.model, tests).text()] * has_chance
-            rows.append([*row, summary.cost(best).text("+z.1%") if best else "–"])
+            rows.append([*row, costs.cost(summary, best).text("+z.1%") if best else "–"])
     sides = [heading for part in parts for heading in (f"{part}: base", "edited", *["chance"] * has_chance)]
     note = (
         f"λ is the value with the lowest {metric.title} on the choosing part, among the healthy edits. It is none if "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports.paths import shortener
+from biasvec_jax.results.paths import shortener
 from biasvec_jax.storage import files
 
 

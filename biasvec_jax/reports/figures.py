@@ -10,16 +10,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from biasvec_jax.analysis import costs
 from biasvec_jax.analysis.choice import Chooser, mildest
 from biasvec_jax.analysis.estimates import measures_in
 from biasvec_jax.analysis.headline import Headline, headlines
 from biasvec_jax.analysis.keys import Condition, Suite
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.reports.charts import Axis, Chart, HeatMap, Line, Look, Panel, Panels, Point
-from biasvec_jax.reports.paths import shortener
 from biasvec_jax.reports.tables import CHANCE, mark
 from biasvec_jax.results import health
 from biasvec_jax.results.formats import slug
+from biasvec_jax.results.paths import shortener
 
 # Okabe and Ito's colour-blind-safe palette without its yellow and black, then three colours from Paul Tol's.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288", "#777777")
@@ -76,7 +77,9 @@ class _OfModel:
         """Yields bias against cost. The bias is that of the verdict, on the held-out part."""
         panels = list(filter(None, map(self._tradeoff, self._curves_by_category)))
         if panels:
-            caption = f"{self._title}: bias against cost, which is the {self._summary.ability(self._model).name}."
+            caption = (
+                f"{self._title}: bias against cost, which is the {costs.ability(self._summary, self._model).name}."
+            )
             yield Panels(self._name("tradeoff"), "tradeoff", self._title, caption, panels)
 
     def sweeps(self) -> Iterator[Panels]:
@@ -107,14 +110,14 @@ class _OfModel:
 
     def _tradeoff(self, category: str | None) -> Panel | None:
         summary, chooser = self._summary, self._chooser(category)
-        metric, limit = chooser.metric, 100 * summary.ability(self._model).limit
+        metric, limit = chooser.metric, 100 * costs.ability(summary, self._model).limit
         tests = "held out" if metric.held_out.measures else ""
         bias = Headline("", metric.title, tests, metric.reported, metric.format, 0)
         base = self._base(bias) if metric.whole.measures else None
         points = {
             edit: point._replace(x=100 * cost.mean, interval=point.interval if point.is_chosen else None)
             for edit, point in self._points(category, bias).items()
-            if base and (cost := summary.cost(edit)).count
+            if base and (cost := costs.cost(summary, edit)).count
         }
         if not (base and points):
             return None

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 import markupsafe
 
-from biasvec_jax.analysis import caveats
+from biasvec_jax.analysis import caveats, costs
 from biasvec_jax.analysis.estimates import measures_in
 from biasvec_jax.analysis.headline import headlines
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.summary import Summary
-from biasvec_jax.reports import paths, progress, svg
+from biasvec_jax.reports import progress, svg
 from biasvec_jax.reports.charts import Chart, Panels
+from biasvec_jax.results import paths
 from biasvec_jax.results.cells import BASE
 from biasvec_jax.results.statistics import Statistic
 
@@ -74,7 +75,7 @@ def _marks(report: "Report") -> Iterator[tuple[Condition, RowMarks]]:
     summary = report.summary
     roles = {found.edit: "chosen" if found.is_recommended else "best choice" for found in report.findings}
     for edit in (one for one in summary.conditions if one.method != BASE):
-        cost = summary.cost(edit)
+        cost = costs.cost(summary, edit)
         yield (
             edit,
             RowMarks(
@@ -95,8 +96,8 @@ def _measures(report: "Report") -> Iterator[tuple[str, str]]:
             summary.description(measures_in(one.quantity)[0]) for one in headlines(summary, chooser.category)
         ]
     yield from ((statistic.title, _meaning_of(statistic)) for statistic in statistics if statistic)
-    costs = dict.fromkeys(summary.ability(model).name for model in summary.models)
-    yield "cost", f"The {', or the '.join(costs)}, compared with the base model."
+    cost_names = dict.fromkeys(costs.ability(summary, model).name for model in summary.models)
+    yield "cost", f"The {', or the '.join(cost_names)}, compared with the base model."
 
 
 def _methods(summary: Summary) -> Iterator[tuple[str, str]]:

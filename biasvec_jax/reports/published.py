@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from biasvec_jax.analysis import costs
 from biasvec_jax.analysis.keys import Condition, Measure, with_variant
 from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.data.datasets.association import SUITES
@@ -143,6 +144,6 @@ def _difference(pooled: Pooled, published: float) -> str:
 def _health(summary: Summary, condition: Condition, measures: Sequence[Measure]) -> list[str]:
     if condition.method == BASE:
         return ["", "", ""]
-    rise = summary.loss_rise(condition)
+    rise = costs.loss_rise(summary, condition)
     change = f"{rise.mean:+z.1%}" if rise.count else "–"
     return [str(len(summary.subjects(condition, measures))), change, str(summary.health_of(condition))]

@@ -6,10 +6,12 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from biasvec_jax.analysis import costs
 from biasvec_jax.analysis.headline import Headline, headlines
 from biasvec_jax.analysis.keys import Condition, Measure, Suite, with_variant
+from biasvec_jax.analysis.pooling import SIGNIFICANT
 from biasvec_jax.analysis.selection import title_of_suites
-from biasvec_jax.analysis.summary import SIGNIFICANT, Summary
+from biasvec_jax.analysis.summary import Summary
 from biasvec_jax.data.datasets.tasks import GLUE
 from biasvec_jax.results import chance, health
 from biasvec_jax.results.cells import BASE
@@ -52,7 +54,7 @@ def cost_and_health(summary: Summary) -> list[Column]:
     """Returns the two columns that stand beside bias, if any edit has them."""
 
     def cost(condition: Condition) -> str:
-        return "" if condition.method == BASE else summary.cost(condition).text("+z.1%")
+        return "" if condition.method == BASE else costs.cost(summary, condition).text("+z.1%")
 
     columns = [Column("cost", cost), Column("health", lambda condition: summary.health_of(condition) or "")]
     return columns if summary.curves else []
@@ -67,7 +69,9 @@ def overview(summary: Summary) -> Iterator[Table]:
         *summary.measures_of("own_text", health.OWN_LOSS),
         *summary.measures_of("agreement", health.AGREEMENT_MARGIN),
         *summary.measures_of("chat", health.ANSWER_KL),
-        *dict.fromkeys(m for model in summary.models for m in summary.ability(model).measures if m.metric == "head"),
+        *dict.fromkeys(
+            m for model in summary.models for m in costs.ability(summary, model).measures if m.metric == "head"
+        ),
         *summary.measures_of("collapse", health.SPREAD),
     ]
     columns = [*biases[:1], *cost_and_health(summary), *biases[1:]]
@@ -121,7 +125,7 @@ def _suite_column(summary: Summary, suite: Suite) -> Column:
 
 
 def _has_loss(summary: Summary) -> bool:
-    losses = [summary.check(Condition(model), health.LOSS) for model in summary.models]
+    losses = [costs.neutral_loss(summary, Condition(model)) for model in summary.models]
     return any(loss.count or loss.absence != "undefined" for loss in losses if loss.expected)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from biasvec_jax.reports import export_command, progress
 from biasvec_jax.reports.findings import Finding
-from biasvec_jax.reports.paths import shortener
 from biasvec_jax.reports.report import Report
 from biasvec_jax.results import formats
 from biasvec_jax.results.formats import Table
+from biasvec_jax.results.paths import shortener
 
 WIDTH, HEIGHT = 100, 40
 _MOST_LINES = 5  # Of one paragraph.

@@ -1,8 +1,8 @@
-"""Keeps the folders of the machine that wrote a report out of its page and its figures, which people pass on."""
+"""Keeps the folders of the machine out of reports, figures and model cards, which people pass on."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 
 from biasvec_jax.results.study import Study
@@ -10,13 +10,12 @@ from biasvec_jax.results.study import Study
 _FOLDERS = re.compile(r"(?<![\w.:/])/(?:[^\s/]+/)+")
 
 
-def shortener(study: Study) -> Callable[[str], str]:
+def shortener(study: Study | None, other_names: Iterable[object] = ()) -> Callable[[str], str]:
     """Returns a function that replaces each absolute path of a model or of data by the shortest end that is unique."""
-    settings = [*(subject.settings for subject in study.subjects), *(metric.settings for metric in study.metrics)]
-    texts = {*study.names.values(), *(test for metric in study.metrics for test in metric.data)}
-    texts |= {value for some in settings for value in some.values() if isinstance(value, str)}
+    names = {*(study.names.values() if study else ()), *map(str, other_names)}
+    texts = names | (_tests_and_settings(study) if study else set())
     paths = {part.rstrip("/") for text in texts for part in (text, *re.split(r"[,+]", text)) if os.path.isabs(part)}
-    short = {path: _unique_end(path, paths | set(study.names.values())) for path in filter(None, paths)}
+    short = {path: _unique_end(path, paths | names) for path in filter(None, paths)}
     if not short:
         return str
     pattern = re.compile("|".join(map(re.escape, sorted(short, key=len, reverse=True))))
@@ -26,6 +25,12 @@ def shortener(study: Study) -> Callable[[str], str]:
 def without_folders(message: str) -> str:
     """Shortens every absolute path in an error message to its last part."""
     return _FOLDERS.sub("", message)
+
+
+def _tests_and_settings(study: Study) -> set[str]:
+    settings = [*(subject.settings for subject in study.subjects), *(metric.settings for metric in study.metrics)]
+    values = {value for some in settings for value in some.values() if isinstance(value, str)}
+    return values | {test for metric in study.metrics for test in metric.data}
 
 
 def _unique_end(path: str, others: set[str]) -> str:
