@@ -20,7 +20,7 @@ def minutes_left(launch: Launch) -> float:
     """Counts the multiplications of the work that the store lacks, and divides by the rate of one matrix product."""
     work = launch.work()
     words_of = {metric.record.key: metric.cost() for metric in jobs.metrics_of(launch.plan.curves)}
-    tried = {subject.key: subject for manifest in launch.store.launches() for subject in manifest.subjects}
+    tried = {subject.key: subject for manifest in launch.store.intact_launches() for subject in manifest.subjects}
     trials_of = collections.Counter(subject.without_lambda.key for subject in tried.values())
     multiplications = 0
     for left in work:
