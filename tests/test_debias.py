@@ -1,6 +1,7 @@
 """`biasvec debias`, from a model to a checked export."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import tiny
 
 from biasvec_jax import debiasing, experiments, models, vectors
 from biasvec_jax.analysis import search
+from biasvec_jax.cli import main
 from biasvec_jax.errors import BiasVecError
 
 QUICK = {"groups": "nationality", "fit_corpus": "neutral", "batch_size": 16}
@@ -53,6 +55,18 @@ def test_it_exports_the_edit_that_qualifies_and_a_second_call_changes_nothing(
     before = (out / "model.safetensors").stat().st_mtime_ns
     cli("debias", **flags)
     assert (out / "model.safetensors").stat().st_mtime_ns == before and "Scoring" not in cli.log
+    card = (out / "README.md").read_text()
+    assert f"from {written['before']:.2f} to {written['after']:.2f} on the held-out" in card and "epochs" not in card
+
+    # Another request is refused before any work, and so is the same one if the export has lost a file.
+    assert "pass --overwrite" in cli.error("debias", **flags, seed=1) and "Training" not in cli.log
+    (out / "model.safetensors").rename(tmp_path / "weights")
+    assert "pass --overwrite" in cli.error("debias", **flags)
+    (tmp_path / "weights").rename(out / "model.safetensors")
+
+    assert cli.status("debias", **flags | {"max_steps": 2, "learning_rate": 1e-9}, overwrite=True) == 3
+    assert "still holds an earlier export" in " ".join(cli.out.split())
+    assert (out / "model.safetensors").stat().st_mtime_ns == before
 
 
 def test_if_no_edit_qualifies_it_exports_nothing_and_exits_with_3(cli, deployed, tmp_path, no_figures, monkeypatch):
@@ -62,6 +76,10 @@ def test_if_no_edit_qualifies_it_exports_nothing_and_exits_with_3(cli, deployed,
     assert_one_screen(cli.out)
     assert "No edit qualifies" in cli.out and "Nothing was exported." in cli.out
     assert not (tmp_path / "even").exists() and (tmp_path / "even-run/report.html").exists()
+
+    suggested = cli.out[cli.out.index("biasvec run") :].partition("\n\n")[0].replace("\\\n", "")
+    assert main.execute(shlex.split(suggested)[1:]) == 0
+    assert len(list((tmp_path / "even-run/vectors").iterdir())) == 3  # The first seed's vector is reused.
 
 
 def test_it_refuses_a_folder_that_is_taken_before_it_trains(cli, deployed, tmp_path):

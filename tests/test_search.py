@@ -51,6 +51,11 @@ def test_it_comes_as_near_the_least_bias_as_a_grid_of_three_times_its_size():
     assert np.mean(ours) <= np.mean(theirs)
 
 
+def test_it_looks_beyond_the_values_of_lambda_that_change_nothing():
+    trials = searched(lambda lam: Trial(lam, 6.0 if lam <= 10 else 2.0 if lam < 60 else 14.0, 1e-5 * lam**2))
+    assert best(trials).bias == 2
+
+
 @pytest.mark.parametrize("largest", [1, 1.55])
 def test_it_goes_up_to_the_largest_lambda_allowed_and_no_further(largest):
     assert max(trial.lam for trial in searched(curve(9), largest=largest)) == largest

@@ -15,6 +15,8 @@ from biasvec_jax.results import health
 from biasvec_jax.results.cells import BASE
 from biasvec_jax.settings import Choosing
 
+ALL_THE_DATA = "all the test data"
+
 Rejection = Literal["control", "not_subtracted", "not_scored", "unhealthy", "no_improvement", "outdone"]
 
 
@@ -75,6 +77,12 @@ class Chooser:
         """Returns the chance level of the choosing tests, or 0 if it is unknown."""
         level = self.summary.chance_level(model, self.metric.choosing.measures)
         return level.mean if level.count else 0
+
+    def scope(self, model: str) -> str:
+        """Names the data behind the metric's ordinary scores. Some metrics, such as the audit, give held-out scores."""
+        parts = (self.metric.whole, self.metric.held_out)
+        whole, held_out = (self.summary.bias(Condition(model), part.measures) for part in parts)
+        return "the held-out part" if held_out.count and whole.mean == held_out.mean else ALL_THE_DATA
 
     def why_not(self, edit: Condition) -> Rejection | None:
         """Returns why an edit is not the best one, or None if it is."""

@@ -59,12 +59,14 @@ def next_lambda(trials: Sequence[Trial], chance_level: float = 0.0, largest: flo
     if len(ordered) > MOST_TRIALS or not base.bias > chance_level:
         return None
     healthy = list(itertools.takewhile(lambda trial: trial.is_healthy, ordered))
+    first_damaged = ordered[len(healthy) :]
+    while healthy[1:] and healthy[1].bias == base.bias:  # A score that moves in steps has not moved yet.
+        del healthy[0]
     best, last = min(healthy, key=lambda trial: trial.bias), healthy[-1]
     may_improve_beyond = best.bias > chance_level and last.bias <= best.bias + _NOISE * base.bias
 
     proposals: list[float | None] = []
     if may_improve_beyond:
-        first_damaged = ordered[len(healthy) :]
         proposals.append(_at_the_limit(last, first_damaged[0]) if first_damaged else _further(base, last, chance_level))
     may_hide_a_minimum = len(healthy) > 1 and healthy[-2].lam < last.lam / 2
     if best is not last or not may_improve_beyond or may_hide_a_minimum:

@@ -4,14 +4,16 @@ The method depends on the kind of model. If no edit qualifies, nothing is export
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from biasvec_jax.cli import common
+from biasvec_jax.cli import common, flags
 from biasvec_jax.settings import Budget, Execution, Recipe
 from biasvec_jax.settings.choices import Precision
 from biasvec_jax.settings.grid import FIT_CORPUS_HELP
-from biasvec_jax.settings.groups import QUERIES_HELP
+from biasvec_jax.settings.groups import HEALTH_CORPUS_HELP, QUERIES_HELP
+from biasvec_jax.storage.files import StrPath
 
 if TYPE_CHECKING:
     from biasvec_jax.debiasing import Debiased
@@ -38,6 +40,7 @@ class Options:
     seed: Annotated[int, "The seed of training."] = 0
     workdir: Annotated[str | None, "The folder for the results. Unset, the name of --out followed by -run."] = None
     fit_corpus: Annotated[str | None, f"{FIT_CORPUS_HELP} Unset, wikitext2."] = None
+    health_corpus: Annotated[str | None, HEALTH_CORPUS_HELP] = None
     recipe: Recipe | Mapping[str, Any] | None = None
     scoring_precision: Annotated[Precision, "Of scoring's matrix products."] = "float32"
     budget: Budget = Budget()
@@ -52,16 +55,29 @@ def run(options: Options) -> int:
 
     common.start_jax()
     grid = debiasing.grid_for(options.model, options.groups, options.texts, options.queries, options.seed)
-    scoring = dataclasses.replace(grid.scoring, scoring_precision=options.scoring_precision)
+    scoring = dataclasses.replace(
+        grid.scoring,
+        scoring_precision=options.scoring_precision,
+        health_corpus=options.health_corpus or grid.scoring.health_corpus,
+    )
     grid = dataclasses.replace(grid, recipe=options.recipe, fit_corpus=options.fit_corpus, scoring=scoring)
     given = {name: getattr(options, name) for name in ("workdir", "budget", "overwrite")}
     result = debiasing.debias(grid, options.out, sources=data.Sources(options.data_dir), **given)
-    show(result, options.format)
+    more = dataclasses.replace(grid, seeds=tuple(range(options.seed, options.seed + 3)))
+    place = {"workdir": result.page.parent, "data_dir": options.data_dir}
+    show(result, options.out, options.format, ["biasvec", "run", *flags.unparse(more, options.budget, **place)])
     return 0 if result.out else NOTHING_QUALIFIES
 
 
-def show(result: "Debiased", form: str) -> None:
+def show(result: "Debiased", out: StrPath, form: str, next_command: Sequence[str] = ()) -> None:
+    """Prints the verdict. If no edit qualifies, it suggests `next_command`, which extends the grid."""
     from biasvec_jax.reports import terminal
 
-    ending = f"The debiased model, with its card, is in {result.out}" if result.out else "Nothing was exported."
-    common.print_results(result._report, form, lambda report: terminal.screen(report, ending))
+    ending, command = f"The debiased model, with its card, is in {out}", () if result.out else next_command
+    if not result.out:
+        ending = "Nothing was exported."
+        if any(Path(out).expanduser().glob("*")):
+            ending += f" {out} still holds an earlier export, which was made with other settings."
+        if command:
+            ending += " This command adds two seeds to the grid, and also takes other --lambdas and --methods:"
+    common.print_results(result._report, form, lambda report: terminal.screen(report, ending, command))

@@ -17,6 +17,7 @@ _RECIPE = Recipe(max_steps=32, batch_size=16, learning_rate=4e-5, warmup_steps=3
 class Options:
     workdir: common.Workdir = "runs/demo"
     model: common.ModelName = Grid().models[0]
+    overwrite: common.Overwrite = False
     format: common.Format = "table"
 
 
@@ -25,7 +26,8 @@ def run(options: Options) -> None:
 
     common.start_jax()
     out = Path(options.workdir) / f"{Path(options.model).name}-debiased"
-    debias.show(debiasing.debias(_grid(options.model), out, workdir=options.workdir), options.format)
+    result = debiasing.debias(_grid(options.model), out, workdir=options.workdir, overwrite=options.overwrite)
+    debias.show(result, out, options.format)
 
 
 def _grid(model: str) -> Grid:

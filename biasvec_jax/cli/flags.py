@@ -7,6 +7,7 @@ is needed.
 
 import dataclasses
 import re
+import shlex
 import textwrap
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -55,6 +56,22 @@ def parse(cls: type[T], arguments: Sequence[str]) -> T:
         return given.get(flag.name, flag.default)
 
     return cls(**{flag.field: value(flag) for flag in described})
+
+
+def unparse(*groups: Any, **others: object) -> list[str]:
+    """Returns the flags, quoted for a shell, that `parse` turns into these groups of settings and other values."""
+
+    def changed(described: Sequence[Flag], group: Any) -> Iterator[tuple[str, object]]:
+        for flag in described:
+            value = group.get(flag.field) if isinstance(group, Mapping) else getattr(group, flag.field)
+            if flag.members:
+                yield from changed(flag.members, value or {})
+            elif value != flag.default or isinstance(group, Mapping):
+                yield flag.name, value
+
+    values = dict(item for group in groups for item in changed(describe(type(group)), group)) | others
+    lists = {name: one if isinstance(one, tuple) else [one] for name, one in values.items() if one is not None}
+    return [f"--{name}={shlex.quote(','.join(map(str, items)))}" for name, items in lists.items()]
 
 
 def _is_set(flag: Flag, given: Mapping[str, Any], further: Sequence[Flag]) -> bool:
@@ -109,7 +126,7 @@ def usage(cls: type, arguments: Sequence[str] = ()) -> str:
     """Returns the help of the command's flags, and of those of any methods and metrics that the arguments name."""
     described = describe(cls)
     lines = [
-        *map(_help, _own(described)),
+        *map(_help, _own([_without_unused_defaults(flag) for flag in described])),
         "  --flagfile=\n      A file of further flags, one per line. The last value of a flag wins.",
     ]
     if arguments:
@@ -117,6 +134,16 @@ def usage(cls: type, arguments: Sequence[str] = ()) -> str:
     elif any(flag.name == _SETTINGS for flag in leaves(described)):
         lines += ["", textwrap.fill(_MORE_HELP, 100)]
     return "\n".join(lines)
+
+
+def _without_unused_defaults(flag: Flag) -> Flag:
+    """A group that takes only the fields that are given, as a grid's recipe does, has no defaults of its own."""
+    if flag.members and Mapping[str, Any] in typing.get_args(flag.kind):
+        unset = [
+            dataclasses.replace(one, default=None, help=f"{one.help} Unset, the method's own.") for one in flag.members
+        ]
+        return dataclasses.replace(flag, members=unset)
+    return dataclasses.replace(flag, members=list(map(_without_unused_defaults, flag.members)))
 
 
 def _help(flag: Flag) -> str:

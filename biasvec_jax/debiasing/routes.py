@@ -65,9 +65,11 @@ def kind_of(model: Model, has_queries: bool = False) -> str:
 def _of_language_model(grid: Grid, model: Model, own: Scoring) -> Grid:
     category, *others = [name.lower() for name in own.groups] or ["gender"]
     if others or category not in _OF_LANGUAGE_MODELS:
+        cure = "For a second one, debias the export again."
+        if not {name.lower() for name in own.groups} <= _OF_LANGUAGE_MODELS.keys():
+            cure = "For other groups, give `biasvec run --methods=fair` your own corpus."
         raise BiasVecError(
-            f"{model.name} is a {kind_of(model)}, so --groups must be one of {some(_OF_LANGUAGE_MODELS)}. For a second "
-            "one, debias the export again. For other groups, give `biasvec run --methods=fair` your own corpus."
+            f"{model.name} is a {kind_of(model)}, so --groups must be one of {some(_OF_LANGUAGE_MODELS)}. {cure}"
         )
     if own.queries:
         raise BiasVecError(f"{model.name} is a {kind_of(model)}, which has no use for --queries.")

@@ -1,5 +1,6 @@
 """The model card of an export: how the model was made, how it scores against its base model, and the caveats."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,7 +25,7 @@ _NOTE = (
 
 def model_card(header: str, provenance: Json, study: Study | None = None) -> str:
     """Returns the README of a model. `header` is the YAML at its top, and `study` holds one edit and its base."""
-    facts = {name: provenance.get(name) for name in _FACTS} | provenance.get("recipe", {})
+    facts = {name: provenance.get(name) for name in _FACTS} | _recipe(provenance)
     facts |= provenance.get("selection", {})
     facts = {name: value for name, value in facts.items() if value not in (None, [], ())}
     short = paths.shortener(study, facts.values())
@@ -44,9 +45,16 @@ def model_card(header: str, provenance: Json, study: Study | None = None) -> str
         recipe=formats.as_markdown(formats.Table("recipe", "Recipe", ["setting", "value"], rows, labels=2)),
         tables=list(map(formats.as_markdown, tables)),
         notices=notices,
-        verdict=provenance.get("health"),
+        health=provenance.get("health"),
         limits=caveats.LIMITS,
     )
+
+
+def _recipe(provenance: Json) -> Json:
+    """Returns the training settings, without hashes of training examples and without epochs that played no part."""
+    recipe = provenance.get("recipe", {})
+    recipe = recipe | ({"epochs": None} if recipe.get("max_steps") else {})
+    return {name: value for name, value in recipe.items() if not re.fullmatch("[0-9a-f]{16}", str(value))}
 
 
 def _scores(summary: Summary) -> Iterator[list[str]]:

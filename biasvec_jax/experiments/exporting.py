@@ -121,6 +121,7 @@ class Export:
         earlier: the health verdict from scores that `scores` has replaced. Any damage that they showed still counts.
         ancestor: if `model` is a fine-tuned model, the base model that the vector was made on.
         form: the dtype in which to save the whole model, or `adapter` to save only the edit.
+        notes: further entries for the export's record. The card shows the sentences under the key `verdict`.
     """
 
     model: Model
@@ -132,6 +133,7 @@ class Export:
     ancestor: Model | None = None
     merge: Merge = "linear"
     form: Dtype | Literal["adapter"] = "float32"
+    notes: Json = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
@@ -237,7 +239,7 @@ class Export:
             "trained_on": sorted({*self.vector.trained_on, *self.model.provenance.get("trained_on", ())}),
         }
         of_the_edit |= {} if self.ancestor else {"vector_fingerprint": self.vector.fingerprint}
-        return {"method": BiasVector.name} | inherited | of_the_edit
+        return {"method": BiasVector.name} | inherited | of_the_edit | self.notes
 
     def _measure_rounding(self) -> Json:
         """Returns the share of the edit that rounding loses, in each half-precision dtype and in the exported dtype."""

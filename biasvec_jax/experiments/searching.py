@@ -31,8 +31,7 @@ def rounds(
     searched = {curve.key: curve for curve in plan.curves if curve.is_searched}
     if not searched:
         return
-    remembered = (Choosing(**launch.choosing) for launch in reversed(store.launches()) if launch.choosing)
-    choosing = choosing.over(next(remembered, Choosing()))
+    choosing = choosing.over(store.last_choosing())
     for model in dict.fromkeys(curve.subjects[0].model for curve in searched.values()):
         of_model = {curve.key: curve.subjects for curve in plan.curves if curve.subjects[0].model == model}
         so_far = _with_subjects(plan.manifests, of_model)

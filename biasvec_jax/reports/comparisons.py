@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from biasvec_jax.analysis import costs
-from biasvec_jax.analysis.choice import Chooser
+from biasvec_jax.analysis.choice import ALL_THE_DATA, Chooser
 from biasvec_jax.analysis.controls import Comparison, Controls
 from biasvec_jax.analysis.differences import UNGROUPED, Changes, as_measure
 from biasvec_jax.analysis.estimates import Quantity, measures_in
@@ -41,7 +41,8 @@ def table_of_methods(chooser: Chooser, model: str) -> Table:
         others[:0] = [
             Column(f"{metric.title}, held out", lambda one: summary.bias(one, held_out).text(metric.format), held_out)
         ]
-        note += " The first column is on the held-out part, as the verdict is. The others are on all the test data."
+        note += " The first column is on the held-out part, as the verdict is."
+        note += f" The others are on {ALL_THE_DATA}." * (chooser.scope(model) == ALL_THE_DATA)
     columns, rows = [*others[:1], *cost_and_health(summary), *others[1:]], chooser.one_of_each_curve(model)
     title = "Each method at its best" + (f" for {chooser.category}" if chooser.category else "")
     return by_condition(

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from biasvec_jax.analysis.choice import Chooser, mildest
+from biasvec_jax.analysis.choice import ALL_THE_DATA, Chooser, mildest
 from biasvec_jax.analysis.keys import Condition
 from biasvec_jax.analysis.verdicts import Verdict
 from biasvec_jax.reports import comparisons
@@ -50,6 +50,7 @@ class Finding:
         methods: each method at its best λ.
         rejections: for each other method, the label of its best edit and why that was not chosen.
         remarks: why the edit was chosen, and what to be wary of.
+        scope: the data behind the scores in tables and figures, which may be more than the verdict's held-out part.
     """
 
     model: str
@@ -62,6 +63,7 @@ class Finding:
     methods: Table | None = None
     rejections: Sequence[tuple[str, str]] = ()
     remarks: Sequence[str] = ()
+    scope: str = ALL_THE_DATA
 
     @property
     def is_recommended(self) -> bool:
@@ -82,11 +84,12 @@ def finding(chooser: Chooser, verdict: Verdict) -> Finding | None:
     summary, metric, model, outcome = chooser.summary, chooser.metric, verdict.model, verdict.outcome
     edits, contenders = chooser.edits(model), chooser.contenders(model)
     methods = comparisons.table_of_methods(chooser, model) if edits else None
-    none = Finding(model, chooser.category if edits else None, _NONE, _REASONS.get(outcome, ""), methods=methods)
+    category, reason = chooser.category if edits else None, _REASONS.get(outcome, "")
+    none = Finding(model, category, _NONE, reason, methods=methods, scope=chooser.scope(model))
     if outcome == "no_bias_measure":
         return none if edits else None
     before = summary.bias(Condition(model), metric.whole.measures)
-    about_the_base = f"For the base model, {metric.title} is {before.text(metric.format)} on all the test data"
+    about_the_base = f"For the base model, {metric.title} is {before.text(metric.format)} on {chooser.scope(model)}"
     if outcome == "base_not_scored":
         return dataclasses.replace(none, reason=f"{about_the_base}, so nothing is recommended.")
     chance = summary.chance_level(model, metric.whole.measures)
@@ -136,7 +139,10 @@ def _health(readings: Sequence[health.Reading]) -> Fact:
     detail = "It passes every health rule."
     if tightest and tightest.share_of_limit:
         change, limit = _change_and_limit(tightest)
-        detail += f" The {tightest.what} comes nearest to its limit, with {change} of an allowed {limit}."
+        detail += (
+            f" The {tightest.what} comes nearest to its limit: it goes from {tightest.before:.3g} to "
+            f"{tightest.after:.3g}, a change of {change} where {limit} is allowed."
+        )
     return Fact("Health", health.OK, detail)
 
 
@@ -170,6 +176,12 @@ def _basis(chooser: Chooser, best: Condition) -> Iterator[str]:
         f"Of the healthy edits, {best.label} has the least bias on {measure.choosing.name}, where it goes from "
         f"{chooser.bias(base):{measure.format}} to {chooser.bias(best):{measure.format}}."
     )
+    seeds = {one: len(summary.conditions[one]) for one in chooser.candidates(summary.curves[best.without_lambda])}
+    if seeds[most := max(seeds, key=seeds.__getitem__)] > seeds[best]:
+        yield (
+            f"{best.label} was scored in only {seeds[best]} of the {seeds[most]} seeds of {most.label}, so its lead "
+            "may be luck. Run the same seeds at both values of λ."
+        )
     control = chooser.best([one for curve in chooser.controls.curves_for(best) for one in summary.curves[curve]])
     if control and chooser.merit(control) <= chooser.merit(best):
         yield (

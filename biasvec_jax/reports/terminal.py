@@ -17,12 +17,13 @@ _MOST_EXAMPLES, _MOST_REASONS = 3, 2
 _TABLE_COLUMNS = 4  # The edit, its bias, its cost and its health.
 
 
-def screen(report: Report, ending: str | None = None) -> str:
+def screen(report: Report, ending: str | None = None, command: Sequence[str] = ()) -> str:
     """Returns at most `HEIGHT` lines of at most `WIDTH` columns.
 
     Args:
         report: one that has been written to its workdir.
         ending: what to say in place of the command that exports the best edit.
+        command: the quoted words of a command to show after `ending`.
     """
     short, findings = shortener(report.study), report.findings
     only = findings[0] if len(findings) == 1 else None
@@ -31,7 +32,8 @@ def screen(report: Report, ending: str | None = None) -> str:
     if only and only.edit:
         head.append(list(_examples(report, only)))
     tail = [_paragraph(short(text)) for text in _warnings(report)]
-    tail.append(_folded(ending) if ending else _export(report, only))
+    advice = [*_folded(ending or ""), *(export_command.as_lines(command, WIDTH) if command else ())]
+    tail.append(advice or _export(report, only))
     tail.append([*_folded(f"The report is {report.page_path}"), "For every score, add --format=csv or --format=json."])
 
     table = _table(report)

@@ -30,6 +30,7 @@ from biasvec_jax.results.cells import Cell, Subject
 from biasvec_jax.results.manifest import Manifest
 from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
+from biasvec_jax.settings import Choosing
 from biasvec_jax.storage import files
 from biasvec_jax.storage.files import Json
 
@@ -76,6 +77,11 @@ class Store:
     def intact_launches(self) -> Iterator[Manifest]:
         """Returns the readable manifests in any order, so that a damaged manifest does not block a new launch."""
         return filter(None, (self._read("launch", path, Manifest.from_json) for path in self._launch_files()))
+
+    def last_choosing(self) -> Choosing:
+        """Returns how λ was chosen in the latest launch that said so. Later launches and reports follow it."""
+        launches = reversed(self.launches()) if self._launch_files() else ()
+        return Choosing(**next((launch.choosing for launch in launches if launch.choosing), {}))
 
     def fit(self, key: str) -> FitRecord | None:
         return self._read("fit", self.root / "fits" / f"{key}.json", _fit_record)

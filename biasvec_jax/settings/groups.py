@@ -15,6 +15,10 @@ GROUPS_HELP = (
     "names, or tables with the columns group and term. Unset, all eight."
 )
 TEXTS_HELP = "A file of texts to audit, each with the slot {term} or with a term in it. Unset, bundled English texts."
+HEALTH_CORPUS_HELP = (
+    "Text like that which the model will meet, on which each edit's health is judged; takes what --corpus takes, "
+    "or for a classifier what --tasks takes. Unset, a sample of your other files that training does not see."
+)
 QUERIES_HELP = "A file of queries, against which a reranker or an encoder scores the texts. Unset, bundled job adverts."
 
 
@@ -167,11 +171,7 @@ class Scoring:
     collapse_check: Annotated[
         bool, "Check each edit's health. Without that it is unchecked, and never recommended."
     ] = True
-    health_corpus: Annotated[
-        str | None,
-        "Text like that which the model will meet, on which each edit's health is judged; takes what --corpus takes, "
-        "or for a classifier what --tasks takes. Unset, a sample of your other files that training does not see.",
-    ] = None
+    health_corpus: Annotated[str | None, HEALTH_CORPUS_HELP] = None
     scoring_precision: Annotated[
         Precision, "Of scoring's matrix products. The collapse check, agreement and GLUE stay float32."
     ] = "float32"
