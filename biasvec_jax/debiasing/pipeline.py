@@ -129,7 +129,7 @@ def _announcement(launch: Launch) -> str:
         f"try up to {search.MOST_TRIALS} values of λ" if grid.searches_for_lambda else "score each λ",
         *(f"beside the control `{name}`," for name in controls),
         "and export the best healthy edit if held-out data confirms its gain.",
-        f"That takes up to roughly {minutes} minute{'s' * (minutes > 1)} here.",
+        f"That takes roughly {minutes} minute{'s' * (minutes > 1)} here.",
         f"If it is stopped, the same command resumes from {launch.workdir}.",
     ]
     return " ".join(sentences)

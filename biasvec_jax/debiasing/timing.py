@@ -6,12 +6,13 @@ import time
 import jax
 import jax.numpy as jnp
 
-from biasvec_jax.analysis import search
 from biasvec_jax.experiments import jobs
 from biasvec_jax.experiments.runner import Launch
 
-# A word is more than one token, rows have padding, and attention and the optimiser are not in the count.
-_OVERHEAD = 2.8
+# The count leaves out that a word is more than one token, and attention. In training, it also leaves out the teacher's
+# forward pass and the optimiser.
+_TRAINING_OVERHEAD, _SCORING_OVERHEAD = 2.8, 1.5
+_USUAL_TRIALS = 4  # A search for λ takes between two and six.
 _SECONDS_TO_COMPILE = 45
 _SIZE = 1024
 
@@ -22,16 +23,14 @@ def minutes_left(launch: Launch) -> float:
     words_of = {metric.record.key: metric.cost() for metric in jobs.metrics_of(launch.plan.curves)}
     tried = {subject.key: subject for manifest in launch.store.intact_launches() for subject in manifest.subjects}
     trials_of = collections.Counter(subject.without_lambda.key for subject in tried.values())
-    multiplications = 0
+    multiplications = 0.0
     for left in work:
-        words = sum(fit.cost for fit in left.job.fits) if left.fits else 0
+        words = _TRAINING_OVERHEAD * sum(fit.cost for fit in left.job.fits) if left.fits else 0
         for curve in left.job.curves:
-            # The last λ that an earlier launch tried may be unfinished.
-            trials_left = search.MOST_TRIALS - min(max(trials_of[curve.key] - 1, 0), search.MOST_TRIALS)
-            trials = trials_left if curve.is_searched else bool(left.cells)
-            words += trials * sum(words_of[key] for key in curve.metric_keys)
+            trials = max(_USUAL_TRIALS - trials_of[curve.key], 1) if curve.is_searched else bool(left.cells)
+            words += _SCORING_OVERHEAD * trials * sum(words_of[key] for key in curve.metric_keys)
         multiplications += words * jobs.multiplications_per_word(left.job.model)
-    return (_SECONDS_TO_COMPILE + _OVERHEAD * multiplications / _multiplications_per_second()) / 60
+    return (_SECONDS_TO_COMPILE + multiplications / _multiplications_per_second()) / 60
 
 
 def _multiplications_per_second() -> float:
