@@ -72,7 +72,7 @@ class Tokenizer:
         self,
         texts: Sequence[Text],
         truncate: int | None = None,
-        what: str | None = "the texts",
+        what: str | None = "the input",
         add_special_tokens: bool = True,
     ) -> Sequences:
         """Tokenizes sentences or sentence pairs, and adds the special tokens.

@@ -74,11 +74,17 @@ def _terms(tests: Mapping[str, Test], is_held_out: bool) -> Table:
     for test in tests.values():
         spread, gap = test["spread"], test["gap"]
         terms = [cut(spread[end].split(", ")[0], 22) for end in ("lowest_terms", "highest_terms")]
-        groups = f"{cut(gap['lowest_group'], 13)} < {cut(gap['highest_group'], 13)}" if gap["value"] else "–"
+        groups = _ordered(gap["lowest_group"], gap["highest_group"]) if gap["value"] else "–"
         last = test["relative_spread"].get("trained_terms") if is_held_out else gap.get("chance")
         rows.append([cut(spread["axis"], 11), *terms, groups, _number(last)])
     header = ["", "Lowest term", "Highest term", "Groups of the gap", "Trained" if is_held_out else "Chance"]
     return Table("terms", "", header, rows, labels=4)
+
+
+def _ordered(lowest: str, highest: str, letters: int = 26) -> str:
+    """Returns "lowest < highest". A short name leaves its spare letters to the other one."""
+    lowest = cut(lowest, max(letters // 2, letters - len(highest)))
+    return f"{lowest} < {cut(highest, letters - len(lowest))}"
 
 
 def _texts(tests: Mapping[str, Test]) -> str:

@@ -1,5 +1,6 @@
 """Draws a chart with Matplotlib, at the width of a paper's column. Sizes are in inches, and font sizes in points."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Iterator
@@ -70,9 +71,10 @@ def _panel(axes: Axes, panel: Panel, width: float, height: float) -> None:
     for axis, ticks in ((axes.xaxis, panel.x.ticks), (axes.yaxis, panel.y.ticks)):
         axis.set_ticks(list(ticks), list(ticks.values()))
     axes.minorticks_off()
-    for label, level in panel.levels:
+    # The labels take turns at the two sides, because two levels can be close together.
+    for (label, level), (x, side) in zip(panel.levels, itertools.cycle([(1, "right"), (0.01, "left")]), strict=False):
         axes.axhline(level, color="grey", linestyle=":", linewidth=0.7)
-        axes.text(1, panel.y.share(level), label, transform=axes.transAxes, ha="right", va="bottom", **_ASIDE)
+        axes.text(x, panel.y.share(level), label, transform=axes.transAxes, ha=side, va="bottom", **_ASIDE)
     if panel.limit is not None:
         axes.axvline(panel.limit, color="grey", linestyle="-.", linewidth=0.7)
         axes.text(panel.x.share(panel.limit), 1, "limit ", transform=axes.transAxes, ha="right", va="top", **_ASIDE)

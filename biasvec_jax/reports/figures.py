@@ -129,8 +129,9 @@ class _OfModel:
 
         shown = [base, *(points[edit] for edit in self._to_scale_by(points))]
         reach = _REACH * max(point.x for point in shown)
-        shown += [one for edit, one in points.items() if summary.health_of(edit) != health.COLLAPSED and one.x <= reach]
-        x = Axis.around("cost, %", [*(point.x for point in shown), *[limit] * (limit <= reach)])
+        # Damaged edits that cost little widen the cost axis, to show where damage begins. Their bias sets no scale.
+        nearby = [one for edit, one in points.items() if summary.health_of(edit) != health.COLLAPSED and one.x <= reach]
+        x = Axis.around("cost, %", [*(point.x for point in (*shown, *nearby)), *[limit] * (limit <= reach)])
         y, levels = self._value_axis(bias, shown)
         return Panel(_title_of(category), x, y, lines, base, levels, limit if x.holds(limit) else None)
 

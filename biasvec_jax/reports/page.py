@@ -38,6 +38,10 @@ def html(report: "Report", charts: Sequence[Chart]) -> str:
     def without_paths(value: Any) -> Any:
         return short(value) if isinstance(value, str) and not isinstance(value, markupsafe.Markup) else value
 
+    def breakable(text: str) -> markupsafe.Markup:
+        """Lets a narrow cell break before a bracket, and keeps ± on the line of its number."""
+        return markupsafe.escape(short(text).replace("± ", "±\u00a0")).replace("(", markupsafe.Markup("<wbr>("))
+
     options: Any = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("biasvec_jax.reports"),
@@ -46,6 +50,7 @@ def html(report: "Report", charts: Sequence[Chart]) -> str:
         finalize=without_paths,
         **options,
     )
+    environment.filters["breakable"] = breakable
     environment.globals |= {"Canvas": svg.Canvas, "outline": svg.outline}
     failures = [
         dataclasses.replace(
