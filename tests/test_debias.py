@@ -9,7 +9,8 @@ import tiny
 
 from biasvec_jax import debiasing, experiments, models, vectors
 from biasvec_jax.analysis import search
-from biasvec_jax.cli import main
+from biasvec_jax.cli import debias, main, train
+from biasvec_jax.cli.flags import usage
 from biasvec_jax.errors import BiasVecError
 
 QUICK = {"groups": "nationality", "fit_corpus": "neutral", "batch_size": 16}
@@ -76,10 +77,15 @@ def test_if_no_edit_qualifies_it_exports_nothing_and_exits_with_3(cli, deployed,
     assert_one_screen(cli.out)
     assert "No edit qualifies" in cli.out and "Nothing was exported." in cli.out
     assert not (tmp_path / "even").exists() and (tmp_path / "even-run/report.html").exists()
+    assert "all the test data" not in (tmp_path / "even-run/report.html").read_text()  # An audit's rows are held out.
 
     suggested = cli.out[cli.out.index("biasvec run") :].partition("\n\n")[0].replace("\\\n", "")
     assert main.execute(shlex.split(suggested)[1:]) == 0
     assert len(list((tmp_path / "even-run/vectors").iterdir())) == 3  # The first seed's vector is reused.
+
+
+def test_its_help_does_not_give_the_papers_recipe_as_the_default():
+    assert "--warmup_steps=\n" in usage(debias.Options) and "--warmup_steps=10000" in usage(train.Options)
 
 
 def test_it_refuses_a_folder_that_is_taken_before_it_trains(cli, deployed, tmp_path):

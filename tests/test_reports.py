@@ -83,6 +83,12 @@ def test_the_recommendation_keeps_to_the_budget(tmp_path):
     assert verdict.endswith("(--max_loss_rise). Try smaller values of λ, or less training.")
 
 
+def test_a_best_edit_with_fewer_seeds_than_its_rival_is_pointed_out(tmp_path):
+    cells = {key: SWEEP[key] for key in [(None, None), (1.0, 0), (1.0, 1), (10.0, 0)]}
+    remarks = Report(Study.load(fill(tmp_path, cells))).findings[0].remarks
+    assert any("λ=10) was scored in only 1 of the 2 seeds of bias_vector(all, λ=1)" in remark for remark in remarks)
+
+
 def test_a_method_without_a_lambda_is_not_told_to_try_a_smaller_one(tmp_path):
     fill(tmp_path, {(None, None): ([0.8] * 6, 2.0), (None, 0): ([0.4] * 6, 3.0)}, method="leace")
     verdict = Report(Study.load(tmp_path)).findings[0].sentences[0]

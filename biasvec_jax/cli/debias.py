@@ -65,7 +65,8 @@ def run(options: Options) -> int:
     result = debiasing.debias(grid, options.out, sources=data.Sources(options.data_dir), **given)
     more = dataclasses.replace(grid, seeds=tuple(range(options.seed, options.seed + 3)))
     place = {"workdir": result.page.parent, "data_dir": options.data_dir}
-    show(result, options.out, options.format, ["biasvec", "run", *flags.unparse(more, options.budget, **place)])
+    next_command = ["biasvec", "run", *flags.unparse(more, options.budget, options.execution, **place)]
+    show(result, options.out, options.format, next_command)
     return 0 if result.out else NOTHING_QUALIFIES
 
 

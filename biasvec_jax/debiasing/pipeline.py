@@ -22,8 +22,6 @@ from biasvec_jax.storage import files
 
 log = logging.getLogger(__name__)
 
-_REQUEST = "debias_request"  # A key of an export's record.
-
 
 @dataclasses.dataclass(frozen=True)
 class Debiased:
@@ -100,7 +98,7 @@ def debias(
         method = next(curve.method for curve in launch.plan.curves if curve.key == subject.without_lambda.key)
         evidence = [*(fact.detail for fact in finding.facts), f"The scores below are on {finding.scope}."]
         export = exporting.of_grid(subject, method, report.study, workdir)
-        dataclasses.replace(export, notes={_REQUEST: request, "verdict": evidence}).save(out, overwrite, copies)
+        dataclasses.replace(export, debias={"request": request, "verdict": evidence}).save(out, overwrite, copies)
     return Debiased(verdict, out, page, report)
 
 
@@ -114,7 +112,8 @@ def _request_of(launch: Launch) -> str:
 def _request_behind(out: Path) -> str | None:
     """Returns the hash of the request that wrote `out`, or None if `out` is not a complete export of `debias`."""
     record = record_in(out)
-    return record.get(_REQUEST) if all((out / name).exists() for name in record.get(WRITTEN, ())) else None
+    is_complete = all((out / name).exists() for name in record.get(WRITTEN, ()))
+    return record.get(exporting.DEBIAS, {}).get("request") if is_complete else None
 
 
 def _announcement(launch: Launch) -> str:

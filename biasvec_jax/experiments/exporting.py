@@ -33,6 +33,7 @@ from biasvec_jax.vectors.storage import training_text
 
 log = logging.getLogger(__name__)
 
+DEBIAS = "debias"  # The key of `Export.debias` in an export's record.
 _NOTABLE_ROUNDING = 0.1  # Warn if rounding to bfloat16 moves the weights by more than this share of the edit's norm.
 
 
@@ -121,7 +122,7 @@ class Export:
         earlier: the health verdict from scores that `scores` has replaced. Any damage that they showed still counts.
         ancestor: if `model` is a fine-tuned model, the base model that the vector was made on.
         form: the dtype in which to save the whole model, or `adapter` to save only the edit.
-        notes: further entries for the export's record. The card shows the sentences under the key `verdict`.
+        debias: what `debias` adds to the record: the hash of its `request`, and the card's `verdict` in sentences.
     """
 
     model: Model
@@ -133,7 +134,7 @@ class Export:
     ancestor: Model | None = None
     merge: Merge = "linear"
     form: Dtype | Literal["adapter"] = "float32"
-    notes: Json = dataclasses.field(default_factory=dict)
+    debias: Json | None = None
 
     def __post_init__(self) -> None:
         self.vector.for_model(self.model)
@@ -223,7 +224,7 @@ class Export:
 
     def provenance(self) -> Json:
         """Describes how the weights were made, for the model card and for later checks."""
-        of_the_file_alone = ("losses", "unfiltered", "is_added")
+        of_the_file_alone = ("losses", "unfiltered", "is_added", DEBIAS)
         inherited = {name: value for name, value in self.vector.provenance.items() if name not in of_the_file_alone}
         of_the_edit = {
             "base": self.vector.base,
@@ -239,7 +240,7 @@ class Export:
             "trained_on": sorted({*self.vector.trained_on, *self.model.provenance.get("trained_on", ())}),
         }
         of_the_edit |= {} if self.ancestor else {"vector_fingerprint": self.vector.fingerprint}
-        return {"method": BiasVector.name} | inherited | of_the_edit | self.notes
+        return {"method": BiasVector.name} | inherited | of_the_edit | ({DEBIAS: self.debias} if self.debias else {})
 
     def _measure_rounding(self) -> Json:
         """Returns the share of the edit that rounding loses, in each half-precision dtype and in the exported dtype."""
