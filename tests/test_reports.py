@@ -74,7 +74,10 @@ def test_the_recommendation_keeps_to_the_budget(tmp_path):
     finding = Report(Study.load(tmp_path)).findings[0].sentences
     assert finding[0] == "Use bias_vector(all, λ=1)."
     assert finding[1].startswith("SEAT mean |d| goes from 0.800 to 0.590 on the 2 held-out tests, on average over 2")
-    assert re.search(r"loss on neutral text comes nearest .* a change of \+3.0% where \+10% is allowed", finding[2])
+    assert (
+        "The loss on neutral text comes nearest to its limit: it goes from 2 to 2.06, a change of +3.0% where +10% is "
+        "allowed."
+    ) in finding[2]
     assert "bias_vector(all, λ=10): It is damaged. The loss on neutral text rises by 25.0%" in " ".join(finding)
     assert "0.010 for bias_vector(all, λ=100), comes from a collapsed model" in finding[-1]
     assert "λ=10)" in Report(Study.load(tmp_path, Budget(max_loss_rise=0.3))).findings[0].sentences[0]

@@ -6,6 +6,7 @@ from typing import Self
 
 from biasvec_jax.results.cells import Subject
 from biasvec_jax.results.records import MethodRecord, MetricRecord
+from biasvec_jax.settings import Choosing
 from biasvec_jax.storage.files import Json
 
 
@@ -47,3 +48,8 @@ class Manifest:
         fields["metrics"] = list(map(MetricRecord.from_json, record["metrics"]))
         fields["methods"] = {name: MethodRecord(**method) for name, method in record["methods"].items()}
         return cls(**fields)
+
+
+def last_choosing(launches: Sequence[Manifest]) -> Choosing:
+    """Returns how λ was chosen in the latest of these launches that said so. They must be ordered oldest first."""
+    return Choosing(**next((launch.choosing for launch in reversed(launches) if launch.choosing), {}))

@@ -27,7 +27,7 @@ from typing import TypeVar
 from biasvec_jax.errors import BiasVecError, Damaged
 from biasvec_jax.results import sealed, upgrades
 from biasvec_jax.results.cells import Cell, Subject
-from biasvec_jax.results.manifest import Manifest
+from biasvec_jax.results.manifest import Manifest, last_choosing
 from biasvec_jax.results.records import FitRecord, LeafNorm, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.settings import Choosing
@@ -80,8 +80,7 @@ class Store:
 
     def last_choosing(self) -> Choosing:
         """Returns how λ was chosen in the latest launch that said so. Later launches and reports follow it."""
-        launches = reversed(self.launches()) if self._launch_files() else ()
-        return Choosing(**next((launch.choosing for launch in launches if launch.choosing), {}))
+        return last_choosing(self.launches() if self._launch_files() else ())
 
     def fit(self, key: str) -> FitRecord | None:
         return self._read("fit", self.root / "fits" / f"{key}.json", _fit_record)

@@ -12,7 +12,7 @@ from biasvec_jax.results import variants
 from biasvec_jax.results.assessment import Assessor
 from biasvec_jax.results.cells import AFTER_TRAINING, MADE_ON, Cell, Subject, describe
 from biasvec_jax.results.health import Assessment
-from biasvec_jax.results.manifest import Manifest
+from biasvec_jax.results.manifest import Manifest, last_choosing
 from biasvec_jax.results.records import FitRecord, MethodRecord, MetricRecord, VectorSummary
 from biasvec_jax.results.scores import Score
 from biasvec_jax.results.store import Store
@@ -94,7 +94,7 @@ class Study:
             methods=methods,
             swept=list(dict.fromkeys(name for launch in launches for name in launch.swept)),
             notices=list(dict.fromkeys(notice for launch in launches for notice in launch.notices)),
-            choosing=Choosing(**next((one.choosing for one in reversed(launches) if one.choosing), {})),
+            choosing=last_choosing(launches),
             launched_together=[launch.subjects for launch in launches],
             fits={key: record for key, record in fits.items() if record},
             vector_summaries={key: summary for key, summary in summaries.items() if summary},
