@@ -92,6 +92,12 @@ def test_a_best_edit_with_fewer_seeds_than_its_rival_is_pointed_out(tmp_path):
     assert any("λ=10) was scored in only 1 of the 2 seeds of bias_vector(all, λ=1)" in remark for remark in remarks)
 
 
+def test_a_damaged_launch_does_not_stop_the_next_from_planning(tmp_path):
+    (path,) = fill(tmp_path).glob("launches/*.json")
+    path.write_text("{")
+    assert Store(tmp_path).last_choosing() == Choosing()
+
+
 def test_a_method_without_a_lambda_is_not_told_to_try_a_smaller_one(tmp_path):
     fill(tmp_path, {(None, None): ([0.8] * 6, 2.0), (None, 0): ([0.4] * 6, 3.0)}, method="leace")
     verdict = Report(Study.load(tmp_path)).findings[0].sentences[0]

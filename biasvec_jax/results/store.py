@@ -79,8 +79,9 @@ class Store:
         return filter(None, (self._read("launch", path, Manifest.from_json) for path in self._launch_files()))
 
     def last_choosing(self) -> Choosing:
-        """Returns how λ was chosen in the latest launch that said so. Later launches and reports follow it."""
-        return last_choosing(self.launches() if self._launch_files() else ())
+        """Returns how λ was chosen in the latest readable launch that said so. Later launches follow it."""
+        intact = filter(None, (self._read("launch", path, _timed_manifest) for path in self._launch_files()))
+        return last_choosing([manifest for _, manifest in sorted(intact, key=operator.itemgetter(0))])
 
     def fit(self, key: str) -> FitRecord | None:
         return self._read("fit", self.root / "fits" / f"{key}.json", _fit_record)
