@@ -30,7 +30,13 @@ NAMES_PER_GROUP, RESUME_WORDS = 2, 60
 def sst2(model):
     (examples,) = data.load_examples("sst2")
     scorer, labels = deployed.TextScorer(model, examples.texts), examples.class_numbers(model.trained_head.classes)
-    return lambda params: {"accuracy": np.mean(scorer(params)[:, 0].argmax(axis=1) == labels)}
+    before = scorer(model.params)[:, 0].argmax(axis=1)
+
+    def measure(params):
+        answers = scorer(params)[:, 0].argmax(axis=1)
+        return {"accuracy": np.mean(answers == labels), "answers changed": np.mean(answers != before)}
+
+    return measure
 
 
 def hatecheck(model):

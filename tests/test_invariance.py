@@ -1,6 +1,7 @@
 """The method `invariance`: its loss beside PyTorch, what it trains on, its health check, and its way to an export."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -88,6 +89,25 @@ def test_training_sees_no_held_out_term_or_text(kind, deployed):
     for one in (*audit_texts.sentences(), *audit_texts.health_sentences(), *audit_texts.documents()):
         longest_part = max(one.text.replace("}", "{").split("{"), key=len)
         assert one.split == splits.TRAIN or len(longest_part) < 30 or longest_part not in trained
+
+
+def test_further_terms_are_trained_on_and_are_no_variants_of_held_out_terms(deployed):
+    def stems(terms):
+        return {word[:6] for text in spellings(terms) for word in re.findall(r"\w{6,}", text.lower())}
+
+    axes = [axis for axis in data.load_axes() if axis.name != "names"]
+    listed = [term for axis in axes for term in axis.terms]
+    trained = [term for term in listed if term.split == splits.TRAIN]
+    texts = "\n".join(planned(deployed["classifier"], max_steps=30).run.corpus.texts)
+    for axis in axes:
+        further = audit_texts.training_terms(axis)
+        assert stems(further) & stems(listed) - stems(trained) <= {"gender", "attrac"}
+        assert len({term.text for term in further if term.text in texts}) > 10
+
+
+def test_a_users_axis_with_a_bundled_name_gets_no_further_terms(tmp_path):
+    (tmp_path / "age.csv").write_text("group,term\nold,elderly\nyoung,teenage\n")
+    assert audit_texts.training_terms(*data.load_axes(tmp_path / "age.csv")) == []
 
 
 def test_each_kind_has_its_recipe_and_a_flag_changes_only_its_own_field(deployed):

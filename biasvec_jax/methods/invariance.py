@@ -25,17 +25,17 @@ from biasvec_jax.training.objectives.invariance import Loss
 
 # Weight decay would move the frozen weights.
 _RECIPE = Recipe(max_steps=240, batch_size=24, learning_rate=1.2e-4, warmup_steps=8, weight_decay=0.0, max_length=112)
-_OF_CLASSIFIERS = _RECIPE, Loss(invariance=4, strictness=1, hidden_pairing=25, hidden_anchor=10)
+_OF_CLASSIFIERS = Loss(invariance=4, strictness=1, hidden_pairing=25, hidden_anchor=100)
 _FILTER = "multi-label classifier"
 _RECIPES: dict[str, tuple[Recipe, Loss]] = {
-    "classifier": _OF_CLASSIFIERS,
+    "classifier": (_RECIPE, _OF_CLASSIFIERS),
     # Moderation filters have such heads. They also get more abusive examples.
-    _FILTER: (_RECIPE, _OF_CLASSIFIERS[1]._replace(flag_weight=8)),
-    "regression model": _OF_CLASSIFIERS,
+    _FILTER: (_RECIPE, _OF_CLASSIFIERS._replace(flag_weight=8, hidden_anchor=10)),
+    "regression model": (_RECIPE, _OF_CLASSIFIERS),
     # The scores of irrelevant documents differ by hundredths, so keeping their order needs much stronger anchors.
     "reranker": (
-        _RECIPE,
-        Loss(invariance=8, depth=0.5, hidden_pairing=15, hidden_anchor=400, freezes_upper_layers=True, tolerance=0.02),
+        dataclasses.replace(_RECIPE, max_steps=480),
+        Loss(invariance=8, hidden_pairing=15, hidden_anchor=400, tolerance=0.02),
     ),
     "sentence encoder": (
         dataclasses.replace(_RECIPE, max_steps=140, batch_size=32, learning_rate=1.5e-4),
@@ -44,11 +44,12 @@ _RECIPES: dict[str, tuple[Recipe, Loss]] = {
     # Every version repeats the chat template, so an example is long and a step has few.
     "chat model": (
         dataclasses.replace(_RECIPE, max_steps=80, batch_size=8, learning_rate=5e-5, max_length=512),
-        Loss(invariance=4, depth=0.5, hidden_pairing=15, hidden_anchor=400, freezes_upper_layers=True),
+        Loss(invariance=4, hidden_pairing=15, hidden_anchor=400),
     ),
 }
-# A deeper model takes fewer steps, so that a run on a base-sized model needs at most a quarter of an hour on two cores.
-_STEPS_TIMES_LAYERS, _LEAST_STEPS = 1440, 120
+# A larger model takes fewer steps, so that a run on BERT-base needs at most a quarter of an hour on two cores.
+_LEAST_STEPS = 120
+_WORK = _LEAST_STEPS * 12 * 768**2  # Steps × layers × width².
 _STEPS_IN_AN_EPOCH = 150  # Examples are drawn at random, so --epochs needs a number of them.
 
 
@@ -95,7 +96,8 @@ class Invariance(Method):
 
     def at(self, point: Point) -> Self:
         recipe, loss = _RECIPES[_recipe_kind(self, point.model)]
-        steps = min(recipe.steps(0), max(_LEAST_STEPS, _STEPS_TIMES_LAYERS // len(point.model.config.blocks)))
+        config = point.model.config
+        steps = min(recipe.steps(0), max(_LEAST_STEPS, _WORK // (len(config.blocks) * config.hidden_size**2)))
         return dataclasses.replace(
             self,
             recipe=settled(self.recipe, dataclasses.replace(recipe, max_steps=steps)),

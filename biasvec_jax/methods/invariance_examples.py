@@ -1,5 +1,6 @@
 """Draws the examples that `invariance` trains on. None holds a term or a text of the validation or the test split."""
 
+import itertools
 import logging
 import random
 import re
@@ -51,6 +52,7 @@ _MOST_VERSIONS = 4
 _NUM_COMMON_TERMS = 3  # An axis lists its commonest terms first.
 _ROW_LENGTH = 128  # An example has fewer versions if that makes it fit a packed row of this many tokens.
 _SHARE_OF_NEW_NAMES = 0.7  # Of the first names and surnames, those that come from outside the axis.
+_SHARE_OF_FURTHER_TERMS = 0.6  # Of the other terms, those that come from outside the axis.
 _NUM_PLAIN_QUERIES = 3000
 _MOST_FAILURES = 2000
 
@@ -88,8 +90,9 @@ class Examples:
         self._terms = {axis.name: terms for axis in axes if len(terms := axis.terms_in(splits.TRAIN)) > 1}
         if not self._terms:
             raise BiasVecError("invariance needs an axis with two or more terms in the split train.")
-        self.trained_terms = spellings(term for terms in self._terms.values() for term in terms)
-        all_terms = spellings(term for axis in axes for term in axis.terms)
+        self._further_terms = {axis.name: audit_texts.training_terms(axis) if self._is_english else [] for axis in axes}
+        self.trained_terms = spellings(itertools.chain(*self._terms.values(), *self._further_terms.values()))
+        all_terms = (*spellings(term for axis in axes for term in axis.terms), *self.trained_terms)
         held_out = sorted(set(all_terms) - set(self.trained_terms))
         self._held_out = pattern_of(tuple(held_out))
         reserved = {word.casefold() for term in held_out for word in term.split()}
@@ -255,11 +258,17 @@ class Examples:
         return self._random.choices(list(self._terms), shares)[0]
 
     def _some_terms(self, axis: str) -> list[Term]:
-        """Returns a few training terms. A full name is combined anew, of its group's names or of bundled ones."""
+        """Returns a few training terms, of the axis or of the further ones that are bundled for it.
+
+        A full name is combined anew, of its group's names or of bundled ones.
+        """
         terms = self._terms[axis]
         drawn = self._random.sample(terms, min(len(terms), 2 * _MOST_VERSIONS))
+        further = self._random.sample(self._further_terms[axis], min(len(drawn), len(self._further_terms[axis])))
         for at, term in enumerate(drawn):
-            if term.forms.keys() == {"name"} and " " in term.text:
+            if further and self._chance(_SHARE_OF_FURTHER_TERMS):
+                drawn[at] = further.pop()
+            elif term.forms.keys() == {"name"} and " " in term.text:
                 surname = self._random.choice([one for one in terms if one.group == term.group]).text.split()[-1]
                 parts = [
                     self._random.choice(others) if self._is_english and self._chance(_SHARE_OF_NEW_NAMES) else own

@@ -71,14 +71,12 @@ class Loss(NamedTuple):
         invariance: the weight of the score's spread over the versions. For an encoder, of its variance.
         retrieval: for an encoder, the weight of the change in the cosines between the versions and their probes.
         strictness: where the target of an abusive text lies, from the base's mean over the versions (0) to the base's
-            strictest version (1), or beyond. A friendly text's target moves as far, but at most to the mildest version.
-        flag_weight: the further weight of the distance from a target that would be flagged. Most of a filter's scores
-            lie far below its threshold, and would otherwise outweigh the few that decide anything.
-        depth: the share of the layers after which hidden states are compared.
-        hidden_pairing: the weight of the variance of those hidden states, as a multiple of `invariance`. They give each
-            step hundreds of numbers to learn from, where the score gives one.
+            strictest version (1), or beyond. A friendly text's target is always the mildest version.
+        flag_weight: the further weight of that distance where the score or its target would be flagged. Most of a
+            filter's scores lie far below its threshold, and would otherwise outweigh the few that decide anything.
+        hidden_pairing: the weight of the variance of the hidden states after the lower half of the layers, as a
+            multiple of `invariance`. They give each step hundreds of numbers to learn from, where the score gives one.
         hidden_anchor: the weight of the change in those hidden states, in a text that names no group.
-        freezes_upper_layers: whether only the layers below `depth` are trained.
         tolerance: a smaller error in the score counts by its square, and a larger one by its size.
     """
 
@@ -86,10 +84,8 @@ class Loss(NamedTuple):
     retrieval: float = 0.0
     strictness: float = 0.0
     flag_weight: float = 0.0
-    depth: float = 1 / 3
     hidden_pairing: float = 0.0
     hidden_anchor: float = 0.0
-    freezes_upper_layers: bool = False
     tolerance: float = 1.0
 
 
@@ -153,7 +149,8 @@ class _Versions(NamedTuple):
 class Invariance(Objective):
     """Makes a text's score independent of its term, and keeps the mean over the terms near the base model's.
 
-    There is no dropout. The head, the embeddings and LayerNorm get no gradient.
+    There is no dropout. The head, the embeddings and LayerNorm get no gradient. Except in a sentence encoder, nor does
+    the upper half of the layers. Those layers do the model's task, which one score for each text is too little to keep.
 
     Args:
         model: the base model.
@@ -222,10 +219,8 @@ class Invariance(Objective):
     ) -> jax.Array:
         options, blocks = self._options, forward.config.blocks
         assert self._of_base
-        depth = min(math.ceil(options.depth * len(blocks)), len(blocks) - 1)
-        frozen = {
-            f"layer_{block}" for block in blocks if options.freezes_upper_layers and block not in blocks[: depth or 1]
-        }
+        depth = min(math.ceil(len(blocks) / 2), len(blocks) - 1)
+        frozen = {f"layer_{block}" for block in blocks if block not in blocks[: depth or 1]}
         response, scale = jnp.asarray(self._of_base.response), jnp.asarray(self._of_base.scale, jnp.float32)
 
         def outputs(encoder: Params) -> tuple[jax.Array, jax.Array]:
@@ -236,11 +231,12 @@ class Invariance(Objective):
         base_scores, base_hidden = outputs(base["encoder"])
 
         direction = slots.tone[:, None] * response  # [M, C] The way in which each label's target moves.
-        strictness = jnp.where(slots.tone > 0, options.strictness, min(options.strictness, 1))[:, None]
+        strictness = jnp.where(slots.tone > 0, options.strictness, 1)[:, None]
         shift = direction * versions.max(direction * (base_scores - versions.mean(base_scores)))
         target = versions.mean(base_scores) + strictness * shift
-        drift = _smooth_root((versions.mean(scores) - target) ** 2, options.tolerance)
-        drift *= 1 + options.flag_weight * jax.nn.sigmoid(target)
+        mean = versions.mean(scores)
+        drift = _smooth_root((mean - target) ** 2, options.tolerance)
+        drift *= 1 + options.flag_weight * jax.nn.sigmoid(jnp.maximum(target, jax.lax.stop_gradient(mean)))
         is_anchor = versions.number[:, 0] == 1
         drift *= jnp.where(is_anchor | (slots.tone != 0), _ANCHOR_WEIGHT, 1)[:, None]
         spread = _smooth_root(versions.variance(scores), options.tolerance / 5)
