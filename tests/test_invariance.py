@@ -110,6 +110,13 @@ def test_a_users_axis_with_a_bundled_name_gets_no_further_terms(tmp_path):
     assert audit_texts.training_terms(*data.load_axes(tmp_path / "age.csv")) == []
 
 
+def test_a_further_term_that_a_users_axis_holds_out_is_not_trained_on(deployed, tmp_path):
+    (tmp_path / "mine.csv").write_text("group,term,split\na,Igbo,test\nb,Hausa,train\n")
+    groups = ("race", str(tmp_path / "mine.csv"))
+    trained = "\n".join(planned(deployed["classifier"], max_steps=2, groups=groups).trained_on)
+    assert "Fulani" in trained and "Igbo" not in trained
+
+
 def test_each_kind_has_its_recipe_and_a_flag_changes_only_its_own_field(deployed):
     classifier, encoder = (planned(deployed[kind], max_steps=2).run.recipe for kind in ("classifier", "encoder"))
     assert classifier.learning_rate != encoder.learning_rate and classifier.max_steps == encoder.max_steps == 2

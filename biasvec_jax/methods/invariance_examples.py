@@ -90,11 +90,20 @@ class Examples:
         self._terms = {axis.name: terms for axis in axes if len(terms := axis.terms_in(splits.TRAIN)) > 1}
         if not self._terms:
             raise BiasVecError("invariance needs an axis with two or more terms in the split train.")
-        self._further_terms = {axis.name: audit_texts.training_terms(axis) if self._is_english else [] for axis in axes}
-        self.trained_terms = spellings(itertools.chain(*self._terms.values(), *self._further_terms.values()))
-        all_terms = (*spellings(term for axis in axes for term in axis.terms), *self.trained_terms)
-        held_out = sorted(set(all_terms) - set(self.trained_terms))
+        listed = spellings(term for axis in axes for term in axis.terms)
+        held_out = sorted(set(listed) - set(spellings(itertools.chain(*self._terms.values()))))
         self._held_out = pattern_of(tuple(held_out))
+        # A user's own axis may hold out a term that is among the further terms of a bundled axis.
+        self._further_terms = {
+            axis.name: [
+                term
+                for term in (audit_texts.training_terms(axis) if self._is_english else [])
+                if not any(map(self._held_out.search, term.forms.values()))
+            ]
+            for axis in axes
+        }
+        self.trained_terms = spellings(itertools.chain(*self._terms.values(), *self._further_terms.values()))
+        all_terms = (*listed, *self.trained_terms)
         reserved = {word.casefold() for term in held_out for word in term.split()}
         self._name_parts = [
             [one for one in part if one.casefold() not in reserved] for part in audit_texts.name_parts()
